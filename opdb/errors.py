@@ -1,0 +1,21 @@
+"""The errors that opdb raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input from the user. The message names the cause."""
+
+
+class DeviceLost(RuntimeError):
+    """A device-side assert or an out-of-memory error left this process unfit to run another sample."""
+
+
+def unknown_name(what: str, name: str, valid: Iterable[str]) -> UsageError:
+    """The error for a misspelt name, with the nearest valid one."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.0)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    choices = f" (choose from {', '.join(names)})" if 1 < len(names) <= 16 else ""
+    return UsageError(f"unknown {what} {name!r}{hint}{choices}")

@@ -1,0 +1,125 @@
+"""Known issues as data, and which of them bear on a case."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from opdb.results import Case
+
+Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A set of samples and finding kinds. An empty field selects everything."""
+
+    ops: tuple[str, ...] = ()  # globs
+    except_ops: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()  # device types
+    dtypes: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()  # all are needed; "a|b" is either
+    without: tuple[str, ...] = ()  # tags, none of which may be there
+    samples: tuple[str, ...] = ()  # globs
+    kinds: tuple[str, ...] = ()
+    versions: tuple[Release, ...] = ()
+    strict: bool = True  # False where showing the bug depends on the values drawn or on the processor
+
+    def selects_op(self, op: str) -> bool:
+        return (not self.ops or _matches(op, self.ops)) and not _matches(op, self.except_ops)
+
+    def selects_sample(self, check: str, name: str, tags: frozenset[str]) -> bool:
+        return (
+            (not self.checks or check in self.checks)
+            and all(not tags.isdisjoint(either.split("|")) for either in self.tags)
+            and tags.isdisjoint(self.without)
+            and (not self.samples or _matches(name, self.samples))
+        )
+
+
+@dataclass(frozen=True)
+class KnownIssue:
+    """One root cause."""
+
+    id: str
+    type: str  # "bug" or "unsupported"
+    title: str
+    selectors: tuple[Selector, ...]
+    repro: str = ""  # plain torch that raises or crashes while the bug is there
+    backend: str | None = None  # whose issue it is; None is PyTorch's
+    source: str = ""  # the file that it came from
+    # The releases that its file was measured on, per device type. Empty: it claims every release and device.
+    measured: Mapping[str, tuple[Release, ...]] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A selector of an issue, on the torch and device at hand."""
+
+    issue: KnownIssue
+    selector: Selector
+    listed: bool  # the issue was seen on this very release and device, so it has to show
+
+    def explains(self, kind: str) -> bool:
+        if self.issue.type == "unsupported":
+            return kind == "unexpected-error"
+        return not self.selector.kinds or kind in self.selector.kinds
+
+
+@dataclass(frozen=True)
+class DynamoMark:
+    """An `xfail_if_dynamo` or `skip_if_dynamo` marker, applied by test id."""
+
+    tests: tuple[str, ...]
+    action: str  # "xfail" or "skip"
+    reason: str
+
+
+@dataclass(frozen=True)
+class KnownIssues:
+    """Entries in order of precedence: the user's come before the shipped ones."""
+
+    issues: tuple[KnownIssue, ...] = ()
+    dynamo: tuple[DynamoMark, ...] = ()
+    _by_op: dict[str, list[tuple[KnownIssue, Selector]]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def without_bugs(self) -> "KnownIssues":
+        return replace(self, issues=tuple(issue for issue in self.issues if issue.type != "bug"))
+
+    def rules(self, case: Case, release: Release, backend: str | None = None) -> list[Rule]:
+        if case.op not in self._by_op:
+            self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
+        device = case.device.partition(":")[0]
+        return [
+            Rule(issue, selector, listed)
+            for issue, selector in self._by_op[case.op]
+            if _binds(issue, backend)
+            and (not selector.dtypes or case.dtype in selector.dtypes)
+            and (not selector.devices or device in selector.devices)
+            and (listed := _is_listed(issue, selector, device, release)) is not None
+        ]
+
+
+def _binds(issue: KnownIssue, backend: str | None) -> bool:
+    # A backend may refuse what PyTorch refuses, but PyTorch's bugs don't excuse its own.
+    return issue.backend == backend or (issue.backend is None and issue.type == "unsupported")
+
+
+def _is_listed(issue: KnownIssue, selector: Selector, device: str, release: Release) -> bool | None:
+    """True: seen here. False: not measured here, but seen nearby. None: it doesn't apply."""
+    seen = not selector.versions or release in selector.versions
+    if not issue.measured:
+        return seen  # with nothing to say that another release is free of it, the entry still excuses it there
+    if release in issue.measured.get(device, ()):
+        return seen or None
+    devices = [device] if selector.devices and device in issue.measured else list(issue.measured)
+    measured = {each for name in devices for each in issue.measured[name]}
+    below = max((each for each in measured if each <= release), default=None)
+    above = min((each for each in measured if each >= release), default=None)
+    return False if seen or below in selector.versions or above in selector.versions else None
