@@ -115,7 +115,7 @@ def _is_listed(issue: KnownIssue, selector: Selector, device: str, release: Rele
     """True: seen here. False: not measured here, but seen nearby. None: it doesn't apply."""
     seen = not selector.versions or release in selector.versions
     if not issue.measured:
-        return seen  # with nothing to say that another release is free of it, the entry still excuses it there
+        return seen or None
     if release in issue.measured.get(device, ()):
         return seen or None
     devices = [device] if selector.devices and device in issue.measured else list(issue.measured)
