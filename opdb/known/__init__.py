@@ -1,0 +1,6 @@
+"""Known issues: one entry per root cause, kept in TOML files."""
+
+from opdb.known.loader import load
+from opdb.known.model import DynamoMark, KnownIssue, KnownIssues, Rule, Selector
+
+__all__ = ["DynamoMark", "KnownIssue", "KnownIssues", "Rule", "Selector", "load"]

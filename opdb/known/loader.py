@@ -1,0 +1,51 @@
+"""Joins the user's known-issues files and the shipped ones."""
+
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from opdb.errors import UsageError
+from opdb.known.model import DynamoMark, KnownIssue, KnownIssues
+from opdb.known.parse import Entry, KnownFile, make_issue, parse
+from opdb.known.text import read_text
+
+SHIPPED = Path(__file__).parent / "data"
+
+
+def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) -> KnownIssues:
+    """The entries of the given files, then the shipped ones that they don't replace."""
+    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    issues: dict[str, KnownIssue] = {}
+    dynamo: list[DynamoMark] = []
+    for path in {os.path.realpath(path): path for path in given}.values():
+        file = _read(path)
+        dynamo += file.dynamo
+        for entry in file.entries:
+            if entry.id in issues:
+                raise UsageError(f"{entry.place}: an earlier entry in {issues[entry.id].source} has the same id")
+            issues[entry.id] = make_issue(entry, file.measured)
+    shipped = [issue for issue in load_folder(SHIPPED) if issue.id not in issues]
+    return KnownIssues((*issues.values(), *shipped), tuple(dynamo))
+
+
+@functools.cache
+def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
+    """The issues of files that share one `[measured]` table, and may add `where` blocks to each other's entries."""
+    files = [_read(path) for path in sorted(folder.glob("*.toml"))]
+    measured = {device: releases for file in files for device, releases in file.measured.items()}
+    by_id: dict[str, list[Entry]] = {}
+    for entry in (entry for file in files for entry in file.entries):
+        by_id.setdefault(entry.id, []).append(entry)
+    issues = []
+    for entries in by_id.values():
+        main, *additions = sorted(entries, key=lambda entry: "title" not in entry.fields)
+        for addition in additions:
+            if repeated := sorted({"title", "type", "repro", "backend"} & addition.fields.keys()):
+                raise UsageError(f"{addition.place}: {main.path} defines it, so leave out {', '.join(repeated)} here")
+        issues.append(make_issue(main, measured, additions))
+    return tuple(issues)
+
+
+def _read(path: Path) -> KnownFile:
+    return parse(read_text(path).text, path)

@@ -1,0 +1,172 @@
+"""From the text of a known-issues file to its entries. Every error names the file and the entry."""
+
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from opdb.errors import UsageError, unknown_name
+from opdb.known import values
+from opdb.known.model import DynamoMark, KnownIssue, Release, Selector
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+
+Fields = dict[str, Any]
+Measured = Mapping[str, tuple[Release, ...]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An `[[issue]]` table, with its values checked."""
+
+    path: Path
+    fields: Fields
+
+    @property
+    def id(self) -> str:
+        return self.fields["id"]
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}: issue {self.id!r}"
+
+    @property
+    def selector_fields(self) -> Fields:
+        return {key: value for key, value in self.fields.items() if key in values.SELECTOR_FIELDS}
+
+
+@dataclass
+class KnownFile:
+    entries: list[Entry] = field(default_factory=list)
+    dynamo: list[DynamoMark] = field(default_factory=list)
+    measured: dict[str, tuple[Release, ...]] = field(default_factory=dict)
+
+
+@contextmanager
+def _at(place: object) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+def _key(spelling: str, valid: Sequence[str]) -> str:
+    key = spelling.strip().lower().replace("-", "_")
+    for candidate in (key, key + "s", key.removesuffix("s")):
+        if candidate in valid:
+            return candidate
+    raise unknown_name("key", spelling, valid)
+
+
+def _tables(value: Any) -> list[Fields]:
+    tables = value if isinstance(value, list) else [value]
+    if not all(isinstance(table, dict) for table in tables):
+        raise UsageError(f"expected tables, each under a [[header]], got {value!r:.80}")
+    return tables
+
+
+def _fields(table: Fields, readers: Mapping[str, Callable[[Any], Any]], required: Sequence[str] = ()) -> Fields:
+    fields: Fields = {}
+    for spelling, value in table.items():
+        key = _key(spelling, list(readers))
+        if key in fields:
+            raise UsageError(f"{key!r} is given twice, once as {spelling!r}")
+        with _at(spelling):
+            fields[key] = readers[key](value)
+    for key in required:
+        if not fields.get(key):
+            raise UsageError(f"{key!r} is missing")
+    return fields
+
+
+def _code(value: Any) -> str:
+    return values.text(textwrap.dedent(value)) + "\n" if isinstance(value, str) else values.text(value)
+
+
+_ISSUE_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "id": values.text,
+    "type": lambda value: values.choice("type", value, ("bug", "unsupported")),
+    "title": values.text,
+    "backend": values.text,
+    "repro": lambda value: "" if value == "" else _code(value),
+    "where": lambda value: [_fields(table, values.SELECTOR_FIELDS) for table in _tables(value)],
+    **values.SELECTOR_FIELDS,
+}
+_DYNAMO_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "tests": values.texts,
+    "action": lambda value: values.choice("action", value, ("xfail", "skip")),
+    "reason": values.text,
+}
+
+
+def _check_format(document: Fields) -> None:
+    version = next((value for key, value in document.items() if key.lower() == "format"), FORMAT)
+    if str(version).strip() not in (str(FORMAT), f"{FORMAT}.0"):
+        newer = isinstance(version, int) and version > FORMAT
+        advice = "upgrade pytest-njt to read it" if newer else f"write format = {FORMAT}"
+        raise UsageError(f"the file has format {version!r:.80}, and this pytest-njt reads format {FORMAT}; {advice}")
+
+
+def parse(text: str, path: Path) -> KnownFile:
+    with _at(path):
+        try:
+            document = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"not valid TOML: {error}") from None
+        _check_format(document)  # first, since a newer format has keys that this one doesn't
+        file = KnownFile()
+        for spelling, value in document.items():
+            key = _key(spelling, ("format", "measured", "issue", "dynamo"))
+            if key == "format":
+                continue
+            with _at(spelling):
+                tables = _tables(value)
+            for number, table in enumerate(tables, 1):
+                _add_table(file, key, number, table, path)
+        return file
+
+
+def _add_table(file: KnownFile, key: str, number: int, table: Fields, path: Path) -> None:
+    if key == "issue":
+        with _at(f"issue {table['id']!r}" if "id" in table else f"issue {number}"):
+            file.entries.append(Entry(path, _fields(table, _ISSUE_FIELDS, required=["id"])))
+    elif key == "dynamo":
+        with _at(f"dynamo entry {number}"):
+            file.dynamo.append(DynamoMark(**_fields(table, _DYNAMO_FIELDS, required=list(_DYNAMO_FIELDS))))
+    else:
+        for device, releases in table.items():
+            with _at(f"measured: {device}"):
+                file.measured[values.device(device)] = values.releases(releases)
+
+
+def make_issue(entry: Entry, measured: Measured, additions: Sequence[Entry] = ()) -> KnownIssue:
+    """The issue of an entry. `additions` are entries in other files that bring more `where` blocks to it."""
+    with _at(entry.place):
+        if "title" not in entry.fields:
+            raise UsageError("'title' is missing")
+        # An entry that names no op and gets its blocks from elsewhere is only their heading.
+        blocks = entry.fields.get("where") or ([] if additions and "ops" not in entry.fields else [{}])
+        for addition in additions:
+            blocks = blocks + [addition.selector_fields | block for block in addition.fields.get("where") or [{}]]
+        selectors = tuple(Selector(**entry.selector_fields | block) for block in blocks)
+        for each in selectors:
+            if not (each.ops or each.checks or each.devices or each.dtypes or each.tags or each.samples or each.kinds):
+                raise UsageError('it selects every sample of every op; narrow it, or write ops = "*" if that is meant')
+    return KnownIssue(
+        id=entry.id,
+        type=entry.fields.get("type", "bug"),
+        title=entry.fields["title"],
+        selectors=selectors,
+        repro=entry.fields.get("repro", ""),
+        backend=entry.fields.get("backend"),
+        source=str(entry.path),
+        measured=measured,
+    )
