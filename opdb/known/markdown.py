@@ -1,0 +1,116 @@
+"""The page of PyTorch's bugs, made from the known issues."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from opdb.dtypes import DTYPES
+from opdb.known.model import KnownIssue, Release
+from opdb.known.values import DTYPE_GROUPS, EVERY_RELEASE
+
+_INTRODUCTION = """\
+# PyTorch bugs that pytest-njt finds
+
+<!-- Made by `pytest-njt list known --markdown` from opdb/known/data/*.toml. Edit those, not this page. -->
+
+Each bug below is one root cause. Its lines need only torch, and raise or crash while the bug is there. A sample that
+meets one of these bugs is an expected failure; see [known issues](known-issues.md)."""
+
+
+def render_markdown(issues: Iterable[KnownIssue]) -> str:
+    ordered = sorted(issues, key=lambda issue: issue.id)
+    bugs = [issue for issue in ordered if issue.type == "bug"]
+    unsupported = [issue for issue in ordered if issue.type == "unsupported"]
+    parts = [_INTRODUCTION]
+    if measured := {device: releases for issue in ordered for device, releases in issue.measured.items()}:
+        where = "; ".join(f"{device} with torch {_releases(releases)}" for device, releases in measured.items())
+        parts.append(f"Measured on {where}.")
+    if bugs:
+        rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), _versions(bug)) for bug in bugs]
+        parts += [f"## Bugs ({len(bugs)})", _table(("bug", "what is wrong", "torch"), rows), *map(_section, bugs)]
+    if unsupported:
+        parts += [
+            f"## Unsupported ({len(unsupported)})",
+            "PyTorch refuses these on purpose. If one starts to work, its result gets checked.",
+            _table(
+                ("id", "what is refused", "ops", "torch"),
+                [(f"`{each.id}`", _text(each.title), _ops(each, limit=4), _versions(each)) for each in unsupported],
+            ),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _section(bug: KnownIssue) -> str:
+    facts = {
+        "Ops": _ops(bug),
+        "Torch": _versions(bug),
+        "Devices": ", ".join(_union(bug, "devices")) or "any",
+        "Dtypes": _dtypes(_union(bug, "dtypes")),
+        "Shows as": ", ".join(_union(bug, "kinds")),
+        "Backend": bug.backend,
+    }
+    parts = [f"### {bug.id}", _text(bug.title), "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)]
+    return "\n\n".join(parts + ([f"```python\n{bug.repro}```"] if bug.repro else []))
+
+
+def _union(issue: KnownIssue, field: str) -> list:
+    """A field's values over all selectors; none if one of them leaves it open."""
+    values = [getattr(selector, field) for selector in issue.selectors]
+    return sorted({value for each in values for value in each}) if all(values) else []
+
+
+def _ops(issue: KnownIssue, limit: int | None = None) -> str:
+    globs = sorted({glob for selector in issue.selectors for glob in selector.ops or ["*"]})
+    excepted = sorted(
+        {
+            op
+            for selector in issue.selectors
+            for op in selector.except_ops
+            if not any(each.selects_op(op) for each in issue.selectors)
+        }
+    )
+
+    def listed(names: list[str]) -> str:
+        shown = names[:limit]
+        more = f" and {len(names) - len(shown)} more" if shown != names else ""
+        return ", ".join(f"`{name}`" for name in shown) + more
+
+    return listed(globs) + (f", except {listed(excepted)}" if excepted else "")
+
+
+def _dtypes(names: list[str]) -> str:
+    if set(names) == set(DTYPES):
+        return ""
+    group = next((group for group, members in DTYPE_GROUPS.items() if set(members) == set(names)), None)
+    return group or ", ".join(name for name in DTYPES if name in names)
+
+
+def _versions(issue: KnownIssue) -> str:
+    """The releases that it was seen on: those it names, as far as they were measured."""
+    named = _union(issue, "versions")
+    devices = [device for device in _union(issue, "devices") if device in issue.measured] or issue.measured
+    measured = sorted({release for device in devices for release in issue.measured[device]})
+    seen = [release for release in measured if not named or release in named]
+    return _releases(seen or named) or "any"
+
+
+def _releases(releases: Sequence[Release]) -> str:
+    names = [f"{major}.{minor}" for major, minor in releases]
+    if len(names) > 1 and releases[-1] == EVERY_RELEASE[-1]:  # from a specifier with no upper end
+        unbroken = next(n for n in range(len(names)) if tuple(releases[n:]) == EVERY_RELEASE[n - len(names) :])
+        names[unbroken:] = [f"{names[unbroken]} and later"]
+    return ", ".join(names)
+
+
+def _text(title: str) -> str:
+    """A title on one line, with Markdown's marks escaped outside its code spans."""
+    parts = re.split(r"(`[^`]*`)", " ".join(title.split()))
+    return "".join(part if part.startswith("`") else re.sub(r"([*<\[]|\b_)", r"\\\1", part) for part in parts)
+
+
+def _anchor(heading: str) -> str:
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)

@@ -1,0 +1,111 @@
+"""The `pytest-njt` command. Only `list` imports torch."""
+
+import argparse
+import io
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from pytest_njt.diff import diff_reports, format_diff
+from pytest_njt.html import write_html
+from pytest_njt.merge import merge_reports
+from pytest_njt.report import OUTCOMES, ReportError, check_writable, read_report, write_report
+
+SOMETHING_BROKE = 1
+BAD_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # messages hold any character; terminals don't
+    try:
+        return arguments.run(arguments)
+    except ReportError as error:
+        return _refuse(error)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pytest-njt",
+        description="Lists what pytest-njt tests, and works on its reports. To run the tests: pytest --njt-ops",
+    )
+    commands = parser.add_subparsers(required=True, metavar="{list,merge,diff}")
+
+    listing = commands.add_parser("list", help="show the ops, an op's samples, or the known issues")
+    listing.set_defaults(run=_list)
+    listing.add_argument("what", nargs="?", default="ops", choices=("ops", "samples", "known"))
+    listing.add_argument("ops", nargs="*", metavar="OP", help="op names or globs (default: all)")
+    listing.add_argument("--check", default="forward", help="samples: of this check (default: forward)")
+    listing.add_argument("--device", default="cpu", help="samples: on this device (default: cpu)")
+    listing.add_argument("--dtype", default="float32", help="samples: in this dtype (default: float32)")
+    listing.add_argument("--level", default="default", help="samples: quick, default or full")
+    listing.add_argument("--backend", help="ops, samples: those of this backend")
+    listing.add_argument("--known", action="append", default=[], metavar="FILE", help="known: add this file's entries")
+    listing.add_argument("--markdown", action="store_true", help="known: print a page with each bug's repro")
+    listing.add_argument(
+        "-p", dest="modules", action="append", default=[], metavar="MODULE", help="import it first, for its ops"
+    )
+
+    merge = commands.add_parser("merge", help="join the shards' reports into one")
+    merge.set_defaults(run=_merge)
+    merge.add_argument("reports", nargs="+", metavar="REPORT", help="every shard's JSON report")
+    merge.add_argument("-o", "--output", "--json", metavar="FILE", help="write the merged JSON report")
+    merge.add_argument("--html", metavar="FILE", help="write the merged HTML report")
+
+    diff = commands.add_parser("diff", help="say what broke and what was fixed; exit 1 if something broke")
+    diff.set_defaults(run=_diff)
+    diff.add_argument("old", metavar="OLD", help="the JSON report from before")
+    diff.add_argument("new", metavar="NEW", help="the JSON report from after")
+    diff.add_argument("--all", action="store_true", help="list every changed sample")
+    return parser
+
+
+def _refuse(error: Exception) -> int:
+    print(f"pytest-njt: error: {error}", file=sys.stderr)
+    return BAD_INPUT
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    from opdb.errors import UsageError
+    from pytest_njt.listing import listing
+
+    try:
+        _show(listing(arguments))
+    except UsageError as error:
+        return _refuse(error)
+    return 0
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    outputs = [
+        (path, write) for path, write in ((arguments.output, write_report), (arguments.html, write_html)) if path
+    ]
+    taken = set(map(os.path.realpath, arguments.reports))
+    for path, _ in outputs:
+        if os.path.realpath(path) in taken:
+            raise ReportError(f"{path} is given twice, and writing it would lose a report; choose another output")
+        taken.add(os.path.realpath(path))
+        check_writable(path)
+    report = merge_reports(arguments.reports)
+    for path, write in outputs:
+        write(path, report)
+    tally = Counter(record["outcome"] for record in report["cases"])
+    written = " and ".join(path for path, _ in outputs) or "nothing (use -o FILE or --html FILE)"
+    _show(f"{', '.join(f'{tally[outcome]} {outcome}' for outcome in OUTCOMES)}; wrote {written}")
+    return 0
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    old, new = read_report(arguments.old), read_report(arguments.new)
+    diff = diff_reports(old, new)
+    _show(format_diff(diff, old, new, every_sample=arguments.all))
+    return SOMETHING_BROKE if diff.broke else 0

@@ -1,0 +1,109 @@
+"""What broke and what was fixed between two reports, sample by sample."""
+
+from dataclasses import dataclass, field
+
+from pytest_njt.report import Json, ReportError, rerun_command
+
+SAMPLES_SHOWN = 5
+
+
+@dataclass
+class Change:
+    """What got worse, or better, in one case."""
+
+    record: Json  # the case in the new report
+    was: str  # its old outcome
+    findings: list[Json] = field(default_factory=list)
+    remark: str = ""  # for a change that no finding shows
+
+
+@dataclass
+class Diff:
+    broke: list[Change] = field(default_factory=list)
+    fixed: list[Change] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def diff_reports(old: Json, new: Json) -> Diff:
+    for name, report in (("old", old), ("new", new)):
+        if report["partial"]:
+            raise ReportError(f"the {name} report is partial, so it can't show all that changed; run it to the end")
+    if old["level"] != new["level"]:
+        raise ReportError(f"the reports have different samples: level {old['level']}, then {new['level']}")
+    before, after = ({record["id"]: record for record in report["cases"]} for report in (old, new))
+    if not before.keys() & after.keys():
+        raise ReportError("the reports have no case in common")
+
+    diff = Diff()
+    for record in after.values():
+        _compare(before.get(record["id"]), record, diff)
+    diff.notes += [f"{key} differs: {old[key]}, then {new[key]}" for key in ("seed", "backend") if old[key] != new[key]]
+    for name, only in (("old", before.keys() - after.keys()), ("new", after.keys() - before.keys())):
+        if only:
+            diff.notes.append(f"{_count(len(only), 'case')} only in the {name} report, such as {min(only)}")
+    return diff
+
+
+def _compare(old: Json | None, new: Json, diff: Diff) -> None:
+    was = old["outcome"] if old else "absent"
+    if old is None or was == "skipped":
+        if new["outcome"] == "failed":
+            diff.broke.append(Change(new, was, [each for each in new["findings"] if each["known"] is None]))
+        return
+    if new["outcome"] == "skipped":
+        diff.broke.append(Change(new, was, remark=f"no longer runs: {new['skipped']}"))
+        return
+
+    def subject(finding: Json) -> object:
+        # Two fuzz runs needn't draw the same samples, but they do meet the same causes.
+        return (finding["known"], finding["check"]) if new["check"] == "fuzz" else finding["sample"]
+
+    old_faults = {(subject(each), each["kind"]) for each in old["findings"]}
+    new_subjects = {subject(each) for each in new["findings"]}
+    worse = Change(new, was, [each for each in new["findings"] if (subject(each), each["kind"]) not in old_faults])
+    better = Change(new, was, [each for each in old["findings"] if subject(each) not in new_subjects])
+
+    # Expected refusals leave no finding, so only their number shows a change.
+    refused = new["samples"].get("unsupported", 0) - old["samples"].get("unsupported", 0)
+    if new["check"] != "fuzz" and sum(old["samples"].values()) == sum(new["samples"].values()):
+        if (lost := refused - len({each["sample"] for each in better.findings})) > 0:
+            worse.remark = f"{_count(lost, 'sample')} that worked: now unsupported"
+        elif refused > 0:
+            better.remark = f"{_count(refused, 'sample')} now refused as unsupported"
+        elif (gained := -refused - len({each["sample"] for each in worse.findings})) > 0:
+            better.remark = f"{_count(gained, 'sample')} no longer unsupported"
+    if new["outcome"] == "failed" != was and not (worse.findings or better.findings or better.remark):
+        stale = ", ".join(new["stale"])
+        worse.remark = f"stale known issue: {stale}" if stale else "its findings are no longer known issues"
+
+    for change, changes in ((worse, diff.broke), (better, diff.fixed)):
+        if change.findings or change.remark:
+            changes.append(change)
+
+
+def format_diff(diff: Diff, old: Json, new: Json, *, every_sample: bool = False) -> str:
+    lines = [f"torch {old['torch']} -> {new['torch']}", *(f"note: {note}" for note in diff.notes)]
+    for heading, changes in (("Broke", diff.broke), ("Fixed", diff.fixed)):
+        if changes:
+            lines += ["", f"{heading}:"]
+        for change in changes:
+            lines.append(f"  {change.record['id']}  {change.was} -> {change.record['outcome']}")
+            shown = change.findings if every_sample else change.findings[:SAMPLES_SHOWN]
+            for each in shown:
+                known = f" (known: {each['known']})" if each["known"] else ""
+                lines.append(f"    {each['sample']}: {each['kind']}{known}: {each['message']}".splitlines()[0])
+            if hidden := len(change.findings) - len(shown):
+                lines.append(f"    and {hidden} more (--all lists them)")
+            if change.remark:
+                lines.append(f"    {change.remark}")
+            if changes is diff.broke:
+                first = next(iter(change.findings), None)
+                command = rerun_command(
+                    change.record, first, seed=new["seed"], backend=new["backend"], extra_args=new["rerun_args"]
+                )
+                lines.append(f"    rerun: {command}")
+    return "\n".join([*lines, "", f"{_count(len(diff.broke), 'case')} broke, {len(diff.fixed)} fixed"])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,74 @@
+"""What `pytest-njt list` prints."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from opdb import known, registry, selection
+from opdb.errors import UsageError
+from opdb.known.markdown import render_markdown
+from opdb.results import Settings
+
+
+def listing(arguments: argparse.Namespace) -> str:
+    if arguments.markdown and arguments.what != "known":
+        raise UsageError("--markdown goes with `list known`")
+    for module in arguments.modules:
+        _import_module(module)
+    settings = Settings(level=arguments.level, backend=arguments.backend)
+    globs = [glob for each in arguments.ops for glob in each.split(",")]
+    if arguments.what == "samples":
+        return _samples(globs, arguments, settings)
+    return _known(globs, arguments, settings) if arguments.what == "known" else _ops(globs, settings)
+
+
+def _import_module(name: str) -> None:
+    sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, doesn't look there
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"can't import {name!r}: {error}") from None
+
+
+def _checks_by_op(globs: list[str], settings: Settings) -> dict[str, dict[str, None]]:
+    checks: dict[str, dict[str, None]] = {}
+    for case in selection.select_cases(settings, ops=globs):
+        checks.setdefault(case.op, {})[case.check] = None
+    return checks
+
+
+def _ops(globs: list[str], settings: Settings) -> str:
+    checks = _checks_by_op(globs, settings)
+    ops = [op for op in registry.ops(settings.backend) if op.name in checks]
+    return _table(
+        ("op", "variants", "checks"), [(op.name, " ".join(op.variants), " ".join(checks[op.name])) for op in ops]
+    )
+
+
+def _samples(globs: list[str], arguments: argparse.Namespace, settings: Settings) -> str:
+    cases = selection.select_cases(
+        settings, ops=globs, checks=[arguments.check], devices=[arguments.device], dtypes=[arguments.dtype]
+    )
+    rows = [
+        (case.op, sample.name, " ".join(sorted(sample.tags)))
+        for case in cases
+        for sample in selection.samples_of(case, settings)
+    ]
+    return _table(("op", "sample", "tags"), rows)
+
+
+def _known(globs: list[str], arguments: argparse.Namespace, settings: Settings) -> str:
+    issues = known.load(arguments.known).issues
+    if globs:
+        ops = _checks_by_op(globs, settings)
+        issues = tuple(issue for issue in issues if any(each.selects_op(op) for each in issue.selectors for op in ops))
+    if arguments.markdown:
+        return render_markdown(issues).removesuffix("\n")
+    return _table(("id", "type", "title"), [(issue.id, issue.type, " ".join(issue.title.split())) for issue in issues])
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
