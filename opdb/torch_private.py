@@ -74,3 +74,15 @@ def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
 
 def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
+
+
+def import_compiler() -> None:
+    """What the first jagged op or `torch.compile` would import anyway."""
+    import torch._dynamo  # noqa: F401
+
+
+def patched_dynamo_config(**settings: Any) -> Any:
+    """A context manager."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(**settings)
