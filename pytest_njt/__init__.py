@@ -1,0 +1,1 @@
+"""The pytest plugin: options, collection, isolation, sharding and reports."""

@@ -1,0 +1,102 @@
+"""What joins pytest to its child: a socket for cases and results, and files that outlast the child's death."""
+
+import codecs
+import mmap
+import os
+import socket
+import struct
+import tempfile
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_HEADER = struct.Struct("QH")  # steps so far, and the length of the last one's key
+_BOARD_BYTES = 4096
+
+
+class Descriptors(NamedTuple):
+    """The file descriptors of one side. All but the socket are the same open files on both."""
+
+    socket: int
+    board: int
+    stdout: int
+    stderr: int
+    stack: int  # where faulthandler writes
+
+
+def open_channel() -> tuple[Descriptors, Descriptors]:
+    """The parent's side and the child's. The files have no name, so nothing is left behind."""
+    files = []
+    for _ in Descriptors._fields[1:]:
+        with tempfile.TemporaryFile("a+b") as file:
+            files.append(os.dup(file.fileno()))
+    parent, child = socket.socketpair()
+    parent.setblocking(True)  # whatever socket.setdefaulttimeout says
+    child.setblocking(True)
+    ours = Descriptors(parent.detach(), *files)
+    os.ftruncate(ours.board, _BOARD_BYTES)
+    return ours, ours._replace(socket=child.detach())
+
+
+class Board:
+    """Shared memory that says which step the child is in. A message per sample would cost more than most samples."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, _BOARD_BYTES)
+        self._steps = 0
+
+    def post(self, key: str) -> None:
+        data = key.encode()
+        self._steps += 1
+        self._memory[: _HEADER.size + len(data)] = _HEADER.pack(self._steps, len(data)) + data
+
+    def read(self) -> tuple[int, str]:
+        """A count that changes with every step, and the key of the current one: empty outside any step."""
+        steps, length = _HEADER.unpack_from(self._memory)
+        return steps, self._memory[_HEADER.size : _HEADER.size + length].decode(errors="replace")
+
+    def clear(self) -> None:
+        _HEADER.pack_into(self._memory, 0, 0, 0)
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+class Tail:
+    """Reads what the child has added to a file."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._position = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def read(self) -> str:
+        data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size - self._position, self._position)
+        self._position += len(data)
+        return self._decoder.decode(data)
+
+
+# Besides a CaseResult, the child may answer with one of these.
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The child has started, or has shown that it can use a device."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception came out of the harness or a reference, not out of the op under test."""
+
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The device is unusable in this process."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The child got a KeyboardInterrupt."""

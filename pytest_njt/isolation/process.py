@@ -1,0 +1,154 @@
+"""The parent's handle on one child: start it, ask it, see how it died, and leave nothing of it running."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import pytest
+
+from pytest_njt.isolation.channel import Board, Tail, open_channel
+from pytest_njt.isolation.server import STACK_SIGNAL, Request, serve
+from pytest_njt.isolation.spawned import spawn
+from pytest_njt.plan import Plan
+
+_POLL_SECONDS = 0.1
+_SETUP_SECONDS = 120.0  # the least time allowed outside any step, where imports happen
+_STDERR_LINES = 8
+_STACK_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Death:
+    kind: str  # "crash" or "timeout"
+    step: str  # empty outside any step
+    message: str
+
+
+class Child:
+    """It leads a process group, so Ctrl-C reaches only pytest, and one signal ends all that the child started."""
+
+    def __init__(self, config: pytest.Config, plan: Plan, *, fork: bool) -> None:
+        self._descriptors, theirs = open_channel()
+        self._connection = Connection(self._descriptors.socket)
+        self._board = Board(self._descriptors.board)
+        self._stdout, self._stderr = Tail(self._descriptors.stdout), Tail(self._descriptors.stderr)
+        self._status: int | None = None
+        self._spawned = None if fork else spawn(config, theirs)
+        if self._spawned is not None:
+            self._pid = self._spawned.pid
+        else:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about threads, which torch and xdist always have
+                self._pid = os.fork()
+            if self._pid == 0:
+                os.setsid()
+                os.close(self._descriptors.socket)
+                serve(theirs, plan)
+        os.close(theirs.socket)
+        # If pytest is killed outright, this shell's input closes. A thread in the child could not do its job: a kernel
+        # that hangs may hold the GIL.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self._pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    @property
+    def step(self) -> str:
+        return self._board.read()[1]
+
+    def greeting(self, timeout: float) -> object:
+        """Waits for the child to start: Ready, or a Death."""
+        reply = self._wait(timeout)
+        printed = self._stdout.read()  # a second pytest's header, unless it failed
+        if isinstance(reply, Death):
+            return Death(reply.kind, "", "\n".join([reply.message, *printed.splitlines()[-_STDERR_LINES:]]))
+        return reply
+
+    def ask(self, request: Request, timeout: float) -> object:
+        """The child's reply, or a Death. `timeout` is per step."""
+        self._board.clear()
+        with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
+            self._connection.send(request)
+        reply = self._wait(timeout)
+        # Through pytest's capture, as if the op had run here.
+        sys.stdout.write(self._stdout.read())
+        sys.stderr.write(self._stderr.read())
+        return reply
+
+    def close(self) -> None:
+        self._kill()
+        self._watchdog.kill()
+        self._watchdog.communicate()
+        self._connection.close()
+        self._board.close()
+        for descriptor in self._descriptors[1:]:
+            os.close(descriptor)
+
+    def _wait(self, timeout: float) -> object:
+        seen, since = self._board.read(), time.monotonic()
+        while not self._connection.poll(_POLL_SECONDS):
+            if self._has_ended():  # a process that it forked still holds the socket open
+                return self._crash()
+            posted = self._board.read()
+            allowed = timeout if posted[1] else max(timeout, _SETUP_SECONDS)
+            if posted != seen:
+                seen, since = posted, time.monotonic()
+            elif time.monotonic() - since > allowed:
+                return self._hang(posted[1], allowed)
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return self._crash()
+
+    def _crash(self) -> Death:
+        status = self._kill()
+        if status >= 0:
+            cause = f"the process exited with status {status}"
+        else:
+            name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+            cause = f"the process died of {name} ({signal.strsignal(-status)})"
+        return Death("crash", self.step, self._with_last_words(cause))
+
+    def _hang(self, step: str, seconds: float) -> Death:
+        os.kill(self._pid, STACK_SIGNAL)
+        time.sleep(2 * _POLL_SECONDS)
+        self._kill()
+        return Death("timeout", step, self._with_last_words(f"no result within {seconds:g} s (see --njt-timeout)"))
+
+    def _with_last_words(self, cause: str) -> str:
+        stderr = [f"stderr: {line[:300]}" for line in self._stderr.read().splitlines() if line.strip()]
+        stack = Tail(self._descriptors.stack).read().splitlines()
+        frames = [f"in {line.strip().removeprefix('File ')}" for line in stack if line.startswith("  File ")]
+        return "\n".join([cause, *stderr[-_STDERR_LINES:], *frames[:_STACK_FRAMES]])
+
+    def _has_ended(self) -> bool:
+        if self._status is None:
+            self._reap(os.WNOHANG)
+        return self._status is not None
+
+    def _kill(self) -> int:
+        """Ends the whole group. Returns the child's exit status, or minus the signal that it died of."""
+        if self._status is None:
+            os.kill(self._pid, signal.SIGKILL)  # it may be too young to have its group
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group of zombies
+            os.killpg(self._pid, signal.SIGKILL)
+        if self._status is None:
+            self._reap(0)
+        assert self._status is not None
+        return self._status
+
+    def _reap(self, flags: int) -> None:
+        pid, status = os.waitpid(self._pid, flags)
+        if pid:
+            self._status = os.waitstatus_to_exitcode(status)
+            if self._spawned is not None:
+                self._spawned.returncode = self._status

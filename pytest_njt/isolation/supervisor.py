@@ -1,0 +1,163 @@
+"""Gets a whole result for a case, however many child processes that takes."""
+
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pytest
+
+from opdb import torch_private
+from opdb.results import Case, CaseResult, Finding
+from opdb.runner import run_case
+from pytest_njt.isolation.channel import Interrupted, Lost, Raised, Ready
+from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
+from pytest_njt.plan import Plan
+
+if TYPE_CHECKING:
+    from pytest_njt.isolation.process import Child
+
+_START_SECONDS = 600.0
+_TRY_OUT_SECONDS = 120.0
+_MAX_DEATHS = 5000  # per case; more than any case has samples
+
+
+@dataclass
+class Outcome:
+    """What running a case came to."""
+
+    result: CaseResult
+    fatal: dict[str, Finding] = field(default_factory=dict)  # the steps that ended a process
+    notices: list[str] = field(default_factory=list)
+
+
+def broken_result(case: Case, kind: str, message: str) -> CaseResult:
+    """The result of a case that gave no verdicts: one finding, of no sample."""
+    return CaseResult(case, findings=[Finding(kind, message, check=case.check)])
+
+
+class _NoChild(Exception):
+    """No child process can be started."""
+
+
+class Supervisor:
+    """Keeps one child for as long as it lives. The first is started by the first case."""
+
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self._config = config
+        self._plan = plan
+        self._fork = plan.options.isolation == "auto" and sys.platform == "linux"
+        self._child: Child | None = None
+        self._started_one = False
+        self._start_failure: str | None = None
+        self._usable_devices: set[str] = set()  # in the current child, as are the next two
+        self._ran_a_case = False
+        self._ran_a_bug = False
+
+    def run(self, case: Case) -> Outcome:
+        if self._plan.options.isolation == "none":
+            return self._run_here(case)
+        try:
+            return self._run_in_children(case)
+        except _NoChild as error:
+            return _broken(case, "crash", f"could not start a process to run the ops in: {error}")
+        except BaseException:  # Ctrl-C, or a timeout plugin: the child is in the middle of the case
+            self.close()
+            raise
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.close()
+
+    def _run_here(self, case: Case) -> Outcome:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                return Outcome(run_case(case, self._plan.settings, self._plan.known))
+            except Exception:
+                return _broken(case, "unexpected-error", traceback.format_exc())
+
+    def _run_in_children(self, case: Case) -> Outcome:
+        from pytest_njt.isolation.process import Death
+
+        timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if case.check == "compile" else 1)
+        fatal: dict[str, Finding] = {}
+        doubted: Death | None = None
+        seconds_lost = 0.0
+        while len(fatal) < _MAX_DEATHS:
+            child = self._child_for(case.device)
+            start = time.perf_counter()
+            reply = child.ask((case, fatal), timeout)
+            if isinstance(reply, CaseResult):
+                self._ran_a_case = True
+                self._ran_a_bug |= bool(reply.findings)
+                reply.seconds += seconds_lost
+                notices = []
+                if doubted is not None and doubted.step not in fatal:
+                    notices.append(f"{case.id} crashed once, but not in a fresh process: {doubted.message}")
+                return Outcome(reply, fatal=fatal, notices=notices)
+            if isinstance(reply, Raised):
+                self._ran_a_case = True
+                return _broken(case, "unexpected-error", reply.traceback, fatal)
+            if isinstance(reply, Interrupted):
+                raise KeyboardInterrupt
+            death = Death("unexpected-error", child.step, reply.message) if isinstance(reply, Lost) else reply
+            assert isinstance(death, Death)
+            self.close()
+            seconds_lost += time.perf_counter() - start
+            # A kernel that went wrong in an earlier case may have corrupted the heap, and an idle child can be killed.
+            if death.kind == "crash" and (self._ran_a_bug if death.step else self._ran_a_case):
+                doubted = death
+            elif not death.step or death.step in fatal:
+                return _broken(case, death.kind, f"outside any sample, {death.message}", fatal)
+            else:
+                fatal[death.step] = Finding(death.kind, death.message)
+        return _broken(case, "crash", f"gave up after {_MAX_DEATHS} samples that each ended a process", fatal)
+
+    def _child_for(self, device: str) -> "Child":
+        child = self._child or self._start()
+        if self._fork and device not in self._usable_devices:
+            if not isinstance(child.ask(device, _TRY_OUT_SECONDS), Ready):
+                self.close()
+                # Only a fresh fork that fails shows that this process is unfit to be forked.
+                self._fork = self._ran_a_case
+                return self._child_for(device)
+            self._usable_devices.add(device)
+        return child
+
+    def _start(self) -> "Child":
+        from pytest_njt.isolation.process import Child, Death  # POSIX only
+
+        if self._start_failure is not None:
+            raise _NoChild(self._start_failure)
+        if self._fork and self._started_one:
+            _import_compiler()
+        self._started_one = True
+        self._usable_devices.clear()
+        self._ran_a_case = self._ran_a_bug = False
+        child = self._child = Child(self._config, self._plan, fork=self._fork)
+        greeting = child.greeting(_TRY_OUT_SECONDS if self._fork else _START_SECONDS)
+        if not isinstance(greeting, Death):
+            return child
+        self.close()
+        if self._fork:
+            self._fork = False
+        else:
+            self._start_failure = greeting.message
+        return self._start()
+
+
+def _broken(case: Case, kind: str, message: str, fatal: dict[str, Finding] | None = None) -> Outcome:
+    return Outcome(broken_result(case, kind, message), fatal=fatal or {})
+
+
+def _import_compiler() -> None:
+    """Jagged ops import Dynamo, which takes a second or two. Once children die, it pays to do that before the fork."""
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("ignore")
+        # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
+        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        torch_private.import_compiler()

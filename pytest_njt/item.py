@@ -1,0 +1,73 @@
+"""One case as a pytest item: its result becomes a pass, a skip, an xfail or a failure."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from opdb.results import Case
+from opdb.runner import run_case
+from pytest_njt import terminal
+from pytest_njt.isolation.supervisor import Outcome, Supervisor
+from pytest_njt.plan import Plan
+from pytest_njt.report import case_record
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, case: Case, plan: Plan, supervisor: Supervisor, **keywords: Any) -> None:
+        super().__init__(name=case.id.rpartition("::")[2], nodeid=case.id, **keywords)
+        self.case = case
+        self._plan = plan
+        self._supervisor = supervisor
+        self._attachments: dict[str, Any] = {}
+        self.extra_keyword_matches.add(case.id)
+
+    @property
+    def ihook(self) -> Any:
+        # A case is in no folder. Unless the user's tests run too, every conftest.py was loaded for its sake.
+        return super().ihook if self._plan.options.paths else self.config.hook
+
+    def runtest(self) -> None:
+        outcome = self._supervisor.run(self.case)
+        result = outcome.result
+        record = case_record(result)
+        self._attachments = {"njt_record": record, "njt_notices": outcome.notices}
+        if result.skipped is not None:
+            pytest.skip(result.skipped)
+        if result.outcome == "failed":
+            if self.config.getoption("usepdb", False):
+                self._fail_in_this_process(outcome)
+            pytest.fail(terminal.failure(record, self._plan, self.config.getoption("verbose", 0)), pytrace=False)
+        if result.outcome == "xfailed":
+            pytest.xfail(terminal.xfail_reason(record, self._plan))
+
+    def take_attachments(self) -> dict[str, Any]:
+        """What the last run has for its report."""
+        attachments, self._attachments = self._attachments, {}
+        return attachments
+
+    def _fail_in_this_process(self, outcome: Outcome) -> None:
+        """Raises from the frames that hold the tensors, for the debugger. What ended the child is not run here."""
+        fatal = {(finding.kind, finding.message) for finding in outcome.fatal.values()}
+        settings = dataclasses.replace(self._plan.settings, debug=True)
+        for finding in outcome.result.new_findings:
+            if finding.kind in ("crash", "timeout") or (finding.kind, finding.message) in fatal:
+                continue
+            case = dataclasses.replace(self.case, check=finding.check or self.case.check)
+            if finding.sample:
+                settings = dataclasses.replace(settings, samples=(finding.sample,))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                run_case(case, settings, self._plan.known, fatal=outcome.fatal)
+            return
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, pytest.xfail.Exception):  # thousands of tracebacks that nobody reads
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        # Not the end of the id: pytest -v would then print the op's dot as "::".
+        return self.path / "njt", 0, f"{self.case.op} {self.name}"

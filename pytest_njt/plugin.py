@@ -1,0 +1,20 @@
+"""The entry point. Until the op cases are asked for it only declares options, and imports no torch."""
+
+import pytest
+
+from pytest_njt import options
+
+pytest_plugins = ["pytest_njt.dynamo"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    # Earlier than pytest_configure, because it may load conftest.py files that have plugins and options of their own.
+    if not config.getoption("help", False) and options.ops_requested(config):
+        from pytest_njt.run import activate
+
+        activate(config, options.read(config))

@@ -1,0 +1,62 @@
+"""Sets up a session that was asked for the op cases."""
+
+import glob
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_njt.options import Options
+
+
+def activate(config: pytest.Config, options: Options) -> None:
+    config.args = list(options.paths)
+    if not options.paths:
+        config.args_source = pytest.Config.ArgsSource.ARGS  # or the header would list the unused testpaths
+        _load_project_conftests(config)
+    config.pluginmanager.register(_Starter(options), "njt-starter")
+
+
+def _load_project_conftests(config: pytest.Config) -> None:
+    """Backends are registered in conftest.py, and pytest skips that of the testpaths once it sees any argument."""
+    folders = [config.rootpath, config.invocation_params.dir]
+    for pattern in config.getini("testpaths"):
+        folders += map(Path, sorted(glob.glob(str(Path(glob.escape(str(config.rootpath)), pattern)), recursive=True)))
+    keywords: dict[str, Any] = {}
+    if pytest.version_tuple >= (8, 1):
+        keywords["consider_namespace_packages"] = config.getini("consider_namespace_packages")
+    for folder in folders:
+        try:
+            config.pluginmanager._loadconftestmodules(
+                folder, config.getoption("importmode"), config.rootpath, **keywords
+            )
+        except Exception as error:
+            raise pytest.UsageError(f"could not load a conftest.py: {error}") from error
+
+
+class _Starter:
+    """Plans the run once every plugin is configured, and registers the plugins that this process needs."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    # Under xdist the controller comes here too, while its workers start: so it is the one to report a usage error.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        config = session.config
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # what torch warns of as it is imported must not trip -W error
+            from pytest_njt.collection import Collection
+            from pytest_njt.isolation.spawned import SpawnedChild
+            from pytest_njt.plan import make_plan
+            from pytest_njt.recorder import Recorder
+
+            plan = make_plan(config, self._options)
+        if (child := SpawnedChild.from_environment(plan)) is not None:
+            config.pluginmanager.register(child, "njt-child")
+            return
+        collection = Collection(config, plan)
+        config.pluginmanager.register(collection, "njt-collection")
+        if not hasattr(config, "workerinput") and not config.getoption("collectonly"):
+            config.pluginmanager.register(Recorder(config, plan, collection), "njt-recorder")
