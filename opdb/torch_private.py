@@ -86,3 +86,17 @@ def patched_dynamo_config(**settings: Any) -> Any:
     import torch._dynamo
 
     return torch._dynamo.config.patch(**settings)
+
+
+def compiler_trace_logger() -> Any:
+    """The logger behind TORCH_TRACE."""
+    import torch._logging._internal
+
+    return torch._logging._internal.trace_log
+
+
+def never_compile(package: str) -> None:
+    """Dynamo runs this package's frames as they are, from now on."""
+    import torch._dynamo.trace_rules
+
+    torch._dynamo.trace_rules.add(package)

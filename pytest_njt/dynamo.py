@@ -119,9 +119,18 @@ def _compiled_body(test: pytest.Function, *, fullgraph: bool) -> Iterator[None]:
         setattr(owner, name, body)
 
 
+@functools.cache
+def _spare_pytest() -> None:
+    """Dynamo trips over the code that explains a failed assert, and its error would take the assert's place."""
+    from opdb.torch_private import never_compile
+
+    never_compile("_pytest")
+
+
 def _compile(body: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
     import torch
 
+    _spare_pytest()
     compiled = torch.compile(body, backend="eager", fullgraph=fullgraph)
 
     @functools.wraps(body)  # keeps the marks that unittest's decorators left on it
@@ -147,7 +156,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 
 def _command(test: pytest.Function) -> str:
     config = test.config
-    words = ["pytest", config.cwd_relative_nodeid(test.nodeid)]
+    path = os.path.relpath(test.path, config.invocation_params.dir)
+    words = ["pytest", f"{path}::{test.nodeid.partition('::')[2]}"]
     if os.environ.get(ENVIRONMENT_VARIABLE) == "1":
         words.insert(0, f"{ENVIRONMENT_VARIABLE}=1")
     if _mode_is_on(config):

@@ -102,8 +102,18 @@ def test_break(n):
 """
     result = run(source, "--njt-dynamo")
     result.assert_outcomes(failed=1, passed=1)
+    result.stdout.no_fnmatch_line("*torch.__trace*")
     command = next(line for line in result.outlines if line.startswith("pytest "))
     njt.run(*shlex.split(command)[1:], report=False).assert_outcomes(failed=1)
+
+
+def test_a_failed_assert_in_a_strict_body_is_reported_as_itself(run):
+    source = """
+@pytest.mark.dynamo_strict
+def test_sum():
+    assert torch.ones(2).sum() == 3
+"""
+    run(source, "--njt-dynamo").stdout.fnmatch_lines(["E * assert tensor(2.) == 3"])
 
 
 MARKED = """
