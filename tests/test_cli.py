@@ -34,8 +34,8 @@ def shard(index, *ops, total=3, **fields):
     return report(*map(result, ops or [f"op{index}"]), **{"shard": (index, total), "selection": SELECTION} | fields)
 
 
-def test_four_shards_merge_to_the_same_result_as_one_run(njt, command):
-    njt.plant("_foreach_neg", "return [-t + (t.numel() == 5) for t in args[0]]")
+def test_four_shards_merge_to_the_same_result_as_one_run(command, njt):
+    njt.plant("_foreach_neg", "return [-t + t.numel() % 2 for t in args[0]]")
     selection = ["--njt-op=foreach.neg,foreach.abs", "--njt-check=forward", "--njt-dtype=float32,int64,int8"]
     selection.append("--njt-level=quick")
     whole = njt.run(*selection).report
@@ -161,7 +161,7 @@ def test_list_ops(command):
     assert {"inplace", "forward", "backward"} <= set(rows[0])
 
 
-def test_a_listed_sample_can_be_run(njt, command):
+def test_a_listed_sample_can_be_run(command, njt):
     _, output = command("list", "samples", "foreach.neg", "--dtype", "long", "--level", "quick")
     name = next(line.split()[1] for line in output.splitlines() if " unaligned" in line)
     run = njt.run("--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=int64", f"--njt-sample={name}")

@@ -39,6 +39,18 @@ def test_a_draft_makes_the_run_green_hides_no_other_bug_and_goes_stale(njt):
     assert (njt.path / "known.toml").read_bytes() == drafted
 
 
+def test_a_draft_from_a_fuzz_case_quiets_that_case_and_no_other(njt):
+    selection = ["--njt-op=foreach.neg", "--njt-dtype=float32", "--njt-level=quick"]
+    njt.plant("_foreach_neg", "return [-t + (t.numel() % 2) for t in args[0]]")
+    assert njt.run(*selection, "--njt-check=fuzz", "--njt-update-known=known.toml").ret == 1
+    run = njt.run(*selection, "--njt-check=fuzz,forward", "--njt-known=known.toml")
+    excused = {
+        case["check"]: {each["known"] is not None for each in case["findings"] if each["kind"] == "wrong-value"}
+        for case in run.report["cases"]
+    }
+    assert excused == {"forward": {False}, "fuzz": {True}}
+
+
 def test_drafts_claim_only_what_was_seen(tmp_path):
     results = [
         result("a", finding("s1"), dtype="float32"),

@@ -1,13 +1,15 @@
 """Draft entries for a run's new findings.
 
 A draft names the very samples that failed, so it explains that run and hides nothing else. Widening it to the
-bug's real cause takes a person. Drafts are appended, which leaves every byte that the file had as it was.
+bug's real cause takes a person. Only a fuzz case, whose samples have no end, is excused a whole kind of finding.
+Drafts are appended, which leaves every byte that the file had as it was.
 """
 
 import glob
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +34,7 @@ def update_known(
     results = sorted(results, key=lambda result: result.case.id)
     saved = read_text(path) if path.exists() else SavedText()
     present = _issues(saved, path)
-    groups: dict[tuple[str, str, str], list[Sighting]] = {}
-    for result in results:
-        for finding in _unexplained(result, present, backend):
-            key = result.case.op, finding.check or result.case.check, finding.kind
-            groups.setdefault(key, []).append((result.case, finding))
-
+    groups = _group([(each.case, finding) for each in results for finding in _unexplained(each, present, backend)])
     taken = {issue.id for issue in present.issues}
     drafts = [_draft(*key, sightings, backend, seed, taken) for key, sightings in sorted(groups.items())]
     if drafts or not path.exists():
@@ -66,6 +63,19 @@ def _unexplained(result: CaseResult, present: KnownIssues, backend: str | None) 
             for rule in rules
         )
     ]
+
+
+def _group(sightings: list[Sighting]) -> dict[tuple[str, str, str], list[Sighting]]:
+    """By op, check and kind."""
+    groups: dict[tuple[str, str, str], list[Sighting]] = {}
+    fuzzed = {case for case, _ in sightings if case.check == "fuzz"}
+    for case, finding in sightings:
+        if case.check != "fuzz":
+            groups.setdefault((case.op, finding.check or case.check, finding.kind), []).append((case, finding))
+        # Excused one sample, the fuzzer goes on to the next with the same bug, and to the bug's other symptoms.
+        if (fuzz_case := replace(case, check="fuzz")) in fuzzed:
+            groups.setdefault((case.op, "fuzz", finding.kind), []).append((fuzz_case, finding))
+    return groups
 
 
 def _draft(
@@ -97,7 +107,7 @@ def _blocks(check: str, sightings: list[Sighting], *, repeatable: bool) -> list[
         by_place.setdefault((case.device.partition(":")[0], case.dtype), []).append((case, finding))
     dtypes_by_block: dict[tuple[str, tuple[str, ...], bool], list[str]] = {}
     for (device, dtype), here in by_place.items():
-        names = tuple(sorted({glob.escape(finding.sample) or "*" for _, finding in here}))
+        names = tuple(sorted({"*" if check == "fuzz" else glob.escape(finding.sample) for _, finding in here}))
         # A sample that only another check's case ran has no verdict in this check's own case to hold it to.
         strict = repeatable and any(case.check == check for case, _ in here)
         dtypes_by_block.setdefault((device, names, strict), []).append(dtype)

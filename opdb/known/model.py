@@ -97,13 +97,18 @@ class KnownIssues:
             self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
         device = case.device.partition(":")[0]
         return [
-            Rule(issue, selector, listed)
+            Rule(issue, _within(case, selector), listed)
             for issue, selector in self._by_op[case.op]
             if _binds(issue, backend)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
             and (listed := _is_listed(issue, selector, device, release)) is not None
         ]
+
+
+def _within(case: Case, selector: Selector) -> Selector:
+    # A fuzz case's findings name the checks that it drew samples for, so "fuzz" alone stands for all of those.
+    return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
 
 
 def _binds(issue: KnownIssue, backend: str | None) -> bool:
