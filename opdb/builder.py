@@ -1,0 +1,173 @@
+"""Turns a sample into tensors: as the op under test gets them, or as its reference does."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from opdb import torch_private
+from opdb.dtypes import DTYPES
+from opdb.memory import Block, BlockCache, Draw, component_block, dense_block, jagged_block, split_block
+from opdb.recipes import Dense, Jagged, Operand, Ragged, Same, TensorList
+from opdb.sample import Sample
+from reference_impls.components import Components
+
+_blocks = BlockCache()
+
+Convert = Callable[[torch.Tensor, Operand], torch.Tensor]
+NeedsGrad = Callable[[int, int], bool]  # (which operand, which of its tensors)
+
+
+class Memory(NamedTuple):
+    """A buffer that was handed out, and what it held."""
+
+    argument: int | str  # position or keyword
+    block: Block
+    buffer: torch.Tensor
+
+
+@dataclass
+class Operands:
+    """A sample's arguments, built. They serve one call: even reading a jagged tensor can fill its cache."""
+
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    memory: list[Memory] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)  # what each of `Call.operands` became
+    leaves: list[Any] = field(default_factory=list)  # those of them that need a gradient
+    structures: dict[Ragged, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
+
+
+@dataclass
+class Builder:
+    """Builds one sample once."""
+
+    sample: Sample
+    device: str = "cpu"
+    plain: bool = False  # for a reference: a jagged operand becomes its components
+    written: Collection[int | str] = ()  # the arguments that the call writes
+    separate: bool = False  # no two tensors share a buffer
+    convert: Convert | None = None  # applied to every plain tensor
+    needs_grad: NeedsGrad | None = None
+    built: Operands = field(default_factory=Operands)
+
+    def build(self) -> Operands:
+        for position, argument in enumerate(self.sample.call.args):
+            self.built.args.append(self.argument(position, argument))
+        for name, argument in self.sample.call.kwargs.items():
+            self.built.kwargs[name] = self.argument(name, argument)
+        return self.built
+
+    def argument(self, key: int | str, recipe: Any) -> Any:
+        if isinstance(recipe, list | tuple):
+            return type(recipe)([self.argument(key, item) for item in recipe])
+        if isinstance(recipe, Same):
+            return self.built.args[recipe.position]
+        if not isinstance(recipe, Dense | TensorList | Jagged):
+            return recipe
+        if isinstance(recipe, Jagged) and not self.plain:
+            value = self._jagged(key, recipe)
+        else:
+            value = self._strided(key, recipe)
+        self.built.tensors.append(value)
+        return value
+
+    def _draw(self, recipe: Dense | Jagged, *part: int) -> Draw:
+        seed = (self.sample.seed % 2**64, len(self.built.tensors), *part)
+        return Draw(recipe.dtype or self.sample.dtype, recipe.values.kind or self.sample.values, seed)
+
+    def _components(self, recipe: Jagged) -> list[Block]:
+        how = self._draw(recipe)
+        return _blocks.get((recipe.shapes, recipe.values, how), lambda: [component_block(recipe, how)])
+
+    def _list_blocks(self, recipe: TensorList) -> list[Block]:
+        def make() -> list[Block]:
+            items = list(recipe)
+            if len(recipe.dtypes) == len(recipe.on_cpu) == 1:
+                return [dense_block(items, self._draw(items[0]))] if items else []
+            return [dense_block([item], self._draw(item, index)) for index, item in enumerate(items)]
+
+        sample = self.sample
+        return _blocks.get((recipe, sample.dtype, sample.values, sample.seed, len(self.built.tensors)), make)
+
+    def _hand_out(self, key: int | str, block: Block, *, on_cpu: bool = False) -> torch.Tensor:
+        buffer = block.pristine.clone() if on_cpu or self.device == "cpu" else block.pristine.to(self.device)
+        self.built.memory.append(Memory(key, block, buffer))
+        return buffer
+
+    def _strided(self, key: int | str, recipe: Operand) -> Any:
+        if isinstance(recipe, Jagged):
+            blocks, on_cpu = self._components(recipe), (False,)
+        elif isinstance(recipe, TensorList):
+            blocks, on_cpu = self._list_blocks(recipe), recipe.on_cpu  # type: ignore[assignment]
+        else:
+            how = self._draw(recipe)
+            blocks, on_cpu = _blocks.get((recipe, how), lambda: [dense_block([recipe], how)]), (recipe.on_cpu,)
+        if self.separate:
+            blocks = [part for block in blocks for part in split_block(block)]
+        tensors = []
+        for index, block in enumerate(blocks):
+            buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
+            # `.data` is no view: it has a version counter and an autograd history of its own.
+            tensors += [slot.view(buffer).data for slot in block.slots]
+        if self.convert is not None:
+            tensors = [self.convert(tensor, recipe) for tensor in tensors]
+        if self.needs_grad is not None:
+            tensors = self._track(key, recipe, tensors, self.needs_grad)
+        if isinstance(recipe, Jagged):
+            return Components(tensors, recipe.ragged_dim)
+        if isinstance(recipe, Dense):
+            return tensors[0]
+        return [*tensors[:-1], tensors[0]] if recipe.first_twice else tensors
+
+    def _track(
+        self, key: int | str, recipe: Operand, tensors: list[torch.Tensor], needs_grad: NeedsGrad
+    ) -> list[torch.Tensor]:
+        operand = len(self.built.tensors)
+        leaves = [
+            tensor.requires_grad_()
+            for index, tensor in enumerate(tensors)
+            if needs_grad(operand, index if isinstance(recipe, TensorList) else 0)
+        ]
+        if leaves:
+            self.built.leaves.append(leaves[0] if isinstance(recipe, Dense) else leaves)
+        # Autograd forbids writing a leaf.
+        return [tensor.clone() for tensor in tensors] if leaves and key in self.written else tensors
+
+    def _jagged(self, key: int | str, recipe: Jagged) -> torch.Tensor:
+        poison = key not in self.written
+        [block] = _blocks.get(
+            (recipe, self._draw(recipe), poison),
+            lambda: [jagged_block(recipe, self._components(recipe)[0], poison=poison)],
+        )
+        ragged = recipe.ragged
+        parts = torch_private.JaggedParts(
+            block.slots[0].view(self._hand_out(key, block)).data,
+            *self._structure(ragged),
+            recipe.ragged_dim,
+            min(ragged.lengths) if ragged.cache in ("both", "min") else None,
+            max(ragged.lengths) if ragged.cache in ("both", "max") else None,
+        )
+        tracked = self.needs_grad is not None and self.needs_grad(len(self.built.tensors), 0)
+        if recipe.view:
+            tensor = torch.nested.nested_tensor_from_jagged(parts.values.requires_grad_(tracked), *parts[1:])
+        else:
+            tensor = torch_private.make_jagged(parts, requires_grad=tracked)
+        if not tracked:
+            return tensor
+        self.built.leaves.append(tensor)
+        return tensor.clone() if key in self.written else tensor
+
+    def _structure(self, ragged: Ragged) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if ragged not in self.built.structures:
+            dtype = DTYPES[ragged.index_dtype]
+            offsets = torch.tensor(ragged.offsets, dtype=dtype, device=self.device)
+            lengths = None if ragged.gaps is None else torch.tensor(ragged.lengths, dtype=dtype, device=self.device)
+            self.built.structures[ragged] = offsets, lengths
+        return self.built.structures[ragged]
+
+
+def build(sample: Sample, device: str | torch.device = "cpu") -> Operands:
+    """Fresh arguments for one call of the sample's op: `op(*built.args, **built.kwargs)`."""
+    return Builder(sample, str(device), separate=True).build()

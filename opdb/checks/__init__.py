@@ -1,0 +1,8 @@
+"""The checks, by name."""
+
+from opdb.checks.backward import BACKWARD
+from opdb.checks.base import Check
+from opdb.checks.call import ERRORS, FORWARD, INPLACE
+from opdb.checks.fuzz import FUZZ
+
+CHECKS: dict[str, Check] = {check.name: check for check in (FORWARD, INPLACE, BACKWARD, ERRORS, FUZZ)}

@@ -1,0 +1,264 @@
+"""The `backward` check: gradients under random output gradients, against the reference's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from opdb import torch_private
+from opdb.builder import NeedsGrad, Operands
+from opdb.checks import side_effects
+from opdb.checks.base import Check, NotApplicable, variant_axis
+from opdb.checks.call import eager_cause, is_writable, may_refuse
+from opdb.compare import Comparison
+from opdb.dtypes import DTYPES, INEXACT, is_inexact
+from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
+from opdb.op import Accuracy, Op
+from opdb.recipes import Operand, TensorList, Values
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.structure import Malformed, components_of, leaves, pair_up, to_plain
+from opdb.trial import REFUSALS, Trial, unexpected
+from opdb.values import draw, filler
+
+_POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
+
+
+def _is_differentiable(operand: Operand, sample: Sample) -> bool:
+    dtypes = operand.dtypes if isinstance(operand, TensorList) else (operand.dtype,)
+    return operand.differentiable and all((dtype or sample.dtype) in INEXACT for dtype in dtypes)
+
+
+def gradient_plan(sample: Sample) -> NeedsGrad | None:
+    """Which tensors need a gradient, or None where the sample has too few operands for its `grad` pick."""
+    operands = sample.call.operands
+    candidates = [index for index, operand in enumerate(operands) if _is_differentiable(operand, sample)]
+    mode, _, position = sample.picks.get("grad", "all").partition("-")
+    if position:
+        if len(candidates) < max(int(position) + 1, 2 if mode == "only" else 3):
+            return None
+        named = candidates[int(position)]
+        candidates = [index for index in candidates if (index == named) == (mode == "only")]
+    if mode == "alternate":
+        if not any(isinstance(operands[index], TensorList) for index in candidates):
+            return None
+        return lambda operand, tensor: operand in candidates and (operand + tensor) % 2 == 0
+    return (lambda operand, tensor: operand in candidates) if candidates else None
+
+
+@cache
+def _pool(dtype: torch.dtype, seed: int) -> torch.Tensor:
+    return draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], [seed % 2**64, _POOL]).repeat(2)
+
+
+def _lay_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "strided":
+        return torch.stack([tensor, -tensor], -1)[..., 0]
+    if layout == "transposed" and tensor.dim() > 1:
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+    return tensor
+
+
+@dataclass
+class Differentiation:
+    """Differentiates the op and its reference in the same way. The slow path has to go first."""
+
+    trial: Trial
+    needs_grad: NeedsGrad
+    # Per pass, an output gradient for each plain tensor of the slow path's outputs.
+    _cotangents: list[list[torch.Tensor | None]] = field(default_factory=list)
+
+    def _pick(self, name: str) -> str | None:
+        return self.trial.sample.picks.get(name)
+
+    def _draw(self, outputs: list[torch.Tensor]) -> Iterator[torch.Tensor | None]:
+        start = 101 * len(self._cotangents)
+        for output in outputs:
+            if not is_inexact(output.dtype):
+                yield None
+                continue
+            pool, count = _pool(output.dtype, self.trial.sample.seed), output.numel()
+            if self._pick("cotangent") == "expanded":  # what `sum().backward()` sends
+                yield pool[start].expand(output.shape)
+                continue
+            source = pool if count <= _POOL else pool.repeat(count // _POOL + 1)
+            yield source[start : start + count].view(output.shape)
+            start = (start + count + 1) % _POOL
+
+    def _for_jagged(self, output: torch.Tensor, wanted: list[torch.Tensor], *, tracked: bool) -> torch.Tensor:
+        parts = torch_private.jagged_parts(output)
+        like, layout = parts.values, self._pick("cotangent") or ""
+        if layout == "expanded" and any(part.numel() for part in wanted):
+            first = next(part for part in wanted if part.numel())
+            buffer = first[(0,) * first.dim()].to(like.device).expand(like.shape)
+            return torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
+        buffer = _lay_out(filler(like.dtype, like.numel(), poison=True).view(like.shape).to(like.device), layout)
+        cotangent = torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
+        for rows, part in zip(components_of(cotangent), wanted, strict=True):
+            rows.copy_(part)
+        return cotangent
+
+    def _pass(
+        self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
+        outputs = leaves(result)
+        if number == len(self._cotangents):
+            self._cotangents.append(list(self._draw(outputs)))
+        remaining = iter(self._cotangents[number])
+        used, sent, live = [], [], []
+        with torch_private.plain_attributes():
+            needed = [output.requires_grad for output in outputs]
+        for output, is_needed in zip(outputs, needed, strict=True):
+            is_jagged = torch_private.is_jagged(output)
+            wanted = [next(remaining) for _ in range(torch_private.jagged_shape(output)[0] if is_jagged else 1)]
+            parts = [part for part in wanted if part is not None]
+            if not parts:
+                continue
+            if is_jagged:
+                cotangent = self._for_jagged(output, parts, tracked=again)
+            else:
+                cotangent = parts[0] if rendering is None else rendering.convert(parts[0])
+                cotangent = _lay_out(cotangent.to(output.device), self._pick("cotangent") or "")
+                cotangent = (cotangent if 0 in cotangent.stride() else cotangent.clone()).data.requires_grad_(again)
+            sent.append(cotangent)
+            if is_needed:
+                used.append(output)
+                live.append(cotangent)
+        flat_inputs = leaves(inputs)
+        gradients: Any = [None] * len(flat_inputs)
+        if used:
+            gradients = torch.autograd.grad(used, flat_inputs, live, create_graph=again, allow_unused=True)
+        # No gradient and a gradient of zeros say the same.
+        filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
+        return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs], sent
+
+    def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
+        chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
+        twice = self._pick("order") == "2"
+        first, sent = self._pass(0, result[chosen] if chosen else result, operands.leaves, rendering, again=twice)
+        if not twice:
+            return first
+        second, _ = self._pass(1, first, [*operands.leaves, *sent], rendering, again=False)
+        count = len(operands.leaves)
+        return [*second[:count], leaves(to_plain(second[count:]))]
+
+    def expected(self, rendering: Rendering) -> Any:
+        def run() -> Any:
+            operands = self.trial.plain(rendering, needs_grad=self.needs_grad)
+            return self.gradients(self.trial.call_reference(operands, rendering), operands, rendering)
+
+        return self.trial.attempt(run, REFUSALS).value
+
+
+def _requires_grad(result: Any) -> bool:
+    with torch_private.plain_attributes():
+        return any(tensor.requires_grad for tensor in leaves(result))
+
+
+def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate: bool = False) -> list[Finding]:
+    """Holds the result of `call`, and the gradients through it, to the reference's."""
+    needs_grad = gradient_plan(trial.sample)
+    assert needs_grad is not None
+    differentiation = Differentiation(trial, needs_grad)
+    rendering = Rendering(trial.device)
+    plain = trial.plain(rendering, needs_grad=needs_grad)
+    slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
+    if refused or not _requires_grad(slow):
+        return []
+    slow_gradients, refused = trial.attempt(lambda: differentiation.gradients(slow, plain, rendering), REFUSALS)
+    if refused:
+        return []
+
+    operands = trial.builder(needs_grad=needs_grad, separate=separate).build()
+    result, error = trial.attempt(lambda: call(operands))
+    if error is not None:
+        return [] if may_refuse(trial, error) else [unexpected(error, "with operands that need gradients, ")]
+    try:
+        got = to_plain(result)
+        pair_up(got, slow)
+        comparison = trial.comparison(slow)
+        comparison.opinions.clear()  # the forward check has asked for those
+        findings = comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+        if findings:
+            return findings
+        if not _requires_grad(result):
+            if trial.op.backend is not None and not separate:
+                raise NotApplicable(f"backend {trial.op.backend!r} gives results that autograd doesn't track")
+            return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
+        gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
+        if isinstance(error, Malformed):
+            raise error
+        if error is not None:
+            return [unexpected(error, "backward ")]
+        got = to_plain(gradients, ("gradient",))
+    except Malformed as malformed:
+        return [Finding("wrong-metadata", str(malformed))]
+    # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
+    comparison = Comparison(differentiation.expected, Accuracy.MATMUL, "gradient", ties=trial.op.ties)
+    comparison.is_gradient, comparison.coarsest = True, _coarsest([DTYPES[trial.sample.dtype], *_dtypes(slow)])
+    findings = comparison.findings(got, slow_gradients)
+    return findings + list(side_effects.memory_findings(operands, trial.written))
+
+
+def _dtypes(result: Any) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in leaves(result)}
+
+
+def _coarsest(dtypes: list[torch.dtype]) -> torch.dtype:
+    return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def _profiler_findings(trial: Trial) -> list[Finding]:
+    """Profilers tie each backward node to the forward op that has its sequence number."""
+    operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
+    with torch.autograd.profiler.profile(use_kineto=False) as forward:
+        outputs = [output for output in leaves(trial.call(operands)) if output.requires_grad]
+    gradients = [torch.ones_like(output.detach()) for output in outputs]
+    with torch.autograd.profiler.profile(use_kineto=False) as backward:
+        torch.autograd.grad(outputs, leaves(operands.leaves), gradients, allow_unused=True)
+    numbers = {event.sequence_nr for event in forward.function_events or ()}
+    return [
+        Finding("wrong-metadata", f"{event.name} has sequence number {event.sequence_nr}, which no forward op has")
+        for event in backward.function_events or ()
+        if event.name.startswith("autograd::engine::") and event.sequence_nr >= 0 and event.sequence_nr not in numbers
+    ][:1]
+
+
+def check_backward(trial: Trial) -> list[Finding]:
+    findings = gradient_findings(trial, trial.call)
+    if not findings and trial.sample.picks.get("profiled") == "True":
+        # An error here is one that the reference shares, or it would be among the findings.
+        findings = trial.attempt(lambda: _profiler_findings(trial), REFUSALS).value or []
+    return eager_cause(trial, findings)
+
+
+def _axes(op: Op) -> tuple[Axis, ...]:
+    subsets = [f"{mode}-{position}" for mode in ("only", "not") for position in range(3)]
+    axes = [
+        axis("grad", "all", *subsets, "alternate"),
+        axis("cotangent", "contiguous", "strided", "transposed", fragile("expanded")),
+        axis("order", 1, fragile("2", 2)),
+        variant_axis(op, "functional", "inplace"),
+    ]
+    if op.several_outputs:
+        axes.append(axis("outputs", "all", fragile("first"), fragile("last")))
+    if op.backend is None and not op.routed:
+        axes.append(axis("profiled", False, option("True", True, ONCE, RARE)))
+    return tuple(axes)
+
+
+BACKWARD = Check(
+    "backward",
+    check_backward,
+    applies=lambda op: op.variants != ("out",),
+    axes=_axes,
+    accepts=lambda sample: is_writable(sample) and gradient_plan(sample) is not None,
+    without=frozenset({SPECIAL, LARGE}),
+    dtypes=INEXACT,
+    level_dtypes=lambda level: ("float32",) if level == "quick" else INEXACT,
+    seconds=0.04,
+)

@@ -1,0 +1,183 @@
+"""The `forward`, `inplace` and `errors` checks: one eager call, held to the slow path."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from opdb import torch_private
+from opdb.builder import Operands
+from opdb.checks import side_effects
+from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
+from opdb.dtypes import DTYPES, dtype_name
+from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.structure import Malformed, leaves, pair_up, to_plain
+from opdb.trial import REFUSALS, Outcome, Trial, describe_error, is_missing_kernel, unexpected
+
+
+def check_call(trial: Trial) -> list[Finding]:
+    rendering = Rendering(trial.device)
+    plain = trial.plain(rendering)
+    slow = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
+    operands = operands_for(trial, plain.args[0] if slow.error and trial.variant == "out" else slow.value)
+    before = side_effects.versions(trial.targets(operands)) if trial.written else []
+    got = trial.attempt(lambda: trial.call(operands))
+
+    findings = list(side_effects.memory_findings(operands, trial.written))
+    if got.error is not None or slow.error is not None:
+        findings += _refusal_findings(trial, got, slow, operands, plain)
+        return trial.report(findings, got.error)
+    findings += result_findings(trial, got.value, slow.value, operands)
+    findings += side_effects.cache_findings(operands)
+    if before:
+        findings += _version_findings(trial, before, operands)
+    return trial.report(findings)
+
+
+def operands_for(trial: Trial, like: Any, *, separate: bool = False) -> Operands:
+    """The operands of the op under test. An `out=` argument is shaped `like` the result, and holds other numbers."""
+    builder = trial.builder(separate=separate)
+    operands = builder.build()
+    if trial.variant == "out":
+        tensors = leaves(like)
+        dtypes = tuple(dtype_name(tensor.dtype) for tensor in tensors)
+        on_cpu = tuple(tensor.is_cpu and trial.device != "cpu" for tensor in tensors)
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        recipe = TensorList(shapes, _shortest(dtypes, None), values=ORDINARY, on_cpu=_shortest(on_cpu, False))
+        operands.kwargs["out"] = builder.argument(
+            "out", recipe if isinstance(like, list | tuple) else next(iter(recipe))
+        )
+    return operands
+
+
+def _shortest(cycle: tuple[Any, ...], default: Any) -> tuple[Any, ...]:
+    return cycle if len(set(cycle)) > 1 else cycle[:1] or (default,)
+
+
+def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> list[Finding]:
+    """Everything about a result that both the op and its reference gave."""
+    op = trial.op
+    try:
+        got = to_plain(result)
+        if op.observe is not None:
+            pair_up(got, slow)
+    except Malformed as malformed:
+        return [Finding("wrong-metadata", str(malformed))]
+    rendering = Rendering(trial.device)
+    findings = trial.comparison(slow).findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+    if trial.written or any(finding.kind == "wrong-metadata" for finding in findings):
+        return findings
+    findings += side_effects.aliasing_findings(got, operands, op.aliasing)
+    if op.backend is None:  # how results are laid out is PyTorch's promise, not arithmetic
+        findings += _layout_findings(trial, result, slow, operands)
+    return findings
+
+
+def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> Iterator[Finding]:
+    if trial.op.routed:
+        for index, (got, expected) in enumerate(zip(leaves(result), leaves(slow), strict=True)):
+            if got.stride() != expected.stride() and got.numel():
+                strides = zip(got.shape, got.stride(), expected.stride(), strict=True)
+                if any(size > 1 and ours != theirs for size, ours, theirs in strides):
+                    message = f"result[{index}] has strides {got.stride()}, expected {expected.stride()}"
+                    yield Finding("wrong-metadata", message)
+                    return
+    elif trial.op.pointwise and torch_private.is_jagged(result):
+        parts = torch_private.jagged_parts(result)
+        if not any(
+            parts.offsets is offsets and parts.lengths is lengths for offsets, lengths in operands.structures.values()
+        ):
+            yield Finding("wrong-metadata", "the result has a new ragged size, so it can't be combined with its input")
+
+
+def _version_findings(trial: Trial, before: list[int], operands: Operands) -> Iterator[Finding]:
+    targets = trial.targets(operands)
+    stale = [i for i, (old, new) in enumerate(zip(before, side_effects.versions(targets), strict=False)) if old == new]
+    if not stale or trial.op.backend is not None:  # a raw kernel writes through pointers, and its wrapper bumps
+        return
+    # Only a tensor that really changed could mislead autograd.
+    fresh = trial.targets(operands_for(trial, targets))
+    tensors, originals = leaves(targets), leaves(fresh)
+    for index in stale:
+        if not all(
+            side_effects.same_bytes(now.cpu(), then.cpu())
+            for now, then in zip(leaves(to_plain(tensors[index])), leaves(to_plain(originals[index])), strict=True)
+        ):
+            yield Finding("wrong-metadata", f"wrote tensor {index} of the target without bumping its version counter")
+            return
+
+
+def may_refuse(trial: Trial, error: Exception) -> bool:
+    """Whether an error is a right answer, though the slow path gave a result."""
+    tags = trial.sample.tags
+    # A dense op that has nothing to compute may return before it looks at the dtype.
+    return MAY_REFUSE in tags or ("all-empty" in tags and is_missing_kernel(error))
+
+
+def _refusal_findings(
+    trial: Trial, got: Outcome, slow: Outcome, operands: Operands, plain: Operands
+) -> Iterator[Finding]:
+    if got.error is None:
+        assert slow.error is not None
+        is_optional = trial.op.backend is not None and CONVENTION in trial.sample.tags
+        if not is_optional and not is_missing_kernel(slow.error):
+            yield Finding("missing-error", f"gave a result, but the slow path raises {describe_error(slow.error)}")
+    elif slow.error is None:
+        if not may_refuse(trial, got.error):
+            yield unexpected(got.error)
+    elif trial.variant == "inplace":
+        extra = side_effects.changed_tensors(operands) - side_effects.changed_tensors(plain)
+        if extra:
+            argument, index = min(extra, key=str)
+            message = f"refused the call, but only after writing tensor {index} of argument {argument}"
+            yield Finding("input-changed", f"{message}, which the slow path leaves alone")
+
+
+def eager_cause(trial: Trial, findings: list[Finding]) -> list[Finding]:
+    """Blames the plain call where that is wrong already, so that one bug needs one entry and not one per check."""
+    if not findings:
+        return findings
+    check = FORWARD if trial.variant == "functional" else INPLACE
+    own_axes = {each.name for each in check.axes(trial.op)}
+    family = next(each for each in trial.op.families if each.name == trial.sample.family)
+    labels = {
+        a: label for a, label in trial.sample.picks.items() if a in own_axes or any(a == b.name for b in family.axes)
+    }
+    sample = family.with_labels(labels, trial.sample.dtype, trial.sample.seed, check.axes(trial.op))
+    if sample is None:
+        return trial.report(findings)
+    eager = [
+        replace(finding, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
+        for finding in check_call(replace(trial, sample=sample))
+    ]
+    kinds = {finding.kind for finding in eager}
+    # Stray writes alone don't explain a wrong result.
+    unexplained = [] if kinds - {"out-of-bounds"} else [finding for finding in findings if finding.kind not in kinds]
+    return eager + trial.report(unexplained)
+
+
+def is_writable(sample: Sample) -> bool:
+    """A tensor that is twice in the target list is written twice by the slow path, and in a race by a fast one."""
+    first = sample.call.args[0] if sample.call.args else None
+    return sample.picks.get("variant") != "inplace" or not (isinstance(first, TensorList) and first.first_twice)
+
+
+FORWARD = Check("forward", check_call, applies=lambda op: op.call is not None)
+INPLACE = Check(
+    "inplace",
+    check_call,
+    applies=lambda op: op.variants != ("functional",),
+    axes=lambda op: (variant_axis(op, "inplace", "out"),),
+    accepts=is_writable,
+)
+ERRORS = Check(
+    "errors",
+    check_call,
+    applies=lambda op: any(family.invalid for family in op.families),
+    axes=lambda op: (replace(variant_axis(op, "functional", "inplace", "out"), key=True),),
+    invalid=True,
+    level_dtypes=lambda level: {"quick": ("float32",), "default": QUICK_DTYPES}.get(level, tuple(DTYPES)),
+    seconds=0.005,
+)

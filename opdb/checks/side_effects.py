@@ -1,0 +1,98 @@
+"""What a call did besides giving its result: to its inputs, to the memory around them, and to aliasing."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from opdb import torch_private
+from opdb.builder import Memory, Operands
+from opdb.compare import raw_bytes, same_bytes
+from opdb.results import Finding
+from opdb.structure import Malformed, leaves, to_plain
+
+
+def _name(argument: int | str) -> str:
+    return f"argument {argument}" if isinstance(argument, int) else f"argument {argument!r}"
+
+
+def _changed(memory: Memory) -> torch.Tensor | None:
+    """Which elements of a buffer differ from what they were, if any do."""
+    now, before = memory.buffer.detach().cpu(), memory.block.pristine
+    if same_bytes(now, before):
+        return None
+    return torch.from_numpy((raw_bytes(now) != raw_bytes(before)).reshape(len(before), -1).any(1))
+
+
+def _stray_write(memory: Memory, where: torch.Tensor) -> Finding:
+    first = int(where.nonzero()[0])
+    before = [index for index, slot in enumerate(memory.block.live) if slot.offset <= first]
+    place = f"{first - memory.block.live[before[-1]].offset} past the start of tensor {before[-1]}" if before else ""
+    return Finding(
+        "out-of-bounds",
+        f"wrote {int(where.sum())} elements that belong to no tensor of {_name(memory.argument)};"
+        f" the first is {place or 'before the first tensor'}:"
+        f" {memory.block.pristine[first].item()!r} became {memory.buffer[first].item()!r}",
+    )
+
+
+def memory_findings(operands: Operands, written: Collection[int | str]) -> Iterator[Finding]:
+    for memory in operands.memory:
+        changed = _changed(memory)
+        if changed is None:
+            continue
+        stray = changed & memory.block.guards
+        if stray.any():
+            yield _stray_write(memory, stray)
+        if memory.argument not in written and (changed != stray).any():
+            yield Finding("input-changed", f"changed {int(changed.sum())} elements of {_name(memory.argument)}")
+    for ragged, (offsets, lengths) in operands.structures.items():
+        now = tuple(offsets.tolist()), (ragged.lengths if lengths is None else tuple(lengths.tolist()))
+        if now != (ragged.offsets, ragged.lengths):
+            yield Finding("input-changed", f"changed an operand's offsets and lengths to {now}")
+
+
+def changed_tensors(operands: Operands) -> set[tuple[int | str, int]]:
+    """(argument, which of its tensors) for every tensor that no longer holds what it did."""
+    found = set()
+    counts: dict[int | str, int] = {}
+    for memory in operands.memory:
+        changed = _changed(memory)
+        first = counts.get(memory.argument, 0)
+        counts[memory.argument] = first + len(memory.block.live)
+        if changed is not None:
+            for index, slot in enumerate(memory.block.live, first):
+                if changed.as_strided(slot.shape, slot.strides, slot.offset).any():
+                    found.add((memory.argument, index))
+    return found
+
+
+def cache_findings(operands: Operands) -> Iterator[Finding]:
+    """An op may fill an operand's length cache, but only with the truth."""
+    for tensor in filter(torch_private.is_jagged, operands.tensors):
+        parts = torch_private.jagged_parts(tensor)
+        lengths = next((r.lengths for r, (offsets, _) in operands.structures.items() if offsets is parts.offsets), ())
+        if not lengths or parts.min_length not in (None, min(lengths)) or parts.max_length not in (None, max(lengths)):
+            try:
+                to_plain(tensor, ("an operand",))
+            except Malformed as malformed:
+                yield Finding("input-changed", str(malformed))
+
+
+def aliasing_findings(result: Any, operands: Operands, aliasing: str) -> Iterator[Finding]:
+    if aliasing == "either":
+        return
+    spans = [(start := memory.buffer.data_ptr(), start + memory.buffer.nbytes) for memory in operands.memory]
+    lowest, highest = min(spans, default=(0, 0))[0], max(spans, default=(0, 0))[1]
+    for index, tensor in enumerate(leaves(result)):
+        address = tensor.data_ptr()
+        shares = lowest <= address < highest and any(start <= address < end for start, end in spans)
+        if shares != (aliasing == "view") and address and tensor.numel():
+            problem = "shares memory with an operand" if shares else "is a copy, but has to be a view"
+            yield Finding("wrong-metadata", f"tensor {index} of the result {problem}")
+            return
+
+
+def versions(targets: Any) -> list[int]:
+    with torch_private.plain_attributes():
+        return [torch_private.version(tensor) for tensor in leaves(targets)]

@@ -1,0 +1,104 @@
+"""An op: one row of the database."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import reduce
+from typing import Any
+
+import torch
+
+from opdb.families import Family
+from opdb.sample import Sample
+
+Function = Callable[..., Any]
+
+
+class Accuracy(Enum):
+    """How far a float result may be from the true value; see `opdb.tolerance`."""
+
+    EXACT = "exact"
+    ELEMENTWISE = "elementwise"
+    REDUCTION = "reduction"
+    MATMUL = "matmul"  # and whatever else mixes many inputs into each output through rounded steps
+
+
+@dataclass(frozen=True)
+class Torch:
+    """Something in the `torch` namespace, looked up at each call so that a patch or a plugin is what runs."""
+
+    path: str  # after "torch."; "{overload}" stands for the sample's
+
+    def resolve(self, overload: str = "") -> Any:
+        path = self.path.format(overload=overload, overload_=overload and overload + "_")
+        return reduce(getattr, path.split("."), torch)
+
+    def exists(self) -> bool:
+        try:
+            reduce(getattr, (part for part in self.path.split(".") if "{" not in part), torch)
+        except AttributeError:
+            return False
+        return True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.resolve()(*args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    call: Function | None  # the functional variant
+    reference: Function | None  # takes the same arguments, with each jagged tensor as `Components`
+    families: tuple[Family, ...]
+    accuracy: Accuracy = Accuracy.ELEMENTWISE
+
+    inplace: Function | None = None
+    inplace_reference: Function | None = None  # None: the reference's result, copied into the first argument
+    mutates: tuple[int, ...] = (0,)  # the positions that the in-place variant writes
+    out: Function | None = None  # takes `out=`
+
+    numpy: Function | None = None  # a second reference, which does its arithmetic in NumPy
+    # Maps (result, *arguments), all plain, to what is compared. For results that are partly free: a tied index.
+    observe: Function | None = None
+    aliasing: str = "fresh"  # whether results share memory with the operands: fresh, view or either
+    pointwise: bool = False
+    ties: bool = False  # which of two equal operands wins, and so the sign of a zero, is a choice
+    several_outputs: bool = False  # they can get gradients one at a time
+    routed: bool = False  # it has a fast and a slow route, and its results keep the slow path's strides
+
+    dtypes: tuple[str, ...] | None = None  # None: all, where those that the slow path refuses have to be refused
+    lead_dtype: str = "float32"  # the one that gets every pair of options below the full level
+    without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
+    light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
+    needs: tuple[Function, ...] = ()  # further `Torch` names without which the installed torch lacks it
+
+    backend: str | None = None  # set where another implementation stands in for PyTorch's
+    devices: tuple[str, ...] | None = None
+    accepts: Callable[[Sample], bool] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.variants[0])(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
+
+    @property
+    def _functions(self) -> dict[str, Function | None]:
+        return {"functional": self.call, "inplace": self.inplace, "out": self.out}
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return tuple(name for name, function in self._functions.items() if function is not None)
+
+    def function(self, variant: str, overload: str = "") -> Function:
+        function = self._functions.get(variant)
+        if function is None:
+            raise ValueError(f"{self.name} has no {variant} variant, only {', '.join(self.variants)}")
+        return function.resolve(overload) if isinstance(function, Torch) else function
+
+    def missing(self) -> str | None:
+        """Why the installed torch can't run it."""
+        for needed in (*self._functions.values(), *self.needs):
+            if isinstance(needed, Torch) and not needed.exists():
+                return f"torch {torch.__version__} has no torch.{needed.path.partition('.{')[0]}"
+        return None

@@ -1,0 +1,96 @@
+"""Which samples a case runs."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from opdb.checks.base import Check
+from opdb.covering import Covering, Strength
+from opdb.families import HUGE, RARE, Axis, Family, Option
+from opdb.op import Op
+from opdb.results import Settings
+from opdb.sample import Sample
+
+
+def families_for(op: Op, check: Check) -> list[Family]:
+    return [family for family in op.families if family.invalid == check.invalid]
+
+
+def _fits(sample: Sample, family: Family, check: Check) -> bool:
+    return (family.variants is None or sample.picks.get("variant", "functional") in family.variants) and check.accepts(
+        sample
+    )
+
+
+def make_sample(
+    family: Family, picked: Sequence[Option], check: Check, check_axes: Sequence[Axis], dtype: str, seed: int
+) -> Sample | None:
+    sample = family.sample(picked, dtype, seed, check_axes)
+    return sample if sample is not None and _fits(sample, family, check) else None
+
+
+@lru_cache(maxsize=200)  # ops that share a family are neighbours in a run
+def _cover(
+    family: Family, check: Check, check_axes: tuple[Axis, ...], dtype: str, seed: int, strength: Strength
+) -> list[Sample]:
+    axes = (*family.axes, *check_axes)
+    options = [axis.usable(dtype, check.without) for axis in axes]
+    if not all(options):
+        return []
+    covering = Covering(
+        options,
+        [index for index, axis in enumerate(axes) if axis.key],
+        lambda picked: make_sample(family, picked, check, check_axes, dtype, seed),
+        salt=f"{family.name} {check.name} {dtype}",  # so that each dtype and check meets other pairs
+    )
+    return list(covering.rows(strength))
+
+
+def _strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
+    if level == "full":
+        return check.strongest_at_full
+    if level == "quick" or op.light:
+        return Strength.SINGLES
+    return min(check.strongest, Strength.PAIRS if dtype == op.lead_dtype else Strength.KEY_PAIRS)
+
+
+def _left_out(op: Op, dtype: str, level: str) -> set[str]:
+    is_lead = dtype == op.lead_dtype
+    if level == "full":
+        return set() if is_lead else {HUGE}
+    return {HUGE} if level == "default" and is_lead else {HUGE, RARE}
+
+
+def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
+    """A level's samples. Each level holds those of the one below."""
+    strength, left_out, axes = _strength(op, check, dtype, level), _left_out(op, dtype, level), check.axes(op)
+    samples = [
+        sample
+        for family in families_for(op, check)
+        for sample in _cover(family, check, axes, dtype, seed, strength)
+        if sample.traits.isdisjoint(left_out) and (op.accepts is None or op.accepts(sample))
+    ]
+    return samples if check.narrow is None else check.narrow(op, samples, level)
+
+
+def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:
+    for family in families_for(op, check):
+        sample = family.named(name, dtype, seed, check.axes(op))
+        if sample is not None and _fits(sample, family, check) and (op.accepts is None or op.accepts(sample)):
+            return sample
+    return None
+
+
+def is_glob(pattern: str) -> bool:
+    return not set(pattern).isdisjoint("*?[")
+
+
+def planned(op: Op, check: Check, dtype: str, settings: Settings) -> list[Sample]:
+    """What `settings` select: the level's samples, those of them that match a glob, or the very ones named."""
+    if not settings.samples:
+        return curated(op, check, dtype, settings.level, settings.seed)
+    globs = list(filter(is_glob, settings.samples))
+    listed = curated(op, check, dtype, settings.level, settings.seed) if globs else []
+    matching = [sample for sample in listed if any(fnmatchcase(sample.name, glob) for glob in globs)]
+    exact = (named(op, check, dtype, name, settings.seed) for name in settings.samples if not is_glob(name))
+    return list(dict.fromkeys([*matching, *filter(None, exact)]))

@@ -1,0 +1,179 @@
+"""Runs a case: asks its check of every sample, and matches what it finds against the known issues."""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+
+from opdb import devices, planning, registry
+from opdb.checks import CHECKS, fuzz
+from opdb.checks.base import Check, NotApplicable
+from opdb.known.model import KnownIssues, Release, Rule
+from opdb.op import Op
+from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding, Settings
+from opdb.sample import Sample
+from opdb.trial import Trial
+
+
+@cache
+def torch_release() -> Release:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
+    tags = frozenset(finding.tags)
+    for rule in rules:
+        if rule.explains(finding.kind) and rule.selector.selects_sample(finding.check, finding.sample, tags):
+            return rule
+    return None
+
+
+def _step_key(check: Check, samples: list[Sample]) -> str:
+    names = " ".join(sample.name for sample in samples)
+    return f"{check.name} {names if len(names) < 2000 else hashlib.sha256(names.encode()).hexdigest()}"
+
+
+@dataclass
+class _Run:
+    op: Op
+    settings: Settings
+    rules: list[Rule]
+    result: CaseResult
+    on_step: Callable[[str], None] | None
+    fatal: Mapping[str, Finding]
+    asked: dict[tuple[str, Sample], list[Finding]] = field(default_factory=dict)
+
+    def trial(self, sample: Sample) -> Trial:
+        return Trial(self.op, sample, self.result.case.device, level=self.settings.level, routes=self.result.routes)
+
+    def step(self, check: Check, samples: list[Sample]) -> Finding | None:
+        """Announces a step, unless it is one that has ended a process before."""
+        key = _step_key(check, samples)
+        if key in self.fatal:
+            return self.fatal[key]
+        if self.on_step is not None:
+            self.on_step(key)
+        for generator in devices.generators(self.result.case.device):
+            generator.manual_seed(zlib.crc32(f"{key} {self.settings.seed}".encode()))
+        return None
+
+    def ask(self, check: Check, sample: Sample) -> list[Finding]:
+        if (check.name, sample) not in self.asked:
+            fatal = self.step(check, [sample])
+            if fatal is None:
+                findings = check.run(self.trial(sample))
+            else:  # a device-side assert is how a device refuses invalid input
+                findings = [] if check.invalid and fatal.kind == "unexpected-error" else [fatal]
+            self.asked[check.name, sample] = [
+                f if f.check else replace(f, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
+                for f in findings
+            ]
+        return self.asked[check.name, sample]
+
+    def ask_together(self, check: Check, samples: list[Sample]) -> None:
+        """Clears as many samples as possible at once, halving a batch that fails."""
+        if len(samples) < 2 or check.passes_together is None:
+            return
+        if self.step(check, samples) is None and check.passes_together([self.trial(sample) for sample in samples]):
+            self.asked.update({(check.name, sample): [] for sample in samples})
+        else:
+            self.ask_together(check, samples[: len(samples) // 2])
+            self.ask_together(check, samples[len(samples) // 2 :])
+
+    def is_new(self, finding: Finding) -> bool:
+        return explaining_rule(finding, self.rules) is None
+
+    def record(self, check: Check, sample: Sample) -> None:
+        verdicts = set()
+        for finding in self.ask(check, sample):
+            rule = explaining_rule(finding, self.rules)
+            if rule is None and self.settings.debug:
+                check.run(replace(self.trial(sample), debug=True))
+                raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
+            verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
+            verdicts.add(verdict)
+            if verdict != "unsupported" and (listed := replace(finding, known=rule and rule.issue.id)) not in (
+                self.result.findings if finding.check != check.name else ()
+            ):
+                self.result.findings.append(listed)
+        worst = next((verdict for verdict in ("failed", "known", "unsupported") if verdict in verdicts), "passed")
+        self.result.samples[worst] += 1
+
+    def curated(self, check: Check) -> None:
+        samples = planning.planned(self.op, check, self.result.case.dtype, self.settings)
+        if check.batch_size > 1:
+            # One sample that is known to fail would cost its batch a bisection.
+            hopeful = [sample for sample in samples if not self._is_selected(check, sample)]
+            for start in range(0, len(hopeful), check.batch_size):
+                self.ask_together(check, hopeful[start : start + check.batch_size])
+        for sample in samples:
+            self.record(check, sample)
+        if self.settings.seed == DEFAULT_SEED and not self.settings.samples:
+            self._find_stale(check, samples)
+
+    def _is_selected(self, check: Check, sample: Sample) -> bool:
+        return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
+
+    def _find_stale(self, check: Check, samples: list[Sample]) -> None:
+        by_issue: dict[str, list[Rule]] = {}
+        for rule in self.rules:
+            if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or CHECKS):
+                by_issue.setdefault(rule.issue.id, []).append(rule)
+        for issue, rules in by_issue.items():
+            selected = _selected(rules, check, samples)
+            if not selected or any(self.ask(check, sample) for sample in selected):
+                continue
+            # This level may have drawn only the harmless ones among the samples that the entry selects.
+            further = planning.curated(self.op, check, self.result.case.dtype, "full", self.settings.seed)
+            if not any(self.ask(check, sample) for sample in _selected(rules, check, further)):
+                (self.result.stale if any(rule.listed for rule in rules) else self.result.fixed).append(issue)
+
+    def fuzzed(self) -> None:
+        def fails(check: Check, sample: Sample) -> bool:
+            try:
+                return any(map(self.is_new, self.ask(check, sample)))
+            except NotApplicable:
+                return False
+
+        smallest = fuzz.search(self.op, self.result.case, self.settings, fails)
+        for name, sample in list(self.asked):
+            if (CHECKS[name], sample) == smallest or not fails(CHECKS[name], sample):
+                self.record(CHECKS[name], sample)
+
+
+def _selected(rules: list[Rule], check: Check, samples: list[Sample]) -> list[Sample]:
+    return [s for s in samples if any(rule.selector.selects_sample(check.name, s.name, s.tags) for rule in rules)]
+
+
+def run_case(
+    case: Case,
+    settings: Settings = Settings(),
+    known: KnownIssues = KnownIssues(),
+    *,
+    on_step: Callable[[str], None] | None = None,
+    fatal: Mapping[str, Finding] | None = None,
+) -> CaseResult:
+    """Runs in this process, and leaves torch's global state as it was.
+
+    `on_step` is told a key before anything that could crash or hang. A supervisor that sees the process die runs the
+    case again with that key in `fatal`: the step is then skipped, and its sample gets the given finding.
+    """
+    started = time.perf_counter()
+    op, check = registry.get(case.op, settings.backend), CHECKS[case.check]
+    result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
+    if result.skipped is None:
+        run = _Run(op, settings, known.rules(case, torch_release(), settings.backend), result, on_step, fatal or {})
+        try:
+            with devices.comparable(case.device):
+                run.fuzzed() if check is fuzz.FUZZ else run.curated(check)
+        except NotApplicable as reason:
+            result = result if result.findings else CaseResult(case, skipped=str(reason))
+    if result.skipped is None and not any(result.samples.values()):
+        result.skipped = f"{case.op} has no {case.check} sample in {case.dtype}"
+    result.seconds = time.perf_counter() - started
+    return result

@@ -1,0 +1,110 @@
+"""A sample, and the tags that derive from its recipe."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from opdb.recipes import Call, Dense, Jagged, Same, TensorList
+
+VECTOR_WIDTH = 4
+CHUNK = 65_536
+FEWEST_TENSORS_PER_LAUNCH = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The recipe for one call. Its name says every choice that differs from the family's plainest."""
+
+    name: str
+    family: str
+    call: Call
+    dtype: str
+    picks: dict[str, str]  # axis -> the label of the option picked; a check's own axes too
+    traits: frozenset[str] = frozenset()
+    seed: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sample) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"Sample({self.name!r}, {self.dtype})"
+
+    @property
+    def _identity(self) -> tuple[str, str, int]:
+        return self.name, self.dtype, self.seed
+
+    @property
+    def values(self) -> str:
+        return self.picks.get("values", "ordinary")
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        tags = {f"family={self.family}", *self.call.labels, *(f"{axis}={label}" for axis, label in self.picks.items())}
+        if self.values in ("nan", "inf"):
+            tags.add("nonfinite")
+        if any(isinstance(argument, Same) for argument in self.call.args):
+            tags.add("aliased")
+        for operand in self.call.operands:
+            if isinstance(operand, Jagged):
+                tags.update(_jagged_tags(operand))
+            elif isinstance(operand, TensorList):
+                tags.update(_list_tags(operand))
+            else:
+                tags.update(_dense_tags(operand))
+        first = next((operand for operand in self.call.operands if isinstance(operand, Jagged)), None)
+        if first is not None:
+            tags.add(f"ndim={first.ndim}")
+        return frozenset(tags)
+
+
+def _jagged_tags(operand: Jagged) -> Iterator[str]:
+    ragged = operand.ragged
+    conditions = {
+        "has-lengths": ragged.gaps is not None,
+        "holes": ragged.gaps is not None and (any(ragged.gaps) or ragged.start > 0),
+        "offset-start": ragged.gaps is None and ragged.start > 0,
+        "unused-rows": any(ragged.gaps or ()) or ragged.start > 0,
+        "transposed": operand.ragged_dim != 1,
+        "ragged-last": operand.ragged_dim == operand.ndim - 1,
+        "strided": operand.layout == "strided",
+        "empty-component": 0 in ragged.lengths,
+        "all-empty": not any(ragged.lengths),
+        "equal-lengths": len(set(ragged.lengths)) == 1,
+        "batch-1": len(ragged.lengths) == 1,
+        "unit-dim": 1 in operand.regular,
+        "cached-max": ragged.cache in ("both", "max"),
+        "cached-min": ragged.cache in ("both", "min"),
+        "int32-offsets": ragged.index_dtype == "int32",
+        "view": operand.view,
+    }
+    return (tag for tag, holds in conditions.items() if holds)
+
+
+def _list_tags(operand: TensorList) -> Iterator[str]:
+    sizes = [math.prod(shape) for shape in operand.shapes]
+    used = slice(len(sizes))
+    conditions = {
+        "empty-tensor": 0 in sizes,
+        "all-empty": bool(sizes) and not any(sizes),
+        "zero-dim": () in operand.shapes,
+        "vector-tail": any(size % VECTOR_WIDTH for size in sizes),
+        "chunk-boundary": any(size >= CHUNK - 1 for size in sizes),
+        "launch-boundary": len(sizes) >= FEWEST_TENSORS_PER_LAUNCH - 1,
+        "unaligned": any(operand.offsets[used]),
+        "mixed-dtypes": len(set(operand.dtypes[used])) > 1,
+        "mixed-devices": any(operand.on_cpu[used]),
+        "aliased": operand.first_twice,
+    }
+    yield from (tag for tag, holds in conditions.items() if holds)
+    yield from set(operand.layouts[used]) - {"contiguous"}
+
+
+def _dense_tags(operand: Dense) -> Iterator[str]:
+    if operand.layout != "contiguous":
+        yield f"dense-{operand.layout}"
+    if operand.on_cpu:
+        yield "cpu-operand"

@@ -1,0 +1,1 @@
+"""The sample families, and the axes that they are made of."""

@@ -1,0 +1,303 @@
+"""Sample families for the foreach ops, one per overload."""
+
+import math
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from opdb.dtypes import FLOATS, INEXACT, category, dtype_name, widest
+from opdb.families import SPECIAL, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
+from opdb.samples.lists import MIXTURES, RELATIONS, list_axes, related_list, sizes, tensor_list
+from opdb.samples.numbers import (
+    OTHER_DTYPE,
+    SCALARS,
+    SUMMED_VALUES,
+    VALUES,
+    Scalar,
+    constant,
+    fitting_scalar,
+    other_dtype,
+)
+
+ABSENT = option("absent", None)
+FACTORS = SCALARS.only("fitting", "int", "negative", "float", "bool", "complex", "zero", "one", "beyond-float16")
+ALPHAS = replace(FACTORS, name="alpha", options=(*FACTORS.options, ABSENT))
+ASSORTED = fragile("assorted", None)
+
+
+def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
+    scalars = [*args, *kwargs.values(), *(args[-1] if isinstance(args[-1], list) else ())]
+    is_special = any(isinstance(each, int | float) and not (each == 0 or 1e-3 < abs(each) < 1e3) for each in scalars)
+    return Call(args, kwargs, overload, ("special-argument",) * is_special)
+
+
+def _alpha(p: Picks) -> dict[str, Scalar]:
+    alpha = getattr(p, "alpha", None)
+    return {} if alpha is None else {"alpha": alpha(p.dtype)}
+
+
+def _scalar_list(p: Picks, count: int) -> list[Scalar]:
+    """Neighbours differ, with a period that divides no launch limit, so that a scalar from the wrong place shows."""
+    if p.scalar is None:
+        return [(2, -1.5, True, 0.5 + 1j)[index % (4 if p.dtype.is_complex else 3)] for index in range(count)]
+    first = p.scalar(p.dtype)
+    if isinstance(first, bool):
+        return [first ^ (index % 13 % 2 == 1) for index in range(count)]
+    step = 1 if isinstance(first, int) else 0.125
+    return [first + step * (index % 13) for index in range(count)]
+
+
+def _further(p: Picks, first: TensorList, values: Values) -> TensorList | Same:
+    return Same(0) if p.other == "same-list" else related_list(p, first, values)
+
+
+@cache
+def unary(domain: tuple[float, float] | None = None) -> Family:
+    @family("list", *list_axes(), VALUES)
+    def make(p: Picks) -> Call:
+        return Call((tensor_list(p, Values(domain=domain)),))
+
+    return make
+
+
+@cache
+def with_scalar(scalars: Axis = SCALARS, values: Values = Values()) -> Family:
+    @family("Scalar", *list_axes(), VALUES, scalars)
+    def make(p: Picks) -> Call:
+        return _call(p, "Scalar", tensor_list(p, values), p.scalar(p.dtype))
+
+    return make
+
+
+@cache
+def with_scalar_list(scalars: Axis = SCALARS, values: Values = Values()) -> Family:
+    @family("ScalarList", *list_axes(scalar_list=True), VALUES, scalars.plus(ASSORTED))
+    def make(p: Picks) -> Call:
+        return _call(p, "ScalarList", tensor_list(p, values), _scalar_list(p, len(p.sizes)))
+
+    return make
+
+
+@cache
+def with_list(*, alpha: bool = False, values: Values = Values(), other: Values = Values()) -> Family:
+    @family("List", *list_axes(2), VALUES, RELATIONS, *[ALPHAS] * alpha)
+    def make(p: Picks) -> Call:
+        first = tensor_list(p, values)
+        return _call(p, "List", first, _further(p, first, other), **_alpha(p))
+
+    return make
+
+
+@cache
+def with_tensor(*, alpha: bool = False) -> Family:
+    @family("Tensor", *list_axes(), VALUES, OTHER_DTYPE, axis("where", "device", fragile("cpu")), *[ALPHAS] * alpha)
+    def make(p: Picks) -> Call:
+        dtype = other_dtype(p.dtype, p.other_dtype)
+        scalar = Dense((), dtype, values=Values("ordinary", (1.5, 4)), on_cpu=p.where == "cpu")
+        return _call(p, "Tensor", tensor_list(p), scalar, **_alpha(p))
+
+    return make
+
+
+EXPONENTS = SCALARS.only("fitting", "int", "negative", "float", "bool", "complex", "zero", "one", "nan", "inf").plus(
+    # Each has a kernel of its own.
+    *(fragile(str(exponent), constant(exponent)) for exponent in (0.5, -0.5, -1, -2, 3.0))
+)
+BASES = Values(domain=(0.25, 3))
+
+
+@family("ScalarAndTensor", *list_axes(), VALUES, EXPONENTS, variants=("functional",))
+def scalar_first(p: Picks) -> Call:
+    return _call(p, "ScalarAndTensor", p.scalar(p.dtype), tensor_list(p, Values(domain=(0, 3))))
+
+
+# With special values in more than one factor, where a product overflows would depend on its order.
+_SPECIAL_IN = axis("special_in", 0, 1, 2)
+
+
+def _three_lists(p: Picks, last: Values) -> tuple[Any, ...]:
+    require(p.special_in == 0 or p.values not in ("ordinary", "ties"))
+    values = [
+        each if index == p.special_in else replace(each, kind="ordinary")
+        for index, each in enumerate([Values(), Values(), last])
+    ]
+    first = tensor_list(p, values[0])
+    related = 1 + len(p.sizes) % 2  # either further list can be the odd one
+    alike = replace(first, first_twice=False)
+    return first, *(_further(p, first, values[i]) if i == related else replace(alike, values=values[i]) for i in (1, 2))
+
+
+@cache
+def pointwise(*, divides: bool = False) -> tuple[Family, ...]:
+    """For `self + value * tensor1 (op) tensor2`."""
+    last = Values(divisor=divides)
+    axes = (VALUES, _SPECIAL_IN, RELATIONS)
+
+    @family("Scalar", *list_axes(3), *axes, FACTORS.plus(ABSENT))
+    def scalar(p: Picks) -> Call:
+        return _call(p, "Scalar", *_three_lists(p, last), *([] if p.scalar is None else [p.scalar(p.dtype)]))
+
+    @family("ScalarList", *list_axes(3, scalar_list=True), *axes, FACTORS.plus(ASSORTED))
+    def scalar_list(p: Picks) -> Call:
+        return _call(p, "ScalarList", *_three_lists(p, last), _scalar_list(p, len(p.sizes)))
+
+    @family("Tensor", *list_axes(3, scalar_list=True), *axes, FACTORS.only("fitting", "int", "float", "complex"))
+    def tensor(p: Picks) -> Call:
+        scalars = _scalar_list(p, len(p.sizes))
+        dtype = {bool: "bool", int: "int64", float: "float32", complex: "complex64"}[type(scalars[0])]
+        if p.dtype == widest(p.dtype) and category(p.dtype) == type(scalars[0]).__name__:
+            dtype = dtype_name(p.dtype)
+        packed = Dense((len(scalars),), dtype, values=Values(literal=tuple(scalars)), on_cpu=True, differentiable=False)
+        return _call(p, "Tensor", *_three_lists(p, last), packed)
+
+    return scalar, scalar_list, tensor
+
+
+# Torch switches formula at a weight of 0.5, so that both ends are exact.
+_WEIGHTS = axis(
+    "scalar",
+    *(option(str(weight), constant(weight)) for weight in (0.3, 0.8, -1.5, 2)),
+    *(fragile(str(weight), constant(weight)) for weight in (0.5, 0, 1)),
+    fragile("complex", constant(0.3 + 0.6j)),
+)
+
+
+def _lerp_ends(p: Picks) -> tuple[TensorList, TensorList | Same]:
+    require(p.special_in < 2)
+    start, end = _three_lists(Picks(**{**vars(p), "other": "alike"}), Values())[:2]
+    return start, _further(p, start, end.values)
+
+
+@family("Scalar", *list_axes(2), VALUES, _SPECIAL_IN, RELATIONS, _WEIGHTS)
+def lerp_scalar(p: Picks) -> Call:
+    return _call(p, "Scalar", *_lerp_ends(p), p.scalar(p.dtype))
+
+
+@family("ScalarList", *list_axes(2, scalar_list=True), VALUES, _SPECIAL_IN, RELATIONS, _WEIGHTS)
+def lerp_scalar_list(p: Picks) -> Call:
+    return _call(p, "ScalarList", *_lerp_ends(p), _scalar_list(p, len(p.sizes)))
+
+
+@family("List", *list_axes(3), VALUES, _SPECIAL_IN, RELATIONS)
+def lerp_list(p: Picks) -> Call:
+    return _call(p, "List", *_three_lists(p, Values(domain=(-0.5, 1.5))))
+
+
+_ORDERS = axis(
+    "ord",
+    option("absent", None),
+    *(option(str(order), order) for order in (1, 2, math.inf)),
+    *(fragile(str(order), order) for order in (0, 3, 0.5, -1, -math.inf)),
+    key=True,
+)
+_RESULT_DTYPES = axis("result", "absent", fragile("same"), "wider", fragile("float32"), key=True)
+
+
+@cache
+def norm(*, finite_orders: bool = False) -> Family:
+    orders = _ORDERS.without("inf", "-inf", "-1", "0") if finite_orders else _ORDERS
+
+    @family("Scalar", *list_axes(), SUMMED_VALUES, orders, _RESULT_DTYPES)
+    def make(p: Picks) -> Call:
+        dtype = getattr(torch, other_dtype(p.dtype, p.result) or dtype_name(p.dtype), None)
+        kwargs = {} if p.result == "absent" else {"dtype": dtype}
+        return Call((tensor_list(p), *([] if p.ord is None else [p.ord])), kwargs, "Scalar")
+
+    return make
+
+
+_FORMATS = axis(
+    "memory_format",
+    option("absent", None),
+    option("preserve", torch.preserve_format),
+    fragile("contiguous", torch.contiguous_format),
+    fragile("channels-last", torch.channels_last),
+)
+
+
+@family("list", *list_axes(), VALUES, _FORMATS)
+def clone(p: Picks) -> Call:
+    tensors = tensor_list(p)
+    if p.memory_format == torch.channels_last:
+        tensors = replace(tensors, shapes=tuple((*shape, 2, 1, 3, 2)[:4] for shape in tensors.shapes))
+    return Call((tensors,), {} if p.memory_format is None else {"memory_format": p.memory_format})
+
+
+_SOURCE_DTYPES = axis("source", "same", *map(fragile, (*INEXACT, "int64", "uint8", "bool", "assorted")), key=True)
+_SOURCES = RELATIONS.without("wider", "narrower", "float32", "int32", "bool").plus(fragile("cpu"))
+
+
+@family("List", *list_axes(2), VALUES, _SOURCES, _SOURCE_DTYPES, axis("non_blocking", None, False, True))
+def copy(p: Picks) -> Call:
+    target = tensor_list(p, ORDINARY)
+    source = replace(target, values=Values(), on_cpu=(True,)) if p.other == "cpu" else _further(p, target, Values())
+    if p.source != "same":
+        require(isinstance(source, TensorList) and "negative" not in source.layouts)
+        assert isinstance(source, TensorList)
+        source = replace(source, dtypes=("float32", "float16", "float64") if p.source == "assorted" else (p.source,))
+    if isinstance(source, TensorList) and {*source.dtypes} & {*INEXACT, *[None] * (dtype_name(p.dtype) in INEXACT)}:
+        # C++ leaves the cast of a float undefined where the integer can't hold it.
+        if any((dtype or dtype_name(p.dtype)) not in (*INEXACT, "bool") for dtype in target.dtypes):
+            source = replace(source, values=Values("ordinary", (0, 100)))
+    return Call((target, source, *([] if p.non_blocking is None else [p.non_blocking])))
+
+
+_PRODUCTS = axis(
+    "products",
+    option("assorted", ((3, 4, 5), (2, 7, 1), (1, 1, 6), (9, 2, 3))),
+    option("equal", ((8, 16, 8),) * 3),
+    option("aligned", ((16, 32, 8), (64, 8, 24), (8, 128, 16))),
+    option("long-sum", ((2, 1031, 3), (3, 512, 2))),
+    option("one", ((4, 4, 4),)),
+    option("many", tuple((1 + index % 3, 2 + index % 5, 1 + index % 4) for index in range(70))),
+    fragile("empty", ((0, 3, 2), (2, 0, 3), (2, 3, 0), (2, 2, 2))),
+)
+_MATRIX_LAYOUTS = ("contiguous", "transposed", fragile("strided"), fragile("expanded"), fragile("conjugate"))
+
+
+@family(
+    "List",
+    _PRODUCTS,
+    axis("left", *_MATRIX_LAYOUTS),
+    axis("right", *_MATRIX_LAYOUTS),
+    axis("align", 0, 1),
+    SUMMED_VALUES.without("large", "big", "offset"),
+)
+def matrices(p: Picks) -> Call:
+    left = TensorList(tuple(each[:2] for each in p.products), layouts=(p.left,), offsets=(p.align,))
+    return Call((left, TensorList(tuple(each[1:] for each in p.products), layouts=(p.right,), values=ORDINARY)))
+
+
+@cache
+def misuse(*forms: str, lists: int = 1) -> Family:
+    """Invalid calls of an op whose `lists` tensor lists are followed by each of these forms of last argument."""
+    good = TensorList(((2, 2), (3, 3), (2, 2)))
+    odd = {
+        "shorter": TensorList(good.shapes[:2]),
+        "longer": TensorList((*good.shapes, (2, 2))),
+        "last-mismatched": TensorList((*good.shapes[:2], (5, 5))),
+        "first-mismatched": TensorList(((4,), *good.shapes[1:])),
+    }
+    calls = {}
+    for form in forms:
+        count = lists + (form == "List")
+        packed = Dense((3,), "float32", on_cpu=True, values=Values(literal=(1, 2, 3)))
+        tail = {"Scalar": [2], "ScalarList": [[1, 2, 3]], "Tensor": [packed if lists > 1 else Dense(())]}.get(form, [])
+        prefix = form and form + "-"
+        calls[f"{prefix}no-tensors"] = Call((*[TensorList(())] * count, *tail), {}, form, (CONVENTION,))
+        for position in range(1, count):
+            for label, wrong in odd.items():
+                operands = [wrong if index == position else good for index in range(count)]
+                calls[f"{prefix}list-{position}-{label}"] = Call((*operands, *tail), {}, form)
+        wrong_tails: dict[str, Any] = {}
+        if form == "ScalarList":
+            wrong_tails = {"too-few": [1, 2], "too-many": [1, 2, 3, 4]}
+        elif form == "Tensor" and lists > 1:
+            wrong_tails = {"too-few": replace(packed, shape=(2,)), "two-dims": replace(packed, shape=(3, 1))}
+        elif form == "Tensor":
+            wrong_tails = {"not-a-scalar": Dense((7,))}
+        calls |= {prefix + label: Call((*[good] * count, wrong), {}, form) for label, wrong in wrong_tails.items()}
+    return invalid("invalid", calls)

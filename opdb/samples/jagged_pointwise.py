@@ -1,0 +1,171 @@
+"""Sample families for pointwise ops on jagged tensors."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, option, require
+from opdb.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
+from opdb.samples.jagged import jagged, jagged_axes, plain_jagged
+from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, fitting_scalar, other_dtype
+
+Domain = tuple[float, float] | None
+
+
+def arguments(**alternatives: Call) -> Axis:
+    """Ways to fill the arguments after the operands."""
+    return axis("args", *(Option(label.replace("_", "-"), rest) for label, rest in alternatives.items()))
+
+
+NO_ARGUMENTS = arguments(none=call())
+
+
+def _then(rest: Call, *operands: Any) -> Call:
+    return Call((*operands, *rest.args), rest.kwargs)
+
+
+_unary_families: dict[tuple[Domain, int], Family] = {}
+
+
+def unary(domain: Domain = None, rest: Axis = NO_ARGUMENTS) -> Family:
+    def make(p: Picks) -> Call:
+        return _then(p.args, jagged(p, values=Values(domain=domain)))
+
+    # Ops that share a family share its samples and their cached operands.
+    return _unary_families.setdefault((domain, id(rest)), Family("unary", (*jagged_axes(), VALUES, rest), make))
+
+
+_JAGGED_OTHERS = ("jagged", fragile("itself"), fragile("jagged-unit-dim"), fragile("jagged-other-strides"))
+_DENSE_OTHERS = (
+    "zero-dim",
+    "cpu-zero-dim",
+    "trailing",  # as large as the dims after the ragged one
+    "last-dim",
+    "leading-ones",  # the same, in the jagged tensor's rank
+    "all-ones",
+    "component",  # a whole component's shape, with 1 for the ragged size
+    "per-batch",  # the same, for each component
+    "batch-only",
+)
+OTHERS = axis("other", *_JAGGED_OTHERS, *map(fragile, _DENSE_OTHERS), key=True)
+SIDES = axis("side", "left", fragile("right"))
+
+
+def other_operand(first: Jagged, kind: str, values: Values = Values(), dtype: str | None = None) -> Any:
+    """A second operand that broadcasts with a jagged one."""
+    if kind == "itself":
+        require(dtype is None and not values.divisor)
+        return Same(0)
+    if kind.startswith("jagged"):
+        other = replace(first, values=values, dtype=dtype)
+        if kind == "jagged-unit-dim":
+            require(first.regular)
+            return replace(other, regular=(*first.regular[:-1], 1))
+        if kind == "jagged-other-strides":
+            return replace(other, layout="contiguous" if first.layout == "strided" else "strided")
+        return other
+    batch, component = len(first.ragged.lengths), first.shape_with(1)
+    trailing = component[first.ragged_dim :]
+    require(trailing or kind not in ("trailing", "last-dim", "leading-ones"))
+    shape = {
+        "trailing": trailing,
+        "last-dim": trailing[-1:],
+        "leading-ones": (*[1] * (first.ragged_dim + 1), *trailing),
+        "all-ones": (1,) * first.ndim,
+        "component": component,
+        "per-batch": (batch, *component),
+        "batch-only": (batch, *[1] * len(component)),
+    }.get(kind, ())
+    return Dense(shape, dtype, values=values, on_cpu=kind == "cpu-zero-dim")
+
+
+_binary_families: dict[tuple[Any, ...], tuple[Family, ...]] = {}
+
+
+def binary(
+    left: Values = Values(), right: Values = Values(), rest: Axis = NO_ARGUMENTS, scalars: Axis | None = SCALARS
+) -> tuple[Family, ...]:
+    """With a tensor on either side, and with a Python scalar on the right."""
+
+    @family("binary", *jagged_axes(), VALUES, OTHERS, replace(OTHER_DTYPE, key=True), SIDES, rest)
+    def with_tensor(p: Picks) -> Call:
+        dtype = other_dtype(p.dtype, p.other_dtype)
+        require(dtype is not None or p.other_dtype == "same")
+        # The triples of these key axes add nothing to their pairs, and would be most of the samples.
+        require(p.other_dtype == "same" or p.values == "ordinary")
+        if p.side == "left":
+            first = jagged(p, values=left)
+            return _then(p.args, first, other_operand(first, p.other, right, dtype))
+        require(p.other not in ("itself", "jagged"))
+        second = jagged(p, values=right)
+        return _then(p.args, other_operand(second, p.other, left, dtype), second)
+
+    @family("scalar", *jagged_axes(), VALUES, scalars or SCALARS, rest)
+    def with_scalar(p: Picks) -> Call:
+        scalar = p.scalar(p.dtype)
+        made = _then(p.args, jagged(p, values=left), scalar)
+        return replace(made, labels=("special-argument",) * (not (scalar == 0 or 1e-3 < abs(scalar) < 1e3)))
+
+    families = (with_tensor, with_scalar) if scalars else (with_tensor,)
+    return _binary_families.setdefault((left, right, id(rest), scalars), families)
+
+
+def _mismatches() -> dict[str, Call]:
+    first = plain_jagged()
+    return {
+        "other-lengths": call(first, plain_jagged(lengths=(1, 2, 3))),  # as many rows in all
+        "other-batch": call(first, plain_jagged(lengths=(3, 3))),
+        "other-width": call(first, plain_jagged((5,))),
+        "other-ragged-dim": call(plain_jagged((6,)), plain_jagged((6,), ragged_dim=2)),
+        "dense-other-width": call(first, Dense((5,))),
+        "dense-other-batch": call(first, Dense((2, 1, 4))),
+        "dense-like-the-buffer": call(first, Dense((6, 4))),
+    }
+
+
+MISMATCHED = invalid("invalid", _mismatches())
+
+_BOUNDS = ("scalar", "absent", fragile("jagged"), fragile("trailing"), fragile("zero-dim"))
+
+
+def _bound(p: Picks, first: Jagged, kind: str, scalar: float) -> Any:
+    if kind in ("scalar", "absent"):
+        return None if kind == "absent" else scalar if p.dtype.is_floating_point else abs(int(scalar))
+    return other_operand(first, kind)
+
+
+@family("bounds", *jagged_axes(), VALUES, axis("min", *_BOUNDS, key=True), axis("max", *_BOUNDS, key=True))
+def clamp(p: Picks) -> Call:
+    kinds = {p.min, p.max} - {"absent"}
+    require(kinds and (kinds == {"scalar"} or "scalar" not in kinds))
+    first = jagged(p)
+    bounds = {"min": _bound(p, first, p.min, -1.5), "max": _bound(p, first, p.max, 2.5)}
+    return call(first, **{name: bound for name, bound in bounds.items() if bound is not None})
+
+
+_FURTHER = ("jagged", fragile("trailing"), fragile("zero-dim"), fragile("per-batch"))
+
+
+@cache
+def ternary(last: Values = ORDINARY, *, keyword: str | None = None) -> Family:
+    """Three operands and perhaps a scalar `keyword`; without one, the third operand can be a scalar."""
+    third = axis("third", *_FURTHER) if keyword else axis("third", "scalar", *map(fragile, ("jagged", "trailing")))
+
+    @family("ternary", *jagged_axes(), VALUES, axis("other", *_FURTHER), third, axis("factor", False, True))
+    def make(p: Picks) -> Call:
+        first = jagged(p)
+        operands = [first, other_operand(first, p.other, ORDINARY)]
+        operands.append((0.8 if p.factor else 0.3) if p.third == "scalar" else other_operand(first, p.third, last))
+        return call(*operands, **({keyword: fitting_scalar(p.dtype)} if keyword and p.factor else {}))
+
+    return make
+
+
+_FILLS = axis("fill", "scalar", fragile("zero-dim"), option("zero"), fragile("neg-inf", dtypes=("float16", "float32")))
+
+
+@family("mask", *jagged_axes(), VALUES, OTHERS.without("itself", "cpu-zero-dim"), _FILLS)
+def masked_fill(p: Picks) -> Call:
+    first = jagged(p)
+    fill = {"scalar": fitting_scalar(p.dtype), "zero-dim": Dense(()), "zero": 0, "neg-inf": float("-inf")}[p.fill]
+    return call(first, other_operand(first, p.other, ORDINARY, "bool"), fill)

@@ -1,0 +1,77 @@
+"""Axes of numbers: what fills the tensors, Python scalars, and the dtype of a second operand."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from opdb.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name
+from opdb.families import SPECIAL, axis, fragile, option
+
+Scalar = bool | int | float | complex
+
+_NUMBERS = tuple(name for name in DTYPES if name != "bool")
+_SIGNED = tuple(name for name in _NUMBERS if name != "uint8")
+
+VALUES = axis(
+    "values",
+    "ordinary",
+    option("ties", dtypes=_NUMBERS),
+    option("negative", ..., SPECIAL, dtypes=_SIGNED),
+    option("zeros", ..., SPECIAL),
+    fragile("nan", ..., SPECIAL, dtypes=INEXACT),
+    fragile("inf", ..., SPECIAL, dtypes=INEXACT),
+    option("subnormal", ..., SPECIAL, dtypes=FLOATS),
+    fragile("extreme", ..., SPECIAL, dtypes=_NUMBERS),
+    option("big", ..., SPECIAL, dtypes=_NUMBERS),
+    fragile("large", ..., SPECIAL, dtypes=_NUMBERS),
+    fragile("offset", ..., SPECIAL, dtypes=INEXACT),
+    key=True,
+)
+# Whether a sum of the largest floats overflows depends on the order of its terms, so it has no one right answer.
+SUMMED_VALUES = VALUES.without("extreme").plus(fragile("extreme", ..., SPECIAL, dtypes=INTEGRAL[1:]))
+ORDINARY_VALUES = VALUES.only("ordinary", "ties")
+
+_FITTING: dict[str, Scalar] = {"bool": True, "int": 3, "float": 1.7, "complex": 1.7 - 0.6j}
+
+
+def fitting_scalar(dtype: torch.dtype) -> Scalar:
+    """One that doesn't promote the dtype, and that no narrower float holds exactly."""
+    return _FITTING[category(dtype)]
+
+
+def constant(value: Scalar) -> Callable[[torch.dtype], Scalar]:
+    return lambda dtype: value
+
+
+# Each option is a function of the sample's dtype.
+SCALARS = axis(
+    "scalar",
+    option("fitting", fitting_scalar),
+    option("int", constant(2), dtypes=_NUMBERS),
+    option("negative", constant(-3), dtypes=_SIGNED),
+    fragile("float", constant(-2.5)),
+    fragile("bool", constant(True)),
+    fragile("complex", constant(0.5 + 2j)),
+    fragile("zero", lambda dtype: False if dtype == torch.bool else 0),
+    fragile("one", constant(1)),
+    fragile("beyond-float32", constant(2**24 + 1), SPECIAL, dtypes=("int32", "int64", "float64")),
+    fragile("beyond-float64", constant(2**53 + 1), SPECIAL, dtypes=("int64",)),
+    fragile("beyond-float16", constant(1e5), SPECIAL, dtypes=FLOATS),
+    fragile("below-float16", constant(1e-8), SPECIAL, dtypes=FLOATS),
+    fragile("nan", constant(math.nan), SPECIAL, dtypes=FLOATS),
+    fragile("inf", constant(math.inf), SPECIAL, dtypes=FLOATS),
+)
+
+
+def other_dtype(dtype: torch.dtype, relation: str) -> str | None:
+    """The dtype of a second operand; None for the sample's own."""
+    if relation == "same":
+        return None
+    wider = {"bool": "int32", "int": "int64", "float": "float64", "complex": "complex128"}[category(dtype)]
+    narrower = {"bool": "uint8", "int": "int8", "float": "float16", "complex": "complex64"}[category(dtype)]
+    name = {"wider": wider, "narrower": narrower}.get(relation, relation)
+    return None if name == dtype_name(dtype) else name
+
+
+OTHER_DTYPE = axis("other_dtype", "same", *map(fragile, ("wider", "narrower", "float32", "int32", "bool", "complex64")))

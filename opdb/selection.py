@@ -1,0 +1,119 @@
+"""From what a user asks for to the cases that answer it."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from opdb import devices as device_types
+from opdb import planning, registry
+from opdb.checks import CHECKS, fuzz
+from opdb.checks.base import Check
+from opdb.dtypes import DTYPES, dtype_name
+from opdb.errors import UsageError, unknown_name
+from opdb.op import Op
+from opdb.results import LEVELS, Case, Settings
+from opdb.sample import Sample
+
+
+def _ops(globs: Iterable[str], backend: str | None) -> list[Op]:
+    everything = registry.ops(backend)
+    globs = list(globs)
+    for glob in globs:
+        if not any(fnmatchcase(op.name, glob) for op in everything):
+            what = "op" if backend is None else f"op of backend {backend!r}:"
+            raise unknown_name(what, glob, (op.name for op in everything))
+    return [op for op in everything if not globs or any(fnmatchcase(op.name, glob) for glob in globs)]
+
+
+def _checks(names: Sequence[str]) -> list[Check]:
+    for name in names:
+        if name not in CHECKS:
+            raise unknown_name("check", name, CHECKS)
+    return [check for name, check in CHECKS.items() if not names or name in names]
+
+
+def _devices(names: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(name.lower() for name in names))
+    if names == ["cpu"]:
+        return names
+    present = device_types.available()
+    for name in names:
+        kind, colon, index = name.partition(":")
+        if kind not in present:
+            raise UsageError(f"device {name!r} is not present: {unknown_name('device', name, present)}")
+        if colon and not (kind != "cpu" and index.isdecimal() and int(index) < device_types.count(kind)):
+            raise UsageError(f"device {name!r} is not present; did you mean {kind!r}?")
+    return names or present
+
+
+def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]:
+    possible = [dtype for dtype in check.dtypes if op.dtypes is None or dtype in op.dtypes]
+    if asked:
+        return [dtype for dtype in possible if dtype in asked]
+    # A level that runs few dtypes means the op's lead where it says float32.
+    usual = list(check.level_dtypes(level))
+    if op.lead_dtype in possible and op.lead_dtype not in usual:
+        usual[usual.index("float32")] = op.lead_dtype
+    return [dtype for dtype in possible if dtype in usual] or possible[:1]
+
+
+def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
+    if check is fuzz.FUZZ and (settings.samples or not fuzz.examples(settings)):
+        return False
+    return check.suits(op) and (asked_for or check.by_default(op))
+
+
+def select_cases(
+    settings: Settings = Settings(),
+    *,
+    ops: Sequence[str] = (),
+    checks: Sequence[str] = (),
+    devices: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+) -> list[Case]:
+    """The cases, in a fixed order. An empty selector selects all that the level runs."""
+    if settings.level not in LEVELS:
+        raise unknown_name("level", settings.level, LEVELS)
+    chosen_ops, chosen_checks = _ops(ops, settings.backend), _checks(checks)
+    chosen_devices, chosen_dtypes = _devices(devices), [dtype_name(dtype) for dtype in dtypes]
+    cases = [
+        Case(op.name, check.name, device, dtype)
+        for op in chosen_ops
+        for check in chosen_checks
+        if _runs(check, op, settings, asked_for=bool(checks))
+        for device in chosen_devices
+        if op.devices is None or device.partition(":")[0] in op.devices
+        for dtype in _dtypes(op, check, chosen_dtypes, settings.level)
+    ]
+    if not cases:
+        asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
+        words = ", ".join(f"{what} {' or '.join(names)}" for what, names in asked.items() if names)
+        raise UsageError(f"the selection matches no case: nothing has {words or 'a check to run'}")
+    return _with_samples(cases, settings) if settings.samples else cases
+
+
+def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:
+    found = {case: samples_of(case, settings) for case in cases}
+    names = {sample.name for samples in found.values() for sample in samples}
+    for pattern in settings.samples:
+        if not any(fnmatchcase(name, pattern) for name in names) and (planning.is_glob(pattern) or not names):
+            listed = samples_of(cases[0], Settings(settings.level, backend=settings.backend))
+            raise unknown_name("sample", pattern, (sample.name for sample in listed))
+    return [case for case in cases if found[case]]
+
+
+def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
+    if case.check == fuzz.FUZZ.name:
+        return []
+    return planning.planned(registry.get(case.op, settings.backend), CHECKS[case.check], case.dtype, settings)
+
+
+def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
+    """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
+    op, check = registry.get(case.op, settings.backend), CHECKS[case.check]
+    if check.batch_size > 1 or check is fuzz.FUZZ or check.invalid:
+        return check.seconds
+    in_pairs = settings.level == "full" or (
+        settings.level == "default" and case.dtype == op.lead_dtype and not op.light
+    )
+    size = 1 + DTYPES[case.dtype].itemsize / 32
+    return check.seconds * len(planning.families_for(op, check)) * size * (8 if in_pairs else 1)

@@ -1,0 +1,107 @@
+"""Hypothesis strategies that draw samples from the database's families.
+
+@given(opdb.strategies.samples("jagged.softmax"))
+def test_my_softmax(sample):
+    built = opdb.build(sample)
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from opdb import registry
+from opdb.checks import CHECKS
+from opdb.checks.base import Check
+from opdb.dtypes import dtype_name
+from opdb.errors import UsageError, unknown_name
+from opdb.families import LARGE, Axis, Option, label_of
+from opdb.op import Op
+from opdb.planning import families_for, make_sample
+from opdb.recipes import Shape
+from opdb.sample import Sample
+
+T = TypeVar("T")
+Draw = Callable[[st.SearchStrategy[Any]], Any]
+
+_BIT = st.booleans()
+_SMALL = (1, 2, 3, 0, 4, 5, 6, 7)
+_SIZES = (*_SMALL, *_SMALL, *_SMALL[:4], 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 127, 129)
+_ATTEMPTS = 5
+
+
+def _choose(draw: Draw, choices: Sequence[T]) -> T:
+    """Drawn bit by bit. Hypothesis mixes constants from whatever modules are loaded into the integers that it draws,
+    so with those a seed would give other samples in another worker."""
+    index = 0
+    for _ in range((len(choices) - 1).bit_length()):
+        index = 2 * index + draw(_BIT)
+    return choices[index % len(choices)]
+
+
+def _ints(draw: Draw) -> tuple[int, ...]:
+    return tuple(_choose(draw, _SIZES) for _ in range(_choose(draw, range(1, 9))))
+
+
+def _shape(draw: Draw) -> Shape:
+    ndim = _choose(draw, (1, 2, 0, 3))
+    return tuple(_choose(draw, _SMALL if dim else _SIZES) for dim in range(ndim))
+
+
+_FREE: dict[str, Callable[[Draw], Any]] = {
+    "int": lambda draw: _choose(draw, _SIZES) or 1,
+    "ints": _ints,
+    "shapes": lambda draw: tuple(_shape(draw) for _ in range(_choose(draw, range(1, 5)))),
+}
+
+
+def _pick(draw: Draw, axis: Axis, dtype: str, without: frozenset[str]) -> Option:
+    usable = axis.usable(dtype, without | {LARGE})
+    if not usable:
+        reject()
+    if axis.free is not None and draw(_BIT):
+        value = _FREE[axis.free](draw)
+        return Option(label_of(value), value)
+    # Half of the picks are plain, or hardly a sample would get past the op's refusals.
+    return _choose(draw, usable) if len(usable) > 1 and draw(_BIT) else usable[0]
+
+
+@st.composite
+def checked_samples(draw: Draw, op: Op, checks: Sequence[Check], dtype: str, seed: int = 0) -> tuple[Check, Sample]:
+    """One of the checks, and a sample for it."""
+    for _ in range(_ATTEMPTS):
+        check = _choose(draw, checks)
+        family = _choose(draw, families_for(op, check))
+        axes = check.axes(op)
+        picked = [_pick(draw, axis, dtype, check.without) for axis in (*family.axes, *axes)]
+        sample = make_sample(family, picked, check, axes, dtype, seed)
+        if sample is not None and (op.accepts is None or op.accepts(sample)):
+            return check, sample
+    reject()
+
+
+def samples(
+    op: str | Op, dtype: str | torch.dtype = "float32", *, check: str | None = None, seed: int = 0
+) -> st.SearchStrategy[Sample]:
+    """Samples of an op, with free sizes and lengths. They shrink towards its plainest."""
+    found = registry.get(op) if isinstance(op, str) else op
+    name = check or ("forward" if found.call is not None else "inplace")
+    if name not in CHECKS:
+        raise unknown_name("check", name, CHECKS)
+    if not CHECKS[name].suits(found):
+        raise UsageError(f"the {name} check doesn't apply to {found.name}")
+    return checked_samples(found, [CHECKS[name]], dtype_name(dtype), seed).map(lambda drawn: drawn[1])
+
+
+@st.composite
+def lengths(draw: Draw) -> tuple[int, ...]:
+    """The component lengths of a jagged tensor: mostly short, some empty, some around a power of two."""
+    return _ints(draw)
+
+
+@st.composite
+def shapes(draw: Draw) -> tuple[Shape, ...]:
+    """The shapes of the tensors in a list."""
+    return _FREE["shapes"](draw)

@@ -1,0 +1,95 @@
+"""The tolerance rule: how far each element of a float result may be from its true value.
+
+    allowed = 4 x the slow path's own error + a few ulps + what rounding the inputs would do to it
+
+The last term is measured, by running the float64 reference on nudged inputs. It makes room for cancellation in
+just the elements that suffer from it, and needs no knowledge of the op.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opdb.op import Accuracy
+
+Mask = NDArray[np.bool_]
+
+SLOW_PATH_FACTOR = 4
+SPREAD_FACTOR = 2
+ULPS = {Accuracy.EXACT: 0, Accuracy.ELEMENTWISE: 4, Accuracy.REDUCTION: 8, Accuracy.MATMUL: 8}
+# A float32 or float64 kernel has no wider type to work in, so its steps round too: a long running sum, a fast exp.
+FULL_PRECISION_FACTOR = 4
+SECOND_OPINION_ULPS = 32
+
+
+class Precision(NamedTuple):
+    eps: float
+    tiny: float
+    max: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Precision":
+        info = torch.finfo(dtype)
+        return cls(info.eps, info.tiny, info.max)
+
+    @property
+    def step(self) -> float:
+        """The relative error of one ulp, with room for intermediate steps where those round at this precision."""
+        return self.eps * (FULL_PRECISION_FACTOR if self.eps <= _ACCUMULATOR_EPS else 1)
+
+
+_ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
+
+
+def nudge_size(accuracy: Accuracy, precision: Precision) -> float:
+    """Reductions have to accumulate half-precision inputs in float32, so they get no room for rounding to half."""
+    if accuracy is Accuracy.REDUCTION:
+        return 8 * FULL_PRECISION_FACTOR * min(precision.eps, _ACCUMULATOR_EPS)
+    return precision.step
+
+
+def identical(a: NDArray, b: NDArray) -> Mask:
+    if a.dtype.kind == "c":  # whether an overflow ends as inf or NaN, and in which part, differs between formulas
+        return (a == b) | ~(np.isfinite(a) | np.isfinite(b))
+    return (a == b) | ((a != a) & (b != b))
+
+
+def finite_distance(a: NDArray, b: NDArray) -> NDArray:
+    distance = np.abs(a - b)
+    return np.where(np.isfinite(distance), distance, 0.0)
+
+
+def typical_size(values: NDArray) -> float:
+    sizes = np.abs(values[np.isfinite(values)])
+    largest = sizes.max(initial=0.0)
+    return float(largest * np.sqrt(np.mean((sizes / largest) ** 2))) if largest else 0.0
+
+
+def allowance(slow: NDArray, true: NDArray, accuracy: Accuracy, precision: Precision, floor: float = 0.0) -> NDArray:
+    """The first two terms of the rule. `floor` is the size of the terms behind a result, if they may cancel wholly."""
+    slow_error = finite_distance(slow, true)
+    size = np.abs(np.where(np.isfinite(true), true, np.where(np.isfinite(slow), slow, 0)))
+    if accuracy is Accuracy.MATMUL:  # every element suffers the rounding of terms as large as its neighbours
+        slow_error = slow_error.max(initial=0.0)
+        size = size + max(typical_size(true), floor)
+    return SLOW_PATH_FACTOR * slow_error + ULPS[accuracy] * precision.step * np.maximum(size, precision.tiny)
+
+
+def acceptable(got: NDArray, slow: NDArray, true: NDArray, allowed: NDArray, precision: Precision) -> Mask:
+    """NaN and infinity have to be where the slow path or the true value has them."""
+    target = np.where(np.isfinite(true), true, slow)
+    near = np.isfinite(got) & (np.abs(got - target) <= allowed)
+    overflows = np.isfinite(true) & (np.abs(true) + allowed >= precision.max)
+    if got.dtype.kind == "c":
+        overflowed = overflows & ~np.isfinite(got)
+    else:
+        overflowed = overflows & np.isinf(got) & (np.sign(got) == np.sign(true))
+    return near | overflowed | identical(got, slow) | identical(got, true)
+
+
+def loose_allowance(opinion: NDArray, precision: Precision) -> NDArray:
+    """For holding a result to NumPy or to another device, whose functions are approximated differently."""
+    size = np.where(np.isfinite(opinion), np.abs(opinion), 0.0)
+    return SECOND_OPINION_ULPS * precision.step * (size + 1)

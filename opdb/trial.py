@@ -1,0 +1,167 @@
+"""One sample of one op on one device: everything that a check needs to call the op and its reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from opdb import devices
+from opdb.builder import Builder, NeedsGrad, Operands
+from opdb.compare import Comparison
+from opdb.dtypes import DTYPES, is_inexact
+from opdb.families import LARGE, SPECIAL
+from opdb.op import Function, Op
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.structure import leaves
+from reference_impls.inplace import store
+
+# How torch refuses. Anything else from a reference is a mistake in the reference, and is not caught.
+REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError)
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: Exception | None = None
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {' '.join(lines[:3])[:400]}"
+
+
+def unexpected(error: Exception, doing: str = "") -> Finding:
+    return Finding("unexpected-error", f"{doing}raised {describe_error(error)}")
+
+
+def is_missing_kernel(error: Exception) -> bool:
+    """A dtype that nobody wrote a kernel for, as opposed to a call that has no answer."""
+    return "not implemented for" in str(error)
+
+
+@dataclass
+class Trial:
+    op: Op
+    sample: Sample
+    device: str = "cpu"
+    level: str = "default"
+    debug: bool = False
+    routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
+
+    @property
+    def variant(self) -> str:
+        return self.sample.picks.get("variant", self.op.variants[0])
+
+    @property
+    def written(self) -> tuple[int | str, ...]:
+        return {"inplace": self.op.mutates, "out": ("out",)}.get(self.variant, ())
+
+    @property
+    def function(self) -> Function:
+        return self.op.function(self.variant, self.sample.call.overload)
+
+    def builder(self, *, needs_grad: NeedsGrad | None = None, separate: bool = False) -> Builder:
+        """For the op under test."""
+        return Builder(self.sample, self.device, written=self.written, needs_grad=needs_grad, separate=separate)
+
+    def plain(self, rendering: Rendering, *, needs_grad: NeedsGrad | None = None) -> Operands:
+        """For the reference."""
+        convert = None if rendering.is_slow_path else rendering.convert
+        builder = Builder(self.sample, rendering.device, True, self.written, convert=convert, needs_grad=needs_grad)
+        operands = builder.build()
+        if rendering.wide:
+            operands.args = [rendering.argument(value) for value in operands.args]
+            operands.kwargs = {name: rendering.argument(value) for name, value in operands.kwargs.items()}
+        return operands
+
+    def targets(self, operands: Operands) -> Any:
+        """What an in-place or `out=` call has written, in the shape of a result."""
+        targets = [operands.kwargs[key] if isinstance(key, str) else operands.args[key] for key in self.written]
+        return targets[0] if len(targets) == 1 else targets
+
+    def call(self, operands: Operands) -> Any:
+        result = self.function(*operands.args, **operands.kwargs)
+        return self.targets(operands) if self.written else result
+
+    def call_reference(self, operands: Operands, rendering: Rendering) -> Any:
+        if not rendering.wide:
+            return self._reference(operands)
+        with devices.default_dtype(torch.float64):  # what integers promote to
+            return self._reference(operands)
+
+    def _reference(self, operands: Operands) -> Any:
+        op, args, kwargs = self.op, operands.args, operands.kwargs
+        if self.variant == "inplace" and op.inplace_reference is not None:
+            op.inplace_reference(*args, **kwargs)
+            return self.targets(operands)
+        assert op.reference is not None
+        result = op.reference(*args, **kwargs)
+        return store(self.targets(operands), result) if self.variant == "inplace" else result
+
+    def attempt(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
+        """Whatever the op under test raises is its answer. A reference may only raise `REFUSALS`."""
+        try:
+            value = action()
+            devices.synchronize(self.device)
+        except catch as error:
+            devices.raise_if_lost(self.device, error)
+            return Outcome(error=error)
+        return Outcome(value)
+
+    def observed(self, result: Any, rendering: Rendering) -> Any:
+        if self.op.observe is None:
+            return result
+        operands = self.plain(rendering)
+        return self.op.observe(result, *operands.args, **operands.kwargs)
+
+    def expected(self, rendering: Rendering) -> Any:
+        """The reference's result, or None where it has none in this rendering."""
+        result, error = self.attempt(lambda: self.call_reference(self.plain(rendering), rendering), REFUSALS)
+        return None if error else self.observed(result, rendering)
+
+    def comparison(self, slow: Any) -> Comparison:
+        op = self.op
+        comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties)
+        comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
+        if self.is_tame:
+            if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
+                comparison.opinions["NumPy"] = cache(lambda: self._numpy_opinion(op.numpy, slow))
+            if self.device != "cpu":
+                comparison.opinions["the CPU"] = cache(lambda: self.expected(Rendering()))
+        return comparison
+
+    @property
+    def is_tame(self) -> bool:
+        """Whether libraries that round and overflow differently still have to agree on it."""
+        sample = self.sample
+        if SPECIAL not in sample.traits:
+            return True
+        # IEEE 754 fixes what real functions make of these.
+        is_ieee = sample.values in ("nan", "inf", "zeros") and not DTYPES[sample.dtype].is_complex
+        return is_ieee and self.op.pointwise and "special-argument" not in sample.call.labels
+
+    def _numpy_opinion(self, numpy_reference: Any, slow: Any) -> Any:
+        dtypes = {leaf.dtype for leaf in leaves(slow)}
+        if len(dtypes) != 1:
+            return None
+        # NumPy promotes by rules of its own, so it gets operands that need no promotion.
+        whole = torch.float64 if is_inexact(dtypes.pop()) else torch.int64
+        wide = Rendering(wide=True)
+
+        def convert(tensor: torch.Tensor, _: object) -> torch.Tensor:
+            return wide.convert(tensor) if is_inexact(tensor.dtype) else tensor.to(whole)
+
+        operands = Builder(self.sample, plain=True, convert=convert).build()
+        try:
+            return self.observed(numpy_reference(*operands.args, **operands.kwargs), wide)
+        except (TypeError, ValueError):  # NumPy has no such function for this dtype, or for these arguments
+            return None
+
+    def report(self, findings: list[Finding], cause: Exception | None = None) -> list[Finding]:
+        """Checks pass their findings through here, so that a debugger stops where the tensors are."""
+        if findings and self.debug:
+            raise AssertionError(f"{self.sample.name}: {findings[0].kind}: {findings[0].message}") from cause
+        return findings

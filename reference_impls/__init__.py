@@ -1,0 +1,1 @@
+"""What each op should compute, slowly and obviously: plain dense tensors, one list element or component at a time."""

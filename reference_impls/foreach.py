@@ -1,0 +1,56 @@
+"""The foreach ops: the dense op, applied to one list element at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+def each(function: Function) -> Function:
+    """Lifts a dense function to lists. List arguments go element by element; the others go to every call."""
+
+    def over_lists(*args: Any, **kwargs: Any) -> list[Tensor]:
+        counts = {len(arg) for arg in args if isinstance(arg, list)}
+        if len(counts) != 1 or 0 in counts:
+            raise ValueError(f"the lists need one length, and not 0: {sorted(counts)}")
+        [count] = counts
+        columns = [arg if isinstance(arg, list) else [arg] * count for arg in args]
+        return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+    return over_lists
+
+
+def each_with_value(function: Function) -> Function:
+    """For addcmul and addcdiv, whose factor is a scalar, a list of them, or a tensor that holds such a list."""
+    over_lists = each(lambda tensor, first, second, value: function(tensor, first, second, value=value))
+
+    def with_value(tensors: Sequence[Tensor], first: Any, second: Any, value: Any = 1) -> list[Tensor]:
+        if isinstance(value, Tensor):
+            if value.dim() != 1:
+                raise ValueError("a tensor of scalars has one dim")
+            value = value.tolist()
+        return over_lists(tensors, first, second, value)
+
+    return with_value
+
+
+def norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.linalg.vector_norm(tensor, ord, dtype=dtype)
+
+
+def powsum(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    """A norm without its root. It takes and gives the dtypes that a norm does."""
+    result_dtype = norm(tensor, ord, dtype).dtype
+    working = torch.promote_types(dtype or tensor.dtype, torch.float32)
+    return tensor.to(working).abs().pow(ord).sum().to(result_dtype)
+
+
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return target.clone().copy_(source)
+
+
+def zero(tensor: Tensor) -> Tensor:
+    return tensor.clone().zero_()

@@ -1,0 +1,51 @@
+"""Pointwise ops on jagged tensors: the dense op on each component."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from reference_impls.components import Components
+
+
+def broadcast_part(operand: Any, index: int, jagged: Components) -> Any:
+    """What component `index` of a jagged tensor meets of another operand."""
+    if isinstance(operand, Components):
+        if operand.lengths != jagged.lengths or operand.ndim - operand.ragged_dim != jagged.ndim - jagged.ragged_dim:
+            raise ValueError("the operands are not ragged alike")
+        return operand[index]
+    if not isinstance(operand, Tensor) or operand.dim() == 0:
+        return operand
+    ragged_from_end = jagged.ragged_dim - jagged.ndim
+    if operand.dim() > jagged.ndim or (operand.dim() >= -ragged_from_end and operand.shape[ragged_from_end] != 1):
+        raise ValueError("only a size of 1 broadcasts over the ragged dim")
+    if operand.dim() < jagged.ndim:
+        return operand
+    return operand.expand(len(jagged), *operand.shape[1:])[index]
+
+
+def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lifts a dense function, with any mix of jagged, dense and scalar operands."""
+
+    def over_components(*args: Any, **kwargs: Any) -> Any:
+        jagged = next(each for each in (*args, *kwargs.values()) if isinstance(each, Components))
+        columns = [_parts(arg, jagged) for arg in args]
+        keywords = {name: _parts(arg, jagged) for name, arg in kwargs.items()}
+        results = [
+            function(*row, **{name: parts[index] for name, parts in keywords.items()})
+            for index, row in enumerate(zip(*columns, strict=True))
+        ]
+        if isinstance(results[0], tuple):
+            return tuple(jagged.like(output) for output in zip(*results, strict=True))
+        return jagged.like(results)
+
+    return over_components
+
+
+def _parts(operand: Any, jagged: Components) -> list[Any]:
+    if operand is jagged:
+        return jagged
+    if isinstance(operand, Components):
+        broadcast_part(operand, 0, jagged)
+        return operand
+    return [broadcast_part(operand, index, jagged) for index in range(len(jagged))]
