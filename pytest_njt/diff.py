@@ -30,6 +30,8 @@ def diff_reports(old: Json, new: Json) -> Diff:
             raise ReportError(f"the {name} report is partial, so it can't show all that changed; run it to the end")
     if old["level"] != new["level"]:
         raise ReportError(f"the reports have different samples: level {old['level']}, then {new['level']}")
+    if (globs := old["selection"].get("samples", [])) != (new_globs := new["selection"].get("samples", [])):
+        raise ReportError(f"the reports have different samples: --njt-sample {globs}, then {new_globs}")
     before, after = ({record["id"]: record for record in report["cases"]} for report in (old, new))
     if not before.keys() & after.keys():
         raise ReportError("the reports have no case in common")
@@ -48,24 +50,26 @@ def _compare(old: Json | None, new: Json, diff: Diff) -> None:
     was = old["outcome"] if old else "absent"
     if old is None or was == "skipped":
         if new["outcome"] == "failed":
-            diff.broke.append(Change(new, was, [each for each in new["findings"] if each["known"] is None]))
+            diff.broke.append(Change(new, was, _unknown(new)))
         return
     if new["outcome"] == "skipped":
         diff.broke.append(Change(new, was, remark=f"no longer runs: {new['skipped']}"))
         return
+    if new["check"] == "fuzz":  # two runs needn't draw the same samples, so only failing and passing compare
+        if new["outcome"] == "failed" != was:
+            diff.broke.append(Change(new, was, _unknown(new)))
+        elif was == "failed" != new["outcome"]:
+            diff.fixed.append(Change(new, was, _unknown(old)))
+        return
 
-    def subject(finding: Json) -> object:
-        # Two fuzz runs needn't draw the same samples, but they do meet the same causes.
-        return (finding["known"], finding["check"]) if new["check"] == "fuzz" else finding["sample"]
-
-    old_faults = {(subject(each), each["kind"]) for each in old["findings"]}
-    new_subjects = {subject(each) for each in new["findings"]}
-    worse = Change(new, was, [each for each in new["findings"] if (subject(each), each["kind"]) not in old_faults])
-    better = Change(new, was, [each for each in old["findings"] if subject(each) not in new_subjects])
+    old_faults = {(each["sample"], each["kind"]) for each in old["findings"]}
+    still_wrong = {each["sample"] for each in new["findings"]}
+    worse = Change(new, was, [each for each in new["findings"] if (each["sample"], each["kind"]) not in old_faults])
+    better = Change(new, was, [each for each in old["findings"] if each["sample"] not in still_wrong])
 
     # Expected refusals leave no finding, so only their number shows a change.
     refused = new["samples"].get("unsupported", 0) - old["samples"].get("unsupported", 0)
-    if new["check"] != "fuzz" and sum(old["samples"].values()) == sum(new["samples"].values()):
+    if sum(old["samples"].values()) == sum(new["samples"].values()):
         if (lost := refused - len({each["sample"] for each in better.findings})) > 0:
             worse.remark = f"{_count(lost, 'sample')} that worked: now unsupported"
         elif refused > 0:
@@ -79,6 +83,10 @@ def _compare(old: Json | None, new: Json, diff: Diff) -> None:
     for change, changes in ((worse, diff.broke), (better, diff.fixed)):
         if change.findings or change.remark:
             changes.append(change)
+
+
+def _unknown(record: Json) -> list[Json]:
+    return [finding for finding in record["findings"] if finding["known"] is None]
 
 
 def format_diff(diff: Diff, old: Json, new: Json, *, every_sample: bool = False) -> str:

@@ -241,4 +241,6 @@ def group_by_cause(records: Iterable[Json]) -> list[Cause]:
             if key not in causes:
                 causes[key] = Cause(*key)
             causes[key].findings.append((record, finding))
+    for cause in causes.values():  # the first is shown as the example, and a check's own case is the plainest
+        cause.findings.sort(key=lambda pair: pair[0]["check"] != pair[1]["check"])
     return sorted(causes.values(), key=lambda cause: (cause.known is not None, -len(cause.findings), cause.label))

@@ -125,6 +125,8 @@ def test_diff_sees_samples_change_within_a_case_that_keeps_its_outcome(command):
         (result("a", unsupported=1), result("a", finding()), "1 case broke, 0 fixed"),
         (result("a"), result("a", skipped="torch lacks it"), "1 case broke, 0 fixed"),
         (result("a", skipped="torch lacks it"), result("a", finding(known="bug")), "0 cases broke, 0 fixed"),
+        (result("a", check="fuzz"), result("a", finding(), check="fuzz"), "1 case broke, 0 fixed"),
+        (result("a", finding(), check="fuzz"), result("a", check="fuzz"), "0 cases broke, 1 fixed"),
         (result("other"), result("a", finding()), "1 case broke, 0 fixed"),
         (
             result("a", finding("drawn", known="bug"), check="fuzz"),
@@ -143,6 +145,7 @@ def test_diff_verdicts(command, old, new, verdict):
     [
         (report(result("a"), partial=True), "the new report is partial"),
         (report(result("a"), level="quick"), "different samples"),
+        (report(result("a"), selection={"samples": ["s1"]}), "different samples"),
         (report(result("b")), "no case in common"),
         ("absent.json", "can't read absent.json"),
     ],

@@ -124,7 +124,6 @@ def test_a_large_report_draws_only_what_is_on_show(open_page, tmp_path):
     assert "in 12,000 cases" in page.inner_text("#run")
     assert (tmp_path / "report.html").stat().st_size < 6_000_000
     assert "15,000 findings" in page.inner_text(".cause summary")
-    page.click(".cause summary")
     page.click(".more")
-    assert page.locator(".finding").count() == 40
+    assert page.locator(".finding").count() == 21
     assert page.locator("body *").count() < 5000

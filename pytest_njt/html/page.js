@@ -2,7 +2,7 @@
 // Text from the report reaches the page only through `el`, as text nodes, so it can't become markup.
 
 const report = JSON.parse(document.getElementById("data").textContent);
-const OUTCOMES = { failed: "failed", xfailed: "known bugs", passed: "passed", skipped: "skipped" }; // worst first
+const OUTCOMES = { failed: "failed", xfailed: "xfailed (known)", passed: "passed", skipped: "skipped" }; // worst first
 const CHECKS = ["forward", "inplace", "backward", "errors", "meta", "compile", "path", "fuzz"];
 const DTYPES = {
   bool: "bool", uint8: "u8", int8: "i8", int16: "i16", int32: "i32", int64: "i64",
@@ -39,14 +39,14 @@ function groupBy(items, key) {
 }
 
 // Appends the first of a long list, and a button for the next ones.
-function appendPaged(parent, items, render, size = PAGE, start = 0) {
+function appendPaged(parent, items, render, size, start = 0) {
   parent.append(...items.slice(start, start + size).map(render));
   const left = items.length - start - size;
   if (left <= 0) return;
   const more = el("button", { className: "more" }, `Show more (${left.toLocaleString("en")} left)`);
   more.onclick = () => {
     more.remove();
-    appendPaged(parent, items, render, size, start + size);
+    appendPaged(parent, items, render, Math.max(size, PAGE), start + size);
   };
   parent.append(more);
 }
@@ -88,7 +88,7 @@ function causeView({ cause, findings }) {
       el("span", { className: "badge" }, cause.known ? "known" : "new"),
       el("b", {}, cause.known ? titleOf(cause.known) : cause.label),
       el("span", { className: "quiet" }, facts.filter(Boolean).join(" · "))));
-  details.addEventListener("toggle", () => appendPaged(details, findings, findingView), { once: true });
+  details.addEventListener("toggle", () => appendPaged(details, findings, findingView, 1), { once: true });
   return details;
 }
 
@@ -142,7 +142,7 @@ function showSide(cases, cell) {
   const back = el("button", { id: "back", onclick: () => showSide(filteredCases()) }, "← All findings");
   const perCase = cell ? [el("h2", {}, "Cases"), ...cases.map(caseView)] : [];
   byId("side").replaceChildren(...(cell ? [back] : []), ...causesView(cases), ...perCase);
-  byId("side").querySelector(cell ? ".cause" : ".cause.failed")?.setAttribute("open", "");
+  byId("side").querySelector(".cause")?.setAttribute("open", "");
   byId("side").scrollTop = 0;
 }
 
