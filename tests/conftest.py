@@ -112,6 +112,8 @@ class Project:
         path = self.path / "njt-report.json"
         path.unlink(missing_ok=True)
         args = [*map(str, args), *([f"--njt-report={path}"] if report else [])]
+        # xdist gives its workers the sys.path that this process started with.
+        subprocess = subprocess or any(arg.startswith("-n") for arg in args)
         result = self.pytester.runpytest_subprocess(*args, timeout=600) if subprocess else self._run_here(args)
         return Run(result, json.loads(path.read_text()) if path.exists() else None)
 
