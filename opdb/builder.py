@@ -150,7 +150,7 @@ class Builder:
             max(ragged.lengths) if ragged.cache in ("both", "max") else None,
         )
         tracked = self.needs_grad is not None and self.needs_grad(len(self.built.tensors), 0)
-        if recipe.view:
+        if recipe.view and not (tracked and parts.values.is_complex()):  # autograd has no complex jagged view
             tensor = torch.nested.nested_tensor_from_jagged(parts.values.requires_grad_(tracked), *parts[1:])
         else:
             tensor = torch_private.make_jagged(parts, requires_grad=tracked)

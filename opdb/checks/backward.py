@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.autograd import profiler_legacy  # the newer one takes a second to start, and logs to stderr
 
 from opdb import torch_private
 from opdb.builder import NeedsGrad, Operands
@@ -215,10 +216,10 @@ def _coarsest(dtypes: list[torch.dtype]) -> torch.dtype:
 def _profiler_findings(trial: Trial) -> list[Finding]:
     """Profilers tie each backward node to the forward op that has its sequence number."""
     operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
-    with torch.autograd.profiler.profile(use_kineto=False) as forward:
+    with profiler_legacy.profile() as forward:
         outputs = [output for output in leaves(trial.call(operands)) if output.requires_grad]
     gradients = [torch.ones_like(output.detach()) for output in outputs]
-    with torch.autograd.profiler.profile(use_kineto=False) as backward:
+    with profiler_legacy.profile() as backward:
         torch.autograd.grad(outputs, leaves(operands.leaves), gradients, allow_unused=True)
     numbers = {event.sequence_nr for event in forward.function_events or ()}
     return [
