@@ -1,5 +1,6 @@
 """The devices that torch reports, and the settings under which results are compared."""
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -78,6 +79,8 @@ def comparable(device: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)  # a refused attention call logs why each kernel declined
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(default_dtype(torch.float32))
         stack.enter_context(torch.enable_grad())
