@@ -1,5 +1,6 @@
 """The command-line options and their ini keys. Nothing here imports torch."""
 
+import itertools
 import math
 import os
 import re
@@ -39,6 +40,9 @@ _SCALARS = (
 _NUMBERS = {"seed": "int", "fuzz": "int", "timeout": "float"}
 # Known-issues files also serve users' own tests, so naming one doesn't ask for the op cases.
 _IMPLY_OPS = frozenset(f"--njt-{name}" for name, _, _ in _LISTS + _SCALARS if name != "known")
+_TAKE_PATHS = frozenset(f"--njt-{name}" for name, kind, _ in _LISTS + _SCALARS if kind in ("FILE", "DIR", "REPORT"))
+_INI_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_OUR_SETTING = re.compile(r"^\s*(njt_\w+\s*=|addopts.*--njt-)", re.MULTILINE)
 # pytest prints ids relative to the current folder, so one that is pasted back may start with "../".
 _CASE_ID = re.compile(r"(?:[^:]*[/\\])?(njt::.*)")
 
@@ -89,6 +93,7 @@ def ops_requested(config: pytest.Config) -> bool:
 
 def read(config: pytest.Config) -> Options:
     """Raises pytest.UsageError. The names of ops, checks and the like are checked later, by opdb."""
+    _refuse_a_lost_ini_file(config)
     matches = [(arg, _CASE_ID.fullmatch(str(arg))) for arg in config.args]
     only_ops = config.args_source is not pytest.Config.ArgsSource.ARGS and _asked_for_this_run(config)
     return Options(
@@ -134,6 +139,27 @@ def _asked_for_this_run(config: pytest.Config) -> bool:
         or not _IMPLY_OPS.isdisjoint(typed)
         or any(_CASE_ID.fullmatch(str(arg)) for arg in config.args)
     )
+
+
+def _refuse_a_lost_ini_file(config: pytest.Config) -> None:
+    """pytest looks for its ini file before it knows our options, starting from any argument that is an existing path.
+
+    Without its `njt_backend` a run would test PyTorch in place of the user's kernel, and pass.
+    """
+    here, args = config.invocation_params.dir, [str(arg) for arg in config.invocation_params.args]
+    outside = [
+        (option, value)
+        for option, value in itertools.pairwise(args)
+        if option in _TAKE_PATHS and os.path.exists(here / value) and not (here / value).resolve().is_relative_to(here)
+    ]
+    if not outside or config.getoption("inifilename"):
+        return
+    for file in (folder / name for folder in (here, *here.parents) for name in _INI_FILES):
+        if file == config.inipath:
+            return
+        if os.access(file, os.R_OK) and file.is_file() and _OUR_SETTING.search(file.read_text(errors="replace")):
+            option, value = outside[0]
+            raise pytest.UsageError(f"write {option}={value}: without the =, pytest takes that path and misses {file}")
 
 
 def _key(name: str) -> str:

@@ -92,14 +92,17 @@ def test_fifty_crashes_in_a_row_lose_nothing(njt):
     assert len(names) == 50
 
 
-def test_a_known_crash_is_a_quiet_xfail(njt):
+@forks
+def test_a_known_crash_is_a_quiet_xfail_and_only_restarts_have_dynamo_imported(njt):
     njt.conftest("import resource as r\nr.setrlimit(r.RLIMIT_CORE, (r.getrlimit(r.RLIMIT_CORE)[1],) * 2)")
     limit = "import resource; assert resource.getrlimit(resource.RLIMIT_CORE)[0] <= 1"
-    njt.plant("_foreach_neg", on_empty(f"{limit}; os.write(2, b'last words'); {SEGFAULT}"))
+    note = "print('torch._dynamo' in sys.modules, file=open('processes', 'a'))\n"
+    njt.plant("_foreach_neg", note + on_empty(f"{limit}; os.write(2, b'last words'); {SEGFAULT}"))
     njt.write("known.toml", known_file(kind="crash", sample=EMPTY))
     run = njt.run(*ONE_CASE, "--njt-known=known.toml", "-s", subprocess=True)
     run.assert_outcomes(xfailed=1)
     assert [noise for noise in ("Fatal Python error", "last words") if noise in run.output] == []
+    assert processes(njt) == [("False",), ("True",)]
 
 
 def test_the_timeout_is_per_sample(njt):
@@ -108,9 +111,10 @@ def test_the_timeout_is_per_sample(njt):
 
 
 def test_what_a_kernel_prints_is_captured_with_its_case(njt):
-    njt.plant("_foreach_neg", on_empty("print('from Python'); os.write(2, b'from C')", otherwise=DROPPED_TAIL))
+    noise = "print('from Python'); import logging; logging.getLogger('mine').error('logged'); os.write(2, b'from C')"
+    njt.plant("_foreach_neg", on_empty(noise, otherwise=DROPPED_TAIL))
     run = njt.run(*THREE_CASES)
-    run.result.stdout.fnmatch_lines(["*Captured stdout call*", "from Python", "*Captured stderr call*", "from C*"])
+    run.result.stdout.fnmatch_lines(["*stdout call*", "from Python", "*stderr call*", "*logged", "from C*"])
 
 
 @forks
@@ -188,11 +192,3 @@ def test_a_child_that_cannot_start_fails_each_case_with_the_cause(njt):
     run = njt.run(*THREE_CASES, "--njt-isolation=spawn")
     run.assert_outcomes(failed=3)
     assert all("the licence is in use" in finding["message"] for finding in run.findings)
-
-
-@forks
-def test_dynamo_is_imported_for_restarts_only(njt):
-    note = "print('torch._dynamo' in sys.modules, file=open('processes', 'a'))\n"
-    njt.plant("_foreach_neg", note + on_empty(SEGFAULT))
-    njt.run(*ONE_CASE, subprocess=True).assert_outcomes(failed=1)
-    assert processes(njt) == [("False",), ("True",)]

@@ -150,6 +150,15 @@ def test_bad_input_is_a_usage_error(njt, argument, words):
     assert run.report is None
 
 
+def test_a_path_that_makes_pytest_miss_the_ini_file_is_refused(njt, tmp_path):
+    njt.write("pytest.ini", "[pytest]\nnjt_seed = 7")
+    (outside := tmp_path / "report.html").touch()
+    run = njt.run(*NEG, "--njt-html", outside)
+    assert run.ret == pytest.ExitCode.USAGE_ERROR
+    assert f"write --njt-html={outside}" in run.output
+    assert njt.run(*NEG, f"--njt-html={outside}").report["seed"] == 7
+
+
 def test_a_usage_error_under_xdist_is_said_once(njt):
     run = njt.run("--njt-op=foreach.negg", "-n1", subprocess=True)
     assert run.ret == pytest.ExitCode.USAGE_ERROR

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import logging
 import os
 import resource
 import signal
@@ -62,6 +63,11 @@ def _settle_in(descriptors: Descriptors) -> None:
         open(number, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for number in (1, 2)
     )
+
+    # pytest's handlers would keep every record, for a report that this process never makes.
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger):
+            logger.handlers = [each for each in logger.handlers if not type(each).__module__.startswith("_pytest.")]
 
     faulthandler.enable(descriptors.stack, all_threads=False)
     faulthandler.register(STACK_SIGNAL, descriptors.stack, all_threads=False)
