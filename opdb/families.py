@@ -76,6 +76,11 @@ class Axis:
     def plus(self, *options: Option) -> "Axis":
         return replace(self, options=(*self.options, *(each for each in options if each not in self.options)))
 
+    def once(self, *labels: str) -> "Axis":
+        """The same, with these options tried in one sample each and not in pairs."""
+        options = (replace(o, traits=o.traits | {ONCE}) if o.label in labels else o for o in self.options)
+        return replace(self, options=tuple(options))
+
     def usable(self, dtype: str, without: Collection[str] = ()) -> list[Option]:
         return [o for o in self.options if (o.dtypes is None or dtype in o.dtypes) and o.traits.isdisjoint(without)]
 
