@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opdb.families import Family
+from opdb.routes import Routing
 from opdb.sample import Sample
 
 Function = Callable[..., Any]
@@ -44,6 +45,13 @@ class Torch:
         return self.resolve()(*args, **kwargs)
 
 
+class PerSample:
+    """A function that has to know the sample, such as a backend's kernels for one variant."""
+
+    def for_sample(self, sample: Sample) -> Function:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -65,6 +73,7 @@ class Op:
     ties: bool = False  # which of two equal operands wins, and so the sign of a zero, is a choice
     several_outputs: bool = False  # they can get gradients one at a time
     routed: bool = False  # it has a fast and a slow route, and its results keep the slow path's strides
+    routing: Routing = Routing()  # what keeps a call off the fast route, besides the rules that all ops share
 
     dtypes: tuple[str, ...] | None = None  # None: all, where those that the slow path refuses have to be refused
     lead_dtype: str = "float32"  # the one that gets every pair of options below the full level
@@ -74,6 +83,8 @@ class Op:
 
     backend: str | None = None  # set where another implementation stands in for PyTorch's
     devices: tuple[str, ...] | None = None
+    default_checks: tuple[str, ...] | None = None  # the others run only when asked for; None leaves it to each check
+    forward_only: bool = False  # it may have no gradients: the backward check then skips it
     accepts: Callable[[Sample], bool] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +106,12 @@ class Op:
         if function is None:
             raise ValueError(f"{self.name} has no {variant} variant, only {', '.join(self.variants)}")
         return function.resolve(overload) if isinstance(function, Torch) else function
+
+    def samples(self, dtype: str | torch.dtype | None = None, **choices: Any) -> list[Sample]:
+        """See `opdb.list_samples`."""
+        from opdb.library import list_samples  # which imports this module
+
+        return list_samples(self, dtype, **choices)
 
     def missing(self) -> str | None:
         """Why the installed torch can't run it."""

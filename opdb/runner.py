@@ -150,6 +150,13 @@ def _selected(rules: list[Rule], check: Check, samples: list[Sample]) -> list[Sa
     return [s for s in samples if any(rule.selector.selects_sample(check.name, s.name, s.tags) for rule in rules)]
 
 
+def run_sample(op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default") -> list[Finding]:
+    """Asks one check of one sample as a case would, without regard to known issues."""
+    result = CaseResult(Case(op.name, check.name, device, sample.dtype))
+    with devices.comparable(device):
+        return _Run(op, Settings(level, sample.seed), [], result, None, {}).ask(check, sample)
+
+
 def run_case(
     case: Case,
     settings: Settings = Settings(),
@@ -164,7 +171,7 @@ def run_case(
     case again with that key in `fatal`: the step is then skipped, and its sample gets the given finding.
     """
     started = time.perf_counter()
-    op, check = registry.get(case.op, settings.backend), CHECKS[case.check]
+    op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
     result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
     if result.skipped is None:
         run = _Run(op, settings, known.rules(case, torch_release(), settings.backend), result, on_step, fatal or {})

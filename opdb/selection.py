@@ -59,7 +59,8 @@ def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]
 def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
     if check is fuzz.FUZZ and (settings.samples or not fuzz.examples(settings)):
         return False
-    return check.suits(op) and (asked_for or check.by_default(op))
+    by_default = check.by_default(op) if op.default_checks is None else check.name in op.default_checks
+    return check.suits(op) and (asked_for or by_default)
 
 
 def select_cases(
@@ -82,7 +83,7 @@ def select_cases(
         if _runs(check, op, settings, asked_for=bool(checks))
         for device in chosen_devices
         if op.devices is None or device.partition(":")[0] in op.devices
-        for dtype in _dtypes(op, check, chosen_dtypes, settings.level)
+        for dtype in _dtypes(op, check.on(device), chosen_dtypes, settings.level)
     ]
     if not cases:
         asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
@@ -104,12 +105,13 @@ def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:
 def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
     if case.check == fuzz.FUZZ.name:
         return []
-    return planning.planned(registry.get(case.op, settings.backend), CHECKS[case.check], case.dtype, settings)
+    op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
+    return planning.planned(op, check, case.dtype, settings)
 
 
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
-    op, check = registry.get(case.op, settings.backend), CHECKS[case.check]
+    op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
     if check.batch_size > 1 or check is fuzz.FUZZ or check.invalid:
         return check.seconds
     in_pairs = settings.level == "full" or (

@@ -12,7 +12,7 @@ from opdb.builder import Builder, NeedsGrad, Operands
 from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, is_inexact
 from opdb.families import LARGE, SPECIAL
-from opdb.op import Function, Op
+from opdb.op import Function, Op, PerSample
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -61,7 +61,8 @@ class Trial:
 
     @property
     def function(self) -> Function:
-        return self.op.function(self.variant, self.sample.call.overload)
+        function = self.op.function(self.variant, self.sample.call.overload)
+        return function.for_sample(self.sample) if isinstance(function, PerSample) else function
 
     def builder(self, *, needs_grad: NeedsGrad | None = None, separate: bool = False) -> Builder:
         """For the op under test."""

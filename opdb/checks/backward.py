@@ -22,10 +22,12 @@ from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.structure import Malformed, components_of, leaves, pair_up, to_plain
-from opdb.trial import REFUSALS, Trial, unexpected
+from opdb.trial import REFUSALS, Trial, describe_error, unexpected
 from opdb.values import draw, filler
 
 _POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
+# How torch says that a function was not written for autograd.
+_NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
 
 
 def _is_differentiable(operand: Operand, sample: Sample) -> bool:
@@ -160,6 +162,11 @@ def _requires_grad(result: Any) -> bool:
         return any(tensor.requires_grad for tensor in leaves(result))
 
 
+def _skip_if_forward_only(trial: Trial, error: Exception) -> None:
+    if trial.op.forward_only and any(words in str(error) for words in _NO_AUTOGRAD):
+        raise NotApplicable(f"backend {trial.op.backend!r} has no gradients: {describe_error(error)}")
+
+
 def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate: bool = False) -> list[Finding]:
     """Holds the result of `call`, and the gradients through it, to the reference's."""
     needs_grad = gradient_plan(trial.sample)
@@ -177,6 +184,7 @@ def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate
     operands = trial.builder(needs_grad=needs_grad, separate=separate).build()
     result, error = trial.attempt(lambda: call(operands))
     if error is not None:
+        _skip_if_forward_only(trial, error)
         return [] if may_refuse(trial, error) else [unexpected(error, "with operands that need gradients, ")]
     try:
         got = to_plain(result)
@@ -187,13 +195,16 @@ def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate
         if findings:
             return findings
         if not _requires_grad(result):
-            if trial.op.backend is not None and not separate:
+            if trial.op.backend is not None and not any(tensor.numel() for tensor in leaves(got)):
+                return []  # a kernel may return early when there is nothing to compute
+            if trial.op.forward_only and not separate:
                 raise NotApplicable(f"backend {trial.op.backend!r} gives results that autograd doesn't track")
             return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
         gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
         if isinstance(error, Malformed):
             raise error
         if error is not None:
+            _skip_if_forward_only(trial, error)
             return [unexpected(error, "backward ")]
         got = to_plain(gradients, ("gradient",))
     except Malformed as malformed:
