@@ -94,6 +94,7 @@ class Comparison:
     pointwise: bool = False
     ties: bool = False
     is_gradient: bool = False
+    terms: int = 0  # the most that a reduction can have had to add up
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
     # Independent answers, for when the slow path is wrong too: who gave it -> how to get it.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
@@ -153,6 +154,8 @@ class Comparison:
         true = self._run(group, Rendering(wide=True))
         true = slow if true is None else true
         allowed = tolerance.allowance(slow, true, self.accuracy, precision, _GRADIENT_TERMS * self.is_gradient)
+        if self.accuracy is Accuracy.REDUCTION:
+            allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
         bad = ~tolerance.acceptable(got, slow, true, allowed, precision)
         if bad.any():
             for other in self._other_loops(group):
@@ -160,13 +163,13 @@ class Comparison:
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
         widened = allowed
         nudge = tolerance.nudge_size(self.accuracy, precision)
-        keep_ties = self.is_gradient and not self.ties
+        keep_ties, break_ties = self.is_gradient and not self.ties, self.is_gradient and self.ties
         for trial in range(_NUDGES):
             if not bad.any():
                 return None
             if trial >= 4 and not (np.abs(got - true)[bad] < _HOPELESS * widened[bad]).all():
                 break
-            nudged = self._run(group, Rendering(wide=True, nudge=nudge, trial=trial, keep_ties=keep_ties))
+            nudged = self._run(group, Rendering("cpu", True, nudge, trial, keep_ties, break_ties))
             if nudged is None:
                 break
             widened = np.maximum(widened, allowed + tolerance.SPREAD_FACTOR * tolerance.finite_distance(nudged, true))

@@ -4,10 +4,10 @@ import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from itertools import combinations, product
+from itertools import combinations, groupby, product
 from typing import Generic, TypeVar
 
-from opdb.families import FRAGILE, LARGE, ONCE, Option
+from opdb.families import FRAGILE, LARGE, ONCE, RARE, Option
 
 T = TypeVar("T")
 Pick = tuple[int, int]  # (axis, option)
@@ -22,6 +22,7 @@ class Strength(IntEnum):
     SINGLES = 1
     KEY_PAIRS = 2
     PAIRS = 3
+    EVERY_PAIR = 4  # also of the options that are otherwise tried once, but for the costly and the rare
 
 
 class Covering(Generic[T]):
@@ -58,15 +59,19 @@ class Covering(Generic[T]):
             yield plainest
         yield from self._reach([(pick,) for pick in self._picks])
         # An option that went with nothing so far would only waste attempts in every pair.
-        paired = [
-            [(a, o) for o in range(len(options)) if ((a, o),) in self._covered and (a, o) not in self._once]
-            for a, options in enumerate(self._axes)
-        ]
-        self._sturdy = [[p for p in old if (p,) in self._covered] or old for old in self._sturdy]
-        for needed, axes in ((Strength.KEY_PAIRS, self._key_axes), (Strength.PAIRS, range(len(self._axes)))):
+        usable = [pick for pick in self._picks if (pick,) in self._covered]
+        self._sturdy = [[pick for pick in old if pick in usable] or old for old in self._sturdy]
+        usual = [pick for pick in usable if pick not in self._once]
+        steps = {
+            Strength.KEY_PAIRS: [pick for pick in usual if pick[0] in self._key_axes],
+            Strength.PAIRS: usual,
+            Strength.EVERY_PAIR: [pick for pick in usable if self._traits(pick).isdisjoint({LARGE, RARE})],
+        }
+        for needed, picks in steps.items():
             if strength >= needed:
-                pairs = sorted(combinations(axes, 2), key=lambda pair: -len(paired[pair[0]]) * len(paired[pair[1]]))
-                yield from self._reach([goal for a, b in pairs for goal in product(paired[a], paired[b])])
+                axes = [list(group) for _, group in groupby(picks, key=lambda pick: pick[0])]
+                pairs = sorted(combinations(axes, 2), key=lambda pair: -len(pair[0]) * len(pair[1]))
+                yield from self._reach([goal for first, second in pairs for goal in product(first, second)])
 
     def _reach(self, goals: Sequence[Goal]) -> Iterator[T]:
         for goal in goals:

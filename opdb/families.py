@@ -16,8 +16,8 @@ from opdb.sample import Sample
 # Traits of an option.
 FRAGILE = "fragile"  # often refused, or leaves the fast path: a sample that has it vouches for nothing else
 SPECIAL = "special"  # numbers on which gradients and second opinions mean little
-ONCE = "once"  # tried in one sample and not in pairs, with the plainest picks on the key axes
-LARGE = "large"  # as ONCE, and too costly for any check but the plain call
+ONCE = "once"  # below the full level, tried in one sample and not in pairs, with the plainest picks on the key axes
+LARGE = "large"  # as ONCE at every level, and too costly for any check but the plain call
 RARE = "rare"  # with ONCE or LARGE: below the full level, tried in one dtype only
 HUGE = "huge"  # with LARGE: tried only at the full level, and there in one dtype
 
@@ -46,6 +46,10 @@ def option(label: str, value: Any = ..., *traits: str, dtypes: Collection[str] |
 
 def fragile(label: str, value: Any = ..., *traits: str, dtypes: Collection[str] | None = None) -> Option:
     return option(label, value, FRAGILE, *traits, dtypes=dtypes)
+
+
+def once(label: str, value: Any = ..., *traits: str, dtypes: Collection[str] | None = None) -> Option:
+    return option(label, value, ONCE, *traits, dtypes=dtypes)
 
 
 @dataclass(frozen=True)

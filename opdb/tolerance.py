@@ -77,6 +77,11 @@ def allowance(slow: NDArray, true: NDArray, accuracy: Accuracy, precision: Preci
     return SLOW_PATH_FACTOR * slow_error + ULPS[accuracy] * precision.step * np.maximum(size, precision.tiny)
 
 
+def running_sum_error(true: NDArray, terms: int, precision: Precision) -> NDArray:
+    """Equal terms round the same way at each step of a plain running sum, so its error grows with their number."""
+    return np.abs(np.where(np.isfinite(true), true, 0)) * min(precision.eps, _ACCUMULATOR_EPS) * terms / 8
+
+
 def acceptable(got: NDArray, slow: NDArray, true: NDArray, allowed: NDArray, precision: Precision) -> Mask:
     """NaN and infinity have to be where the slow path or the true value has them."""
     target = np.where(np.isfinite(true), true, slow)

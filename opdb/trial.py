@@ -1,5 +1,6 @@
 """One sample of one op on one device: everything that a check needs to call the op and its reference."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,7 +13,8 @@ from opdb.builder import Builder, NeedsGrad, Operands
 from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, is_inexact
 from opdb.families import LARGE, SPECIAL
-from opdb.op import Function, Op, PerSample
+from opdb.op import Accuracy, Function, Op, PerSample
+from opdb.recipes import shapes_of
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -127,6 +129,8 @@ class Trial:
         op = self.op
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
+        if op.accuracy is Accuracy.REDUCTION:
+            comparison.terms = max((sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0)
         if self.is_tame:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
                 comparison.opinions["NumPy"] = cache(lambda: self._numpy_opinion(op.numpy, slow))
@@ -157,9 +161,12 @@ class Trial:
 
         operands = Builder(self.sample, plain=True, convert=convert).build()
         try:
-            return self.observed(numpy_reference(*operands.args, **operands.kwargs), wide)
+            result = numpy_reference(*operands.args, **operands.kwargs)
         except (TypeError, ValueError):  # NumPy has no such function for this dtype, or for these arguments
             return None
+        if whole == torch.int64 and any(is_inexact(leaf.dtype) for leaf in leaves(result)):
+            return None  # a float scalar, which torch truncates for an integer op
+        return self.observed(result, wide)
 
     def report(self, findings: list[Finding], cause: Exception | None = None) -> list[Finding]:
         """Checks pass their findings through here, so that a debugger stops where the tensors are."""

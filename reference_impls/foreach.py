@@ -42,10 +42,12 @@ def norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Te
 
 
 def powsum(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
-    """A norm without its root. It takes and gives the dtypes that a norm does."""
-    result_dtype = norm(tensor, ord, dtype).dtype
-    working = torch.promote_types(dtype or tensor.dtype, torch.float32)
-    return tensor.to(working).abs().pow(ord).sum().to(result_dtype)
+    """A norm without its root."""
+    tensor = tensor.to(dtype or tensor.dtype)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise RuntimeError(f"powsum is not implemented for {tensor.dtype}")
+    working = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.to(working).abs().pow(ord).sum().to(tensor.dtype.to_real())
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

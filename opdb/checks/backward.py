@@ -1,6 +1,6 @@
 """The `backward` check: gradients under random output gradients, against the reference's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -25,6 +25,7 @@ from opdb.structure import Malformed, components_of, leaves, pair_up, to_plain
 from opdb.trial import REFUSALS, Trial, describe_error, unexpected
 from opdb.values import draw, filler
 
+_DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64")
 _POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
@@ -104,10 +105,10 @@ class Differentiation:
             rows.copy_(part)
         return cotangent
 
-    def _pass(
-        self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
-    ) -> tuple[list[Any], list[Any]]:
-        """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
+    def output_gradients(
+        self, result: Any, number: int = 0, rendering: Rendering | None = None, *, again: bool = False
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        """For one backward pass: the outputs that need a gradient, theirs, and those of all inexact outputs."""
         outputs = leaves(result)
         if number == len(self._cotangents):
             self._cotangents.append(list(self._draw(outputs)))
@@ -131,13 +132,14 @@ class Differentiation:
             if is_needed:
                 used.append(output)
                 live.append(cotangent)
-        flat_inputs = leaves(inputs)
-        gradients: Any = [None] * len(flat_inputs)
-        if used:
-            gradients = torch.autograd.grad(used, flat_inputs, live, create_graph=again, allow_unused=True)
-        # No gradient and a gradient of zeros say the same.
-        filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
-        return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs], sent
+        return used, live, sent
+
+    def _pass(
+        self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
+        used, live, sent = self.output_gradients(result, number, rendering, again=again)
+        return differentiate(used, live, inputs, again=again), sent
 
     def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
@@ -156,6 +158,37 @@ class Differentiation:
 
         return self.trial.attempt(run, REFUSALS).value
 
+    def slow_path(self) -> tuple[Any, Any] | None:
+        """The reference's result and gradients, if it has both."""
+        trial, rendering = self.trial, Rendering(self.trial.device)
+        plain = trial.plain(rendering, needs_grad=self.needs_grad)
+        slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
+        if refused or not _requires_grad(slow):
+            return None
+        slow_gradients, refused = trial.attempt(lambda: self.gradients(slow, plain, rendering), REFUSALS)
+        return None if refused else (slow, slow_gradients)
+
+    def findings(self, gradients: Any, slow: Any, slow_gradients: Any) -> list[Finding]:
+        try:
+            got = to_plain(gradients, ("gradient",))
+        except Malformed as malformed:
+            return [Finding("wrong-metadata", str(malformed))]
+        # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
+        comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", ties=self.trial.op.ties)
+        comparison.is_gradient, comparison.coarsest = True, _coarsest([DTYPES[self.trial.sample.dtype], *_dtypes(slow)])
+        return comparison.findings(got, slow_gradients)
+
+
+def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, again: bool = False) -> list[Any]:
+    """The gradients, shaped like `inputs`, which holds tensors and lists of them."""
+    flat_inputs = leaves(inputs)
+    gradients: Any = [None] * len(flat_inputs)
+    if outputs:
+        gradients = torch.autograd.grad(outputs, flat_inputs, cotangents, create_graph=again, allow_unused=True)
+    # No gradient and a gradient of zeros say the same.
+    filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
+    return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs]
+
 
 def _requires_grad(result: Any) -> bool:
     with torch_private.plain_attributes():
@@ -167,22 +200,18 @@ def _skip_if_forward_only(trial: Trial, error: Exception) -> None:
         raise NotApplicable(f"backend {trial.op.backend!r} has no gradients: {describe_error(error)}")
 
 
-def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate: bool = False) -> list[Finding]:
-    """Holds the result of `call`, and the gradients through it, to the reference's."""
+def gradient_findings(trial: Trial) -> list[Finding]:
+    """Holds the op's result, and the gradients through it, to the reference's."""
     needs_grad = gradient_plan(trial.sample)
     assert needs_grad is not None
     differentiation = Differentiation(trial, needs_grad)
-    rendering = Rendering(trial.device)
-    plain = trial.plain(rendering, needs_grad=needs_grad)
-    slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
-    if refused or not _requires_grad(slow):
+    expected = differentiation.slow_path()
+    if expected is None:
         return []
-    slow_gradients, refused = trial.attempt(lambda: differentiation.gradients(slow, plain, rendering), REFUSALS)
-    if refused:
-        return []
+    slow, rendering = expected[0], Rendering(trial.device)
 
-    operands = trial.builder(needs_grad=needs_grad, separate=separate).build()
-    result, error = trial.attempt(lambda: call(operands))
+    operands = trial.builder(needs_grad=needs_grad).build()
+    result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
         _skip_if_forward_only(trial, error)
         return [] if may_refuse(trial, error) else [unexpected(error, "with operands that need gradients, ")]
@@ -197,7 +226,7 @@ def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate
         if not _requires_grad(result):
             if trial.op.backend is not None and not any(tensor.numel() for tensor in leaves(got)):
                 return []  # a kernel may return early when there is nothing to compute
-            if trial.op.forward_only and not separate:
+            if trial.op.forward_only:
                 raise NotApplicable(f"backend {trial.op.backend!r} gives results that autograd doesn't track")
             return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
         gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
@@ -206,14 +235,9 @@ def gradient_findings(trial: Trial, call: Callable[[Operands], Any], *, separate
         if error is not None:
             _skip_if_forward_only(trial, error)
             return [unexpected(error, "backward ")]
-        got = to_plain(gradients, ("gradient",))
     except Malformed as malformed:
         return [Finding("wrong-metadata", str(malformed))]
-    # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
-    comparison = Comparison(differentiation.expected, Accuracy.MATMUL, "gradient", ties=trial.op.ties)
-    comparison.is_gradient, comparison.coarsest = True, _coarsest([DTYPES[trial.sample.dtype], *_dtypes(slow)])
-    findings = comparison.findings(got, slow_gradients)
-    return findings + list(side_effects.memory_findings(operands, trial.written))
+    return differentiation.findings(gradients, *expected) + list(side_effects.memory_findings(operands, trial.written))
 
 
 def _dtypes(result: Any) -> set[torch.dtype]:
@@ -241,7 +265,7 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
 
 
 def check_backward(trial: Trial) -> list[Finding]:
-    findings = gradient_findings(trial, trial.call)
+    findings = gradient_findings(trial)
     if not findings and trial.sample.picks.get("profiled") == "True":
         # An error here is one that the reference shares, or it would be among the findings.
         findings = trial.attempt(lambda: _profiler_findings(trial), REFUSALS).value or []
@@ -271,6 +295,6 @@ BACKWARD = Check(
     accepts=lambda sample: is_writable(sample) and gradient_plan(sample) is not None,
     without=frozenset({SPECIAL, LARGE}),
     dtypes=INEXACT,
-    level_dtypes=lambda level: ("float32",) if level == "quick" else INEXACT,
+    level_dtypes=lambda level: {"quick": ("float32",), "default": _DEFAULT_DTYPES}.get(level, INEXACT),
     seconds=0.04,
 )

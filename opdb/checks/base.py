@@ -1,6 +1,6 @@
 """A check: one question, asked of a sample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from opdb.covering import Strength
@@ -18,6 +18,16 @@ class NotApplicable(Exception):
     """The question makes no sense for this implementation, so the case is skipped."""
 
 
+@dataclass(frozen=True)
+class Batching:
+    """How to ask many samples at once, where that is cheaper."""
+
+    group: Callable[[Sample], Hashable]  # samples that agree on this share their work, and are never parted
+    size: int  # groups in a batch
+    # The findings of the samples that it could settle. The others are tried in smaller batches, and at last alone.
+    run: Callable[[list[list[Trial]]], dict[Sample, list[Finding]]]
+
+
 @dataclass(frozen=True, eq=False)
 class Check:
     name: str
@@ -32,13 +42,20 @@ class Check:
     # Those that each level runs, where that isn't the usual. An op that has none of them runs in its first.
     level_dtypes: Callable[[str], Sequence[str]] = lambda level: QUICK_DTYPES if level == "quick" else tuple(DTYPES)
     strongest: Strength = Strength.PAIRS  # below the full level
-    strongest_at_full: Strength = Strength.PAIRS
+    strongest_at_full: Strength = Strength.EVERY_PAIR
     narrow: Callable[[Op, list[Sample], str], list[Sample]] | None = None  # a case's samples, cut down for a level
     by_default: Callable[[Op], bool] = lambda op: True  # False: only when it is asked for by name
-    # Whether several trials are all free of findings, where finding that out together is cheaper.
-    passes_together: Callable[[list[Trial]], bool] | None = None
-    batch_size: int = 1
+    has_case: Callable[[Op, str], bool] = lambda op, level: True  # False: at that level, only when asked for by name
+    # For a check that can't afford to cover the options: its samples for (op, dtype, level, seed).
+    choose: Callable[[Op, str, str, int], list[Sample]] | None = None
+    # Cheaper questions about the same call. The first that has findings answers for the sample: one bug, one entry.
+    presupposes: Callable[[Op, Sample], list[tuple["Check", Sample]]] | None = None
+    batching: Batching | None = None
     seconds: float = 0.02  # a rough cost per case, for balancing shards
+    on_cpu: "Check | None" = None  # a smaller version of it, where the CPU has little to show
+
+    def on(self, device: str) -> "Check":
+        return self.on_cpu if device == "cpu" and self.on_cpu is not None else self
 
     def suits(self, op: Op) -> bool:
         return self.name not in op.without_checks and self.applies(op)

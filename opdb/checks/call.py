@@ -9,6 +9,7 @@ from opdb.builder import Operands
 from opdb.checks import side_effects
 from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
 from opdb.dtypes import DTYPES, dtype_name
+from opdb.op import Op
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
 from opdb.renderings import Rendering
 from opdb.results import Finding
@@ -25,7 +26,8 @@ def check_call(trial: Trial) -> list[Finding]:
     before = side_effects.versions(trial.targets(operands)) if trial.written else []
     got = trial.attempt(lambda: trial.call(operands))
 
-    findings = list(side_effects.memory_findings(operands, trial.written))
+    # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
+    findings = [] if slow.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
     if got.error is not None or slow.error is not None:
         findings += _refusal_findings(trial, got, slow, operands, plain)
         return trial.report(findings, got.error)
@@ -77,6 +79,8 @@ def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) ->
 
 def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> Iterator[Finding]:
     if trial.op.routed:
+        if not trial.sample.tags.isdisjoint(("strided", "expanded")):
+            return  # only the strides of dense operands are promised to carry over
         for index, (got, expected) in enumerate(zip(leaves(result), leaves(slow), strict=True)):
             if got.stride() != expected.stride() and got.numel():
                 strides = zip(got.shape, got.stride(), expected.stride(), strict=True)
@@ -135,17 +139,25 @@ def _refusal_findings(
             yield Finding("input-changed", f"{message}, which the slow path leaves alone")
 
 
+def counterpart(op: Op, sample: Sample, check: Check) -> Sample | None:
+    """The same call, as a sample of another check."""
+    family = next(each for each in op.families if each.name == sample.family)
+    return family.with_labels(sample.picks, sample.dtype, sample.seed, check.axes(op))
+
+
+def plain_call(op: Op, sample: Sample) -> list[tuple[Check, Sample]]:
+    """The question that the `forward` or `inplace` check asks about this call, if it asks one."""
+    check = FORWARD if sample.picks.get("variant", op.variants[0]) == "functional" else INPLACE
+    eager = counterpart(op, sample, check)
+    return [] if eager is None or not check.suits(op) else [(check, eager)]
+
+
 def eager_cause(trial: Trial, findings: list[Finding]) -> list[Finding]:
     """Blames the plain call where that is wrong already, so that one bug needs one entry and not one per check."""
     if not findings:
         return findings
     check = FORWARD if trial.variant == "functional" else INPLACE
-    own_axes = {each.name for each in check.axes(trial.op)}
-    family = next(each for each in trial.op.families if each.name == trial.sample.family)
-    labels = {
-        a: label for a, label in trial.sample.picks.items() if a in own_axes or any(a == b.name for b in family.axes)
-    }
-    sample = family.with_labels(labels, trial.sample.dtype, trial.sample.seed, check.axes(trial.op))
+    sample = counterpart(trial.op, trial.sample, check)
     if sample is None:
         return trial.report(findings)
     eager = [

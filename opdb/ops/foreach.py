@@ -6,15 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from opdb import routes
+from opdb.dtypes import FLOATS, INEXACT, REALS
 from opdb.families import Family
 from opdb.op import Accuracy, Function, Op, Torch
 from opdb.recipes import Values
+from opdb.routes import Routing
 from opdb.samples import foreach as samples
 from reference_impls import foreach as reference
 from reference_impls import with_numpy
 
 EXACT, REDUCTION = Accuracy.EXACT, Accuracy.REDUCTION
 POSITIVE, UNIT = (0.1, 6.0), (-0.95, 0.95)
+
+ANY_DTYPE = Routing()
+ADDS = Routing(unsettled=routes.mixes_float32_with_half)
 
 
 def foreach(
@@ -40,6 +46,7 @@ def foreach(
         pointwise=True,
         several_outputs=True,
         routed=True,
+        routing=Routing(INEXACT),
     )
     return replace(op, **fields)
 
@@ -60,7 +67,8 @@ def minmax(name: str, numpy: Function, dense: str) -> Op:
 
 def pointwise(name: str, numpy: Function, *, divides: bool = False) -> Op:
     misuse = samples.misuse("Scalar", "ScalarList", "Tensor", lists=3)
-    return foreach(name, *samples.pointwise(divides=divides), misuse, numpy=numpy, lift=reference.each_with_value)
+    op = foreach(name, *samples.pointwise(divides=divides), misuse, numpy=numpy, lift=reference.each_with_value)
+    return replace(op, routing=Routing(INEXACT, unsettled=routes.has_zero_dim_factor))
 
 
 def reduction(name: str, family: Family, overload: str, **fields: Any) -> Op:
@@ -68,8 +76,8 @@ def reduction(name: str, family: Family, overload: str, **fields: Any) -> Op:
 
 
 foreach_unary_db = [
-    unary("abs", np.abs),
-    unary("neg", np.negative, accuracy=EXACT),
+    unary("abs", np.abs, routing=Routing(REALS)),
+    unary("neg", np.negative, accuracy=EXACT, routing=ANY_DTYPE),
     unary("sign", with_numpy.sign, accuracy=EXACT, ties=True),
     unary("ceil", np.ceil, accuracy=EXACT),
     unary("floor", np.floor, accuracy=EXACT),
@@ -90,7 +98,7 @@ foreach_unary_db = [
     unary("cosh", np.cosh),
     unary("tanh", np.tanh),
     foreach("zero", samples.unary(None), samples.misuse(""), dense=reference.zero, accuracy=EXACT,
-            call=Torch("ops.aten._foreach_zero.default")),
+            call=Torch("ops.aten._foreach_zero.default"), routing=ANY_DTYPE),
     unary("asin", np.arcsin, UNIT),
     unary("acos", np.arccos, UNIT),
     unary("sqrt", np.sqrt, POSITIVE),
@@ -100,14 +108,15 @@ foreach_unary_db = [
     unary("log10", np.log10, POSITIVE),
     unary("log1p", np.log1p, POSITIVE),
     unary("lgamma", None, POSITIVE),
-    foreach("clone", samples.clone, samples.misuse(""), has_inplace=False, accuracy=EXACT),
+    foreach("clone", samples.clone, samples.misuse(""), has_inplace=False, accuracy=EXACT,
+            routing=Routing(unsettled=routes.changes_memory_format)),
 ]  # fmt: skip
 
 foreach_binary_db = [
-    binary("add", with_numpy.add, alpha=True, tensor=True),
-    binary("sub", with_numpy.sub, alpha=True),
-    binary("mul", np.multiply, tensor=True),
-    binary("div", np.true_divide, tensor=True),
+    binary("add", with_numpy.add, alpha=True, tensor=True, routing=ADDS),
+    binary("sub", with_numpy.sub, alpha=True, routing=ADDS),
+    binary("mul", np.multiply, tensor=True, routing=Routing(reads_cpu_scalar=True)),
+    binary("div", np.true_divide, tensor=True, routing=Routing(INEXACT, reads_cpu_scalar=True)),
     foreach(
         "pow",
         samples.with_list(values=samples.BASES, other=Values("ordinary", (-2, 3))),
@@ -115,6 +124,7 @@ foreach_binary_db = [
         samples.with_scalar_list(samples.EXPONENTS, samples.BASES),
         samples.scalar_first,
         samples.misuse("List", "Scalar", "ScalarList"),
+        routing=Routing(INEXACT, unsettled=routes.raises_scalar_to_integers),
     ),
     foreach(
         "copy",
@@ -122,6 +132,7 @@ foreach_binary_db = [
         samples.misuse("", lists=2),
         dense=reference.copy,
         call=Torch("ops.aten._foreach_copy.default"),
+        routing=Routing(converts=True),
         accuracy=EXACT,
     ),
     foreach(
@@ -157,7 +168,26 @@ foreach_pointwise_db = [
 ]
 
 foreach_reduce_db = [
-    reduction("norm", samples.norm(), "Scalar", dense=reference.norm, numpy=with_numpy.norm, accuracy=REDUCTION),
-    reduction("powsum", samples.norm(finite_orders=True), "Scalar", dense=reference.powsum, accuracy=REDUCTION),
-    reduction("max", samples.unary(None), "", numpy=np.max, accuracy=EXACT, ties=True),
-]
+    reduction("norm", samples.norm(), "Scalar", dense=reference.norm, numpy=with_numpy.norm, accuracy=REDUCTION,
+              routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routes.counts_nonzeros)),
+    reduction("powsum", samples.norm(finite_orders=True), "Scalar", dense=reference.powsum, accuracy=REDUCTION,
+              routing=Routing(FLOATS, orders=(1, 2))),
+    reduction("max", samples.unary(None), "", numpy=np.max, accuracy=EXACT, ties=True, routing=ANY_DTYPE),
+]  # fmt: skip
+
+_KEYWORD_ONLY = {"addcmul": (3, "value"), "addcdiv": (3, "value"), "norm": (1, "ord"), "copy": (2, "non_blocking")}
+
+
+def public_foreach(private: list[Op]) -> list[Op]:
+    """`torch.foreach`, where torch has it. It forwards to the ops above, so its arguments are what is left to check."""
+    ops = []
+    for op in private:
+        name = op.name.removeprefix("foreach.")
+        call, inplace = (each if each.exists() else None for each in map(Torch, (f"foreach.{name}", f"foreach.{name}_")))
+        if call or inplace:
+            moved = _KEYWORD_ONLY.get(name)
+            families = tuple(samples.with_keyword(each, *moved) if moved else each for each in op.families)
+            fields: dict[str, Any] = {"call": call, "inplace": inplace, "out": None, "families": families}
+            unchecked = ("backward", "meta", "compile", "path", "fuzz")
+            ops.append(replace(op, name=f"torch_foreach.{name}", light=True, dtypes=("float32",), without_checks=unchecked, **fields))
+    return ops

@@ -202,6 +202,7 @@ def norm(*, finite_orders: bool = False) -> Family:
 
     @family("Scalar", *list_axes(), SUMMED_VALUES, orders, _RESULT_DTYPES)
     def make(p: Picks) -> Call:
+        require(p.result != "float32" or not p.dtype.is_complex)
         dtype = getattr(torch, other_dtype(p.dtype, p.result) or dtype_name(p.dtype), None)
         kwargs = {} if p.result == "absent" else {"dtype": dtype}
         return Call((tensor_list(p), *([] if p.ord is None else [p.ord])), kwargs, "Scalar")
@@ -269,6 +270,18 @@ _MATRIX_LAYOUTS = ("contiguous", "transposed", fragile("strided"), fragile("expa
 def matrices(p: Picks) -> Call:
     left = TensorList(tuple(each[:2] for each in p.products), layouts=(p.left,), offsets=(p.align,))
     return Call((left, TensorList(tuple(each[1:] for each in p.products), layouts=(p.right,), values=ORDINARY)))
+
+
+@cache
+def with_keyword(original: Family, position: int, keyword: str) -> Family:
+    """The same calls, for an API that takes one of their arguments by keyword only."""
+
+    def make(p: Picks) -> Call:
+        made = original.make(p)
+        moved = dict(zip([keyword], made.args[position:], strict=False))
+        return replace(made, args=made.args[:position], kwargs=moved | made.kwargs)
+
+    return replace(original, make=make)
 
 
 @cache

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from opdb.dtypes import DTYPES, dtype_name
-from opdb.families import HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, option, require
+from opdb.families import HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
 from opdb.recipes import Shape, TensorList, Values
 from opdb.sample import CHUNK
 from opdb.samples.numbers import other_dtype
@@ -38,9 +38,10 @@ def _around(limit: int, *traits: str, dtypes: tuple[str, ...] | None = None) -> 
         yield option(f"{limit}-{ending}", shapes, LARGE, *traits, dtypes=dtypes)
 
 
-def _launch_boundaries(lists: int, scalar_list: bool) -> Iterator[Option]:
+def _launch_boundaries(lists: int, scalar_list: bool, in_place: bool) -> Iterator[Option]:
     limits = WITH_SCALAR_LIST if scalar_list else TENSORS_PER_LAUNCH
-    for depth in sorted({min(lists, 5), min(lists + 1, 5)}):  # a functional kernel takes its results as one more list
+    # A functional kernel takes its results as one more list.
+    for depth in sorted({min(lists, 5), min(lists + (not in_place), 5)}):
         yield from _around(limits[depth], RARE)
         large = limits[depth] * LARGE_LAUNCH_FACTOR
         yield option(f"{large + 1}-tensors", _short(large + 1), LARGE, RARE)
@@ -52,9 +53,9 @@ def _launch_boundaries(lists: int, scalar_list: bool) -> Iterator[Option]:
 
 
 @cache
-def sizes(lists: int = 1, *, scalar_list: bool = False) -> Axis:
+def sizes(lists: int = 1, *, scalar_list: bool = False, in_place: bool = False) -> Axis:
     """The shapes in a list, for an op that reads so many lists."""
-    boundaries = {each.label: each for each in _launch_boundaries(lists, scalar_list)}
+    boundaries = {each.label: each for each in _launch_boundaries(lists, scalar_list, in_place)}
     return axis(
         "sizes",
         option("small", ((4, 5), (7,), (3, 1, 2), (2, 3, 2, 2))),
@@ -81,6 +82,7 @@ def sizes(lists: int = 1, *, scalar_list: bool = False) -> Axis:
 _COMPLEX = ("complex64", "complex128")
 _NEGATABLE = tuple(name for name in DTYPES if name not in ("bool", "uint8"))
 
+# The slow route is a loop over dense calls, so most of what leads there is tried once and not with every size.
 LAYOUTS = axis(
     "layout",
     option("contiguous", ("contiguous",)),
@@ -88,10 +90,10 @@ LAYOUTS = axis(
     option("channels-last", ("channels-last",)),
     option("assorted", ("transposed", "contiguous", "channels-last")),
     fragile("strided", ("strided",)),
-    fragile("last-strided", "last-strided"),
-    fragile("expanded", ("expanded",)),
-    fragile("conjugate", ("conjugate",), dtypes=_COMPLEX),
-    fragile("negative", ("negative",), dtypes=_NEGATABLE),
+    once("last-strided", "last-strided"),
+    once("expanded", ("expanded",)),
+    once("conjugate", ("conjugate",), dtypes=_COMPLEX),
+    once("negative", ("negative",), dtypes=_NEGATABLE),
 )
 ALIGNMENTS = axis(
     "align", option("aligned", (0,)), *(option(str(n), (n,)) for n in (1, 2, 3)), option("assorted", (0, 1, 0, 3, 2))
@@ -99,7 +101,9 @@ ALIGNMENTS = axis(
 MIXTURES = axis(
     "mix",
     "none",
-    *map(fragile, ("wider-last", "narrower-last", "int32-last", "float32-last", "cpu-last", "first-twice")),
+    fragile("wider-last"),
+    *map(once, ("narrower-last", "int32-last", "float32-last")),
+    *(once(label, ..., RARE) for label in ("cpu-last", "first-twice")),
 )
 
 
@@ -136,10 +140,11 @@ RELATIONS = axis(
     "other",
     "alike",
     option("unaligned"),
-    *map(fragile, ("same-list", "transposed", "last-transposed", "strided", "expanded", "broadcast", "zero-dim")),
-    *map(fragile, ("larger", "cpu-zero-dim", "wider", "narrower", "float32", "int32", "bool")),
-    fragile("conjugate", dtypes=_COMPLEX),
-    fragile("negative", dtypes=_NEGATABLE),
+    *map(fragile, ("same-list", "transposed", "broadcast")),
+    *map(once, ("last-transposed", "strided", "zero-dim", "wider", "narrower", "float32", "int32", "bool")),
+    *(once(label, ..., RARE) for label in ("expanded", "larger", "cpu-zero-dim")),
+    once("conjugate", dtypes=_COMPLEX),
+    once("negative", dtypes=_NEGATABLE),
 )
 
 

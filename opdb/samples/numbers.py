@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from opdb.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name
-from opdb.families import SPECIAL, axis, fragile, option
+from opdb.families import SPECIAL, axis, fragile, once, option
 
 Scalar = bool | int | float | complex
 
@@ -51,16 +51,16 @@ SCALARS = axis(
     option("int", constant(2), dtypes=_NUMBERS),
     option("negative", constant(-3), dtypes=_SIGNED),
     fragile("float", constant(-2.5)),
-    fragile("bool", constant(True)),
-    fragile("complex", constant(0.5 + 2j)),
+    once("bool", constant(True)),
+    once("complex", constant(0.5 + 2j)),
     fragile("zero", lambda dtype: False if dtype == torch.bool else 0),
-    fragile("one", constant(1)),
-    fragile("beyond-float32", constant(2**24 + 1), SPECIAL, dtypes=("int32", "int64", "float64")),
-    fragile("beyond-float64", constant(2**53 + 1), SPECIAL, dtypes=("int64",)),
-    fragile("beyond-float16", constant(1e5), SPECIAL, dtypes=FLOATS),
-    fragile("below-float16", constant(1e-8), SPECIAL, dtypes=FLOATS),
-    fragile("nan", constant(math.nan), SPECIAL, dtypes=FLOATS),
-    fragile("inf", constant(math.inf), SPECIAL, dtypes=FLOATS),
+    once("one", constant(1)),
+    once("beyond-float32", constant(2**24 + 1), SPECIAL, dtypes=("int32", "int64", "float64")),
+    once("beyond-float64", constant(2**53 + 1), SPECIAL, dtypes=("int64",)),
+    once("beyond-float16", constant(1e5), SPECIAL, dtypes=FLOATS),
+    once("below-float16", constant(1e-8), SPECIAL, dtypes=FLOATS),
+    once("nan", constant(math.nan), SPECIAL, dtypes=FLOATS),
+    once("inf", constant(math.inf), SPECIAL, dtypes=FLOATS),
 )
 
 
