@@ -120,13 +120,21 @@ def may_refuse(trial: Trial, error: Exception) -> bool:
     return MAY_REFUSE in tags or ("all-empty" in tags and is_missing_kernel(error))
 
 
+def _may_answer(trial: Trial) -> bool:
+    """A backend may take more than PyTorch does, such as a float alpha for integers, unless the call is invalid or
+    its result wouldn't fit its target."""
+    if trial.op.backend is None:
+        return False
+    is_invalid = any(family.invalid for family in trial.op.families if family.name == trial.sample.family)
+    return CONVENTION in trial.sample.tags or not (is_invalid or trial.written)
+
+
 def _refusal_findings(
     trial: Trial, got: Outcome, slow: Outcome, operands: Operands, plain: Operands
 ) -> Iterator[Finding]:
     if got.error is None:
         assert slow.error is not None
-        is_optional = trial.op.backend is not None and CONVENTION in trial.sample.tags
-        if not is_optional and not is_missing_kernel(slow.error):
+        if not _may_answer(trial) and not is_missing_kernel(slow.error):
             yield Finding("missing-error", f"gave a result, but the slow path raises {describe_error(slow.error)}")
     elif slow.error is None:
         if not may_refuse(trial, got.error):
