@@ -1,6 +1,14 @@
 """A database of PyTorch's foreach and jagged ops, with samples, references and checks. It needs no pytest."""
 
-from opdb.builder import build
+from importlib import import_module
+from types import ModuleType
+
+from opdb.backends import implements
+from opdb.builder import Operands, build
+from opdb.closeness import assert_close
+from opdb.errors import UsageError
+from opdb.library import check, define, expected, list_ops, list_samples, run
+from opdb.op import Accuracy, Op
 from opdb.ops import (
     foreach_binary_db,
     foreach_db,
@@ -10,10 +18,32 @@ from opdb.ops import (
     foreach_unary_db,
     jagged_db,
 )
-from opdb.registry import get
+from opdb.parametrize import SampleCase, cases
+from opdb.registry import get, register
+from opdb.results import Case, CaseResult, Finding, Settings
+from opdb.sample import Sample
+from reference_impls.components import Components
+from reference_impls.foreach import each as per_tensor
+from reference_impls.jagged_pointwise import pointwise as per_component
 
 __all__ = [
+    "Accuracy",
+    "Case",
+    "CaseResult",
+    "Components",
+    "Finding",
+    "Op",
+    "Operands",
+    "Sample",
+    "SampleCase",
+    "Settings",
+    "UsageError",
+    "assert_close",
     "build",
+    "cases",
+    "check",
+    "define",
+    "expected",
     "foreach_binary_db",
     "foreach_db",
     "foreach_minmax_db",
@@ -21,5 +51,18 @@ __all__ = [
     "foreach_reduce_db",
     "foreach_unary_db",
     "get",
+    "implements",
     "jagged_db",
+    "list_ops",
+    "list_samples",
+    "per_component",
+    "per_tensor",
+    "register",
+    "run",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("scripts", "strategies"):  # few need them, and Hypothesis is slow to import
+        return import_module(f"opdb.{name}")
+    raise AttributeError(f"module 'opdb' has no attribute {name!r}")

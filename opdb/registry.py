@@ -56,6 +56,11 @@ def register(op: Op) -> Op:
     return op
 
 
+def registered(name: str, backend: str) -> Op | None:
+    """What a backend has registered so far. It loads no entry point, so one that is loading can ask."""
+    return _added.get(backend, {}).get(name)
+
+
 def get(name: str, backend: str | None = None) -> Op:
     table = _table(backend)
     if name not in table:

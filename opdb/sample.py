@@ -4,8 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from opdb.recipes import Call, Dense, Jagged, Same, TensorList
+from opdb.dtypes import INEXACT
+from opdb.recipes import Call, Dense, Jagged, Operand, Same, TensorList, operands_in
+
+if TYPE_CHECKING:
+    from opdb.builder import Operands
 
 VECTOR_WIDTH = 4
 CHUNK = 65_536
@@ -33,6 +38,12 @@ class Sample:
     def __repr__(self) -> str:
         return f"Sample({self.name!r}, {self.dtype})"
 
+    def build(self, device: Any = "cpu") -> "Operands":
+        """Fresh arguments for one call: `op(*built.args, **built.kwargs)`."""
+        from opdb.builder import build  # which imports this module
+
+        return build(self, device)
+
     @property
     def _identity(self) -> tuple[str, str, int]:
         return self.name, self.dtype, self.seed
@@ -40,6 +51,30 @@ class Sample:
     @property
     def values(self) -> str:
         return self.picks.get("values", "ordinary")
+
+    @cached_property
+    def differentiated(self) -> tuple[int, ...]:
+        """Which of the call's operands need a gradient, by the `grad` pick: all, only-N or not-N of those that can."""
+        able = [index for index, operand in enumerate(self.call.operands) if self._is_differentiable(operand)]
+        mode, _, position = self.picks.get("grad", "all").partition("-")
+        if not position:
+            return tuple(able)
+        if len(able) < max(int(position) + 1, 2 if mode == "only" else 3):  # it would repeat another pick
+            return ()
+        return tuple(index for index in able if (index == able[int(position)]) == (mode == "only"))
+
+    def _is_differentiable(self, operand: Operand) -> bool:
+        dtypes = operand.dtypes if isinstance(operand, TensorList) else (operand.dtype,)
+        return operand.differentiable and all((dtype or self.dtype) in INEXACT for dtype in dtypes)
+
+    def _gradient_tags(self) -> Iterator[str]:
+        chosen = [self.call.operands[index] for index in self.differentiated]
+        for key, argument in (*enumerate(self.call.args), *self.call.kwargs.items()):
+            recipe = self.call.args[argument.position] if isinstance(argument, Same) else argument
+            if any(operand is each for operand in operands_in(recipe) for each in chosen):
+                yield f"needs-grad={key}"
+        if any(isinstance(operand, Dense) for operand in chosen):
+            yield "dense-needs-grad"
 
     @cached_property
     def tags(self) -> frozenset[str]:
@@ -55,6 +90,8 @@ class Sample:
                 tags.update(_list_tags(operand))
             else:
                 tags.update(_dense_tags(operand))
+        if "grad" in self.picks:
+            tags.update(self._gradient_tags())
         first = next((operand for operand in self.call.operands if isinstance(operand, Jagged)), None)
         if first is not None:
             tags.add(f"ndim={first.ndim}")

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_njt import options
 
-pytest_plugins = ["pytest_njt.dynamo"]
+pytest_plugins = ["pytest_njt.dynamo", "pytest_njt.user_cases"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,0 +1,174 @@
+"""The database without pytest: its ops and samples, their expected results, and the checks."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from opdb import devices, planning, registry
+from opdb import known as known_issues
+from opdb.checks import CHECKS
+from opdb.checks.base import Check, NotApplicable
+from opdb.dtypes import dtype_name
+from opdb.errors import UsageError, unknown_name
+from opdb.families import Family, Picks, require
+from opdb.op import Accuracy, Function, Op
+from opdb.recipes import CONVENTION, Call
+from opdb.renderings import Rendering
+from opdb.results import DEFAULT_SEED, LEVELS, CaseResult, Finding, Settings
+from opdb.runner import run_case, run_sample
+from opdb.sample import Sample
+from opdb.selection import select_cases
+from opdb.trial import Trial
+
+Dtype = str | torch.dtype
+Names = str | Iterable[str]
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def list_ops(pattern: str = "*", *, backend: str | None = None) -> list[Op]:
+    """The ops whose names match a glob."""
+    return [op for op in registry.ops(backend) if fnmatchcase(op.name, pattern)]
+
+
+def _op(op: str | Op) -> Op:
+    return op if isinstance(op, Op) else registry.get(op)
+
+
+def plain_check(op: Op) -> str:
+    return "forward" if op.call is not None else "inplace"
+
+
+def _check(op: Op, name: str) -> Check:
+    if name not in CHECKS:
+        raise unknown_name("check", name, CHECKS)
+    if name == "fuzz":
+        raise UsageError("the fuzz check draws its own samples: use opdb.run, or opdb.strategies.samples")
+    if not CHECKS[name].suits(op):
+        raise UsageError(f"the {name} check doesn't apply to {op.name}")
+    return CHECKS[name]
+
+
+def list_samples(
+    op: str | Op,
+    dtype: Dtype | None = None,
+    *,
+    check: str | None = None,
+    level: str = "default",
+    seed: int = DEFAULT_SEED,
+) -> list[Sample]:
+    """The samples that a check runs: by default those of the plain call, in float32 if the op has it."""
+    op = _op(op)
+    if level not in LEVELS:
+        raise unknown_name("level", level, LEVELS)
+    name = dtype_name(dtype or op.lead_dtype)
+    chosen = _check(op, check or plain_check(op))
+    if name not in chosen.dtypes or (op.dtypes is not None and name not in op.dtypes):
+        return []
+    return planning.curated(op, chosen, name, level, seed)
+
+
+def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:
+    """The reference's result, with each jagged tensor as a list of components. Raises if the call is invalid.
+
+    For an in-place sample it is what the written arguments hold afterwards.
+    """
+    trial, rendering = Trial(_op(op), sample, str(device)), Rendering(str(device))
+    with devices.default_dtype(torch.float32):
+        return trial.call_reference(trial.plain(rendering), rendering)
+
+
+def check(
+    op: str | Op, sample: Sample, device: str | torch.device = "cpu", *, check: str | None = None
+) -> list[Finding]:
+    """What is wrong with the op on one sample, known or not. `check` is the one that the sample was listed for."""
+    op = _op(op)
+    implied = "backward" if "grad" in sample.picks else "forward" if "variant" not in sample.picks else "inplace"
+    is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
+    try:
+        return run_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))
+    except NotApplicable as reason:
+        raise UsageError(str(reason)) from None
+
+
+def names(given: Any) -> list[str]:
+    """One or several, as strings."""
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [each.name if isinstance(each, Op) else str(each) for each in several]
+
+
+def backend_of(ops: Any, backend: str | None) -> str | None:
+    """A backend's op stands for itself, and not for PyTorch's op of that name."""
+    given = [ops] if isinstance(ops, Op) else ops if isinstance(ops, Sequence) else []
+    return backend or next((op.backend for op in given if isinstance(op, Op)), None)
+
+
+def run(
+    ops: str | Op | Sequence[str | Op] = "*",
+    checks: Names = (),
+    *,
+    backend: str | None = None,
+    devices: str | torch.device | Iterable[str | torch.device] = (),
+    dtypes: Dtype | Iterable[Dtype] = (),
+    samples: Names = (),
+    level: str = "default",
+    seed: int = DEFAULT_SEED,
+    fuzz: int | None = None,
+    known: Files = (),
+) -> list[CaseResult]:
+    """Runs the cases that `pytest --njt-ops` would with these selectors, in this process: a crash ends it."""
+    settings = Settings(level, seed, fuzz, backend_of(ops, backend), tuple(names(samples)))
+    issues = known_issues.load(known)
+    cases = select_cases(settings, ops=names(ops), checks=names(checks), devices=names(devices), dtypes=names(dtypes))
+    return [run_case(case, settings, issues) for case in cases]
+
+
+def define(
+    name: str,
+    call: Function,
+    reference: Function,
+    *,
+    like: str | Op,
+    inplace: Function | None = None,
+    accuracy: str | Accuracy | None = None,
+    dtypes: Dtype | Iterable[Dtype] | None = None,
+) -> Op:
+    """Registers a new op that takes the arguments of an existing one, and so its samples.
+
+    `reference` gets the same arguments, with each jagged tensor as a list of components.
+    """
+    model = _op(like)
+    if not (callable(call) and callable(reference) and (inplace is None or callable(inplace))):
+        raise UsageError(f"the call, the reference and the in-place variant of {name} have to be functions")
+    classes = {each.value: each for each in Accuracy}
+    if isinstance(accuracy, str) and accuracy not in classes:
+        raise unknown_name("accuracy", accuracy, classes)
+    # That the model's results are exact says nothing of the new op's.
+    inherited = Accuracy.ELEMENTWISE if model.accuracy is Accuracy.EXACT else model.accuracy
+    own_dtypes = model.dtypes if dtypes is None else tuple(map(dtype_name, names(dtypes)))
+    leads = (model.lead_dtype, "float32", *(own_dtypes or ()))
+    op = Op(
+        name,
+        call,
+        reference,
+        tuple(map(_without_conventions, model.families)),
+        classes[accuracy] if isinstance(accuracy, str) else accuracy or inherited,
+        inplace=inplace,
+        pointwise=model.pointwise,
+        several_outputs=model.several_outputs,
+        dtypes=own_dtypes,
+        lead_dtype=next(each for each in leads if not own_dtypes or each in own_dtypes),
+    )
+    return registry.register(op)
+
+
+def _without_conventions(family: Family) -> Family:
+    def make(picks: Picks) -> Call:
+        call = family.make(picks)
+        require(CONVENTION not in call.labels)
+        return call
+
+    return replace(family, make=make) if family.invalid else family

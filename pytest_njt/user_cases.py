@@ -1,0 +1,52 @@
+"""Gives the tests that use `opdb.cases` their parameters, ids and known-issue markers. Idle until opdb is imported."""
+
+import sys
+from typing import Any
+
+import pytest
+
+from pytest_njt import options
+
+_ARGUMENT = "case"
+_FATAL = {"crash", "timeout"}
+
+
+def _is_case(value: object) -> bool:
+    module = sys.modules.get("opdb.parametrize")
+    return module is not None and isinstance(value, module.SampleCase)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    module = sys.modules.get("opdb.parametrize")
+    cases = None if module is None else getattr(metafunc.function, module.ATTRIBUTE, None)
+    if cases is not None:
+        if _ARGUMENT not in metafunc.fixturenames:
+            name = metafunc.function.__name__
+            pytest.fail(f"{name} is decorated with opdb.cases, so it needs an argument named {_ARGUMENT!r}", False)
+        metafunc.parametrize(_ARGUMENT, cases)
+
+
+def pytest_make_parametrize_id(val: Any) -> str | None:
+    return val.id if _is_case(val) else None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if "opdb.parametrize" not in sys.modules:
+        return
+    from opdb import known
+    from opdb.errors import UsageError
+
+    parameters = ((item, getattr(getattr(item, "callspec", None), "params", {})) for item in items)
+    found = [(item, value) for item, values in parameters for value in values.values() if _is_case(value)]
+    if not found:
+        return
+    try:
+        issues = known.load(options.known_files(config))
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    for item, case in found:
+        if rules := case.known_issues(issues):
+            fatal = [rule for rule in rules if not _FATAL.isdisjoint(rule.selector.kinds)]
+            issue = (fatal or rules)[0].issue
+            # Not strict: an entry selects samples that may fail, and the test may not ask what makes them.
+            item.add_marker(pytest.mark.xfail(reason=f"{issue.id}: {issue.title}", run=not fatal, strict=False))
