@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -68,8 +68,12 @@ class Op:
     numpy: Function | None = None  # a second reference, which does its arithmetic in NumPy
     # Maps (result, *arguments), all plain, to what is compared. For results that are partly free: a tied index.
     observe: Function | None = None
+    # The reference of a random op's gradient: takes (result, *arguments), and makes the result's choices again.
+    replay: Function | None = None
+    coarsest: torch.dtype | None = None  # it keeps some state in this dtype, so no result is more precise
     aliasing: str = "fresh"  # whether results share memory with the operands: fresh, view or either
     pointwise: bool = False
+    keeps_ragged_size: bool = False  # a jagged result with an operand's lengths has to be combinable with it
     ties: bool = False  # which of two equal operands wins, and so the sign of a zero, is a choice
     several_outputs: bool = False  # they can get gradients one at a time
     routed: bool = False  # it has a fast and a slow route, and its results keep the slow path's strides
@@ -93,11 +97,11 @@ class Op:
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
 
-    @property
+    @cached_property
     def _functions(self) -> dict[str, Function | None]:
         return {"functional": self.call, "inplace": self.inplace, "out": self.out}
 
-    @property
+    @cached_property
     def variants(self) -> tuple[str, ...]:
         return tuple(name for name, function in self._functions.items() if function is not None)
 

@@ -3,7 +3,8 @@
 import hashlib
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -11,7 +12,7 @@ import torch
 
 from opdb import devices, planning, registry
 from opdb.checks import CHECKS, fuzz
-from opdb.checks.base import Check, NotApplicable
+from opdb.checks.base import Batching, Check, NotApplicable
 from opdb.known.model import KnownIssues, Release, Rule
 from opdb.op import Op
 from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding, Settings
@@ -64,26 +65,52 @@ class _Run:
 
     def ask(self, check: Check, sample: Sample) -> list[Finding]:
         if (check.name, sample) not in self.asked:
-            fatal = self.step(check, [sample])
-            if fatal is None:
-                findings = check.run(self.trial(sample))
-            else:  # a device-side assert is how a device refuses invalid input
-                findings = [] if check.invalid and fatal.kind == "unexpected-error" else [fatal]
-            self.asked[check.name, sample] = [
-                f if f.check else replace(f, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
-                for f in findings
-            ]
+            self._note(check, sample, self._presupposed_findings(check, sample) or self._findings(check, sample))
         return self.asked[check.name, sample]
 
-    def ask_together(self, check: Check, samples: list[Sample]) -> None:
-        """Clears as many samples as possible at once, halving a batch that fails."""
-        if len(samples) < 2 or check.passes_together is None:
-            return
-        if self.step(check, samples) is None and check.passes_together([self.trial(sample) for sample in samples]):
-            self.asked.update({(check.name, sample): [] for sample in samples})
-        else:
-            self.ask_together(check, samples[: len(samples) // 2])
-            self.ask_together(check, samples[len(samples) // 2 :])
+    def _findings(self, check: Check, sample: Sample) -> list[Finding]:
+        fatal = self.step(check, [sample])
+        if fatal is None:
+            return check.run(self.trial(sample))
+        # A device-side assert is how a device refuses invalid input.
+        return [] if check.invalid and fatal.kind == "unexpected-error" else [fatal]
+
+    def _presupposed_findings(self, check: Check, sample: Sample) -> list[Finding]:
+        for question in check.presupposes(self.op, sample) if check.presupposes else ():
+            with suppress(NotApplicable):
+                if findings := self.ask(*question):
+                    return findings
+        return []
+
+    def _note(self, check: Check, sample: Sample, findings: list[Finding]) -> None:
+        self.asked[check.name, sample] = [
+            f if f.check else replace(f, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
+            for f in findings
+        ]
+
+    def _ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
+        groups: dict[Hashable, list[Sample]] = {}
+        for sample in samples:
+            if not self._presupposed_findings(check, sample):
+                groups.setdefault(batching.group(sample), []).append(sample)
+        hopeful = []
+        for group in groups.values():
+            if any(self._is_selected(check, sample) for sample in group):  # it would cost its batch a bisection
+                self._ask_together(check, batching, [group])
+            else:
+                hopeful.append(group)
+        for start in range(0, len(hopeful), batching.size):
+            self._ask_together(check, batching, hopeful[start : start + batching.size])
+
+    def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
+        """Settles as many samples as possible at once, and halves what is left."""
+        if groups and self.step(check, [sample for group in groups for sample in group]) is None:
+            for sample, findings in batching.run([list(map(self.trial, group)) for group in groups]).items():
+                self._note(check, sample, findings)
+        if len(groups) > 1:
+            left = [group for group in groups if (check.name, group[0]) not in self.asked]
+            self._ask_together(check, batching, left[: len(left) // 2])
+            self._ask_together(check, batching, left[len(left) // 2 :])
 
     def is_new(self, finding: Finding) -> bool:
         return explaining_rule(finding, self.rules) is None
@@ -106,11 +133,8 @@ class _Run:
 
     def curated(self, check: Check) -> None:
         samples = planning.planned(self.op, check, self.result.case.dtype, self.settings)
-        if check.batch_size > 1:
-            # One sample that is known to fail would cost its batch a bisection.
-            hopeful = [sample for sample in samples if not self._is_selected(check, sample)]
-            for start in range(0, len(hopeful), check.batch_size):
-                self.ask_together(check, hopeful[start : start + check.batch_size])
+        if check.batching is not None:
+            self._ask_in_batches(check, check.batching, samples)
         for sample in samples:
             self.record(check, sample)
         if self.settings.seed == DEFAULT_SEED and not self.settings.samples:
@@ -121,8 +145,10 @@ class _Run:
 
     def _find_stale(self, check: Check, samples: list[Sample]) -> None:
         by_issue: dict[str, list[Rule]] = {}
+        # Such a check meets few of the eager samples, so it answers only for the entries that name it.
+        unnamed = () if check.presupposes else CHECKS
         for rule in self.rules:
-            if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or CHECKS):
+            if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
         for issue, rules in by_issue.items():
             selected = _selected(rules, check, samples)

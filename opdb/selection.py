@@ -60,7 +60,7 @@ def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
     if check is fuzz.FUZZ and (settings.samples or not fuzz.examples(settings)):
         return False
     by_default = check.by_default(op) if op.default_checks is None else check.name in op.default_checks
-    return check.suits(op) and (asked_for or by_default)
+    return check.suits(op) and (asked_for or (by_default and check.has_case(op, settings.level)))
 
 
 def select_cases(
@@ -112,7 +112,7 @@ def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
     op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
-    if check.batch_size > 1 or check is fuzz.FUZZ or check.invalid:
+    if check.choose is not None or check is fuzz.FUZZ or check.invalid:
         return check.seconds
     in_pairs = settings.level == "full" or (
         settings.level == "default" and case.dtype == op.lead_dtype and not op.light

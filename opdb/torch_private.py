@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class JaggedParts(NamedTuple):
@@ -100,3 +101,98 @@ def never_compile(package: str) -> None:
     import torch._dynamo.trace_rules
 
     torch._dynamo.trace_rules.add(package)
+
+
+def operator_name(operator: Any) -> str:
+    """`_foreach_add_` for `aten._foreach_add_.List`."""
+    return operator._schema.name.partition("::")[2]
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+
+
+def _dispatch_key(device: str) -> Any:
+    return getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.partition(":")[0]))
+
+
+def has_own_kernel(operator: Any, device: str) -> bool:
+    """As opposed to a composite one, which serves every device."""
+    return operator.has_kernel_for_dispatch_key(_dispatch_key(device))
+
+
+def watching_dispatch(on_call: Any, device: str) -> Any:
+    """A context manager that tells `on_call(operator, args, kwargs)` of every op.
+
+    Where that returns true, it is also told of the ops that the device's kernel for that op calls.
+    """
+    return _Watcher(on_call, torch._C.DispatchKeySet(_dispatch_key(device)))
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, on_call: Any, keys: Any) -> None:
+        super().__init__()
+        self._on_call, self._keys = on_call, keys
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it would import the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._on_call(func, args, kwargs):
+            return func(*args, **kwargs)
+        with self:
+            return func.redispatch(self._keys, *args, **kwargs)
+
+
+def is_recompile_error(error: Exception) -> bool:
+    """What Dynamo raises under `error_on_recompile`."""
+    import torch._dynamo.exc
+
+    return isinstance(error, torch._dynamo.exc.RecompileError)
+
+
+def is_compiler_wrapper(error: Exception) -> bool:
+    """An exception that Dynamo raises in place of one that it caught."""
+    import torch._dynamo.exc
+
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def patched_inductor_config(**settings: Any) -> Any:
+    """A context manager."""
+    import torch._inductor.config
+
+    return torch._inductor.config.patch(**settings)
+
+
+def fake_mode() -> Any:
+    """A context manager with a `from_tensor`, set up as a compiler's is: sizes can be symbols."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+
+
+def forget_fake_results() -> None:
+    """Empties the process-wide cache of fake ops, which has no bound."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    FakeTensorMode.cache_clear()
+
+
+def size_hint(size: Any) -> int | None:
+    """What a symbolic size stands for in this call, without adding a guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, even where that has no address."""
+    return tensor.untyped_storage()._cdata
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

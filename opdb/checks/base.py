@@ -42,6 +42,7 @@ class Check:
     # Those that each level runs, where that isn't the usual. An op that has none of them runs in its first.
     level_dtypes: Callable[[str], Sequence[str]] = lambda level: QUICK_DTYPES if level == "quick" else tuple(DTYPES)
     strongest: Strength = Strength.PAIRS  # below the full level
+    in_pairs: Callable[[Op], bool] = lambda op: True  # False: below the full level, only key axes meet in pairs
     strongest_at_full: Strength = Strength.EVERY_PAIR
     narrow: Callable[[Op, list[Sample], str], list[Sample]] | None = None  # a case's samples, cut down for a level
     by_default: Callable[[Op], bool] = lambda op: True  # False: only when it is asked for by name

@@ -1,0 +1,49 @@
+"""The `path` check: a foreach call takes the route, fast or slow, that the rules predict."""
+
+from dataclasses import replace
+
+from opdb import routes
+from opdb.checks.base import Check, NotApplicable
+from opdb.checks.call import eager_cause, is_writable
+from opdb.covering import Strength
+from opdb.families import LARGE, SPECIAL, axis
+from opdb.results import Finding
+from opdb.trial import Trial
+
+
+def check_path(trial: Trial) -> list[Finding]:
+    operands = trial.builder().build()
+    call, error = trial.attempt(lambda: routes.observe(lambda: trial.call(operands), trial.device))
+    if error is not None:  # it took no route; whether it was right to refuse is for the other checks to say
+        return []
+    if call is None:
+        raise NotApplicable(f"{trial.op.name} calls no foreach operator")
+    trial.routes[call.route] = trial.routes.get(call.route, 0) + 1
+    expected, reason = routes.predict(call, trial.op.routing, trial.device)
+    if expected in (None, call.route):
+        return []
+    taken = f"the slow route ({call.per_tensor_op} on each tensor)" if call.route == routes.SLOW else "the fast route"
+    return eager_cause(trial, [Finding("wrong-path", f"took {taken}, but {reason}")])
+
+
+_EVERYWHERE = Check(
+    "path",
+    check_path,
+    applies=lambda op: op.routed and op.backend is None,
+    axes=lambda op: (axis("variant", *(each for each in op.variants if each != "out"), key=True),),
+    accepts=is_writable,
+    without=frozenset({SPECIAL}),  # no rule looks at the values
+    seconds=0.01,
+)
+# The CPU has only the slow route, so a few samples are enough to show that the route is seen.
+PATH = replace(
+    _EVERYWHERE,
+    on_cpu=replace(
+        _EVERYWHERE,
+        without=frozenset({SPECIAL, LARGE}),
+        level_dtypes=lambda level: ("float32",),
+        strongest=Strength.SINGLES,
+        strongest_at_full=Strength.SINGLES,
+        seconds=0.002,
+    ),
+)
