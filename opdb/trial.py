@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from opdb import devices
 from opdb.builder import Builder, NeedsGrad, Operands
 from opdb.compare import Comparison
-from opdb.dtypes import DTYPES, is_inexact
+from opdb.dtypes import DTYPES, is_inexact, widest
 from opdb.families import LARGE, SPECIAL
 from opdb.op import Accuracy, Function, Op, PerSample
 from opdb.recipes import shapes_of
@@ -53,11 +53,11 @@ class Trial:
     debug: bool = False
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
 
-    @property
+    @cached_property
     def variant(self) -> str:
         return self.sample.picks.get("variant", self.op.variants[0])
 
-    @property
+    @cached_property
     def written(self) -> tuple[int | str, ...]:
         return {"inplace": self.op.mutates, "out": ("out",)}.get(self.variant, ())
 
@@ -74,6 +74,8 @@ class Trial:
         """For the reference."""
         convert = None if rendering.is_slow_path else rendering.convert
         builder = Builder(self.sample, rendering.device, True, self.written, convert=convert, needs_grad=needs_grad)
+        if rendering.device == "cpu" and needs_grad is None and self.variant != "inplace":
+            builder.borrow = lambda dtype: dtype
         operands = builder.build()
         if rendering.wide:
             operands.args = [rendering.argument(value) for value in operands.args]
@@ -127,15 +129,15 @@ class Trial:
 
     def comparison(self, slow: Any) -> Comparison:
         op = self.op
-        comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties)
+        comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
         if op.accuracy is Accuracy.REDUCTION:
             comparison.terms = max((sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0)
         if self.is_tame:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
-                comparison.opinions["NumPy"] = cache(lambda: self._numpy_opinion(op.numpy, slow))
+                comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, slow)
             if self.device != "cpu":
-                comparison.opinions["the CPU"] = cache(lambda: self.expected(Rendering()))
+                comparison.opinions["the CPU"] = lambda: self.expected(Rendering())
         return comparison
 
     @property
@@ -154,19 +156,15 @@ class Trial:
             return None
         # NumPy promotes by rules of its own, so it gets operands that need no promotion.
         whole = torch.float64 if is_inexact(dtypes.pop()) else torch.int64
-        wide = Rendering(wide=True)
-
-        def convert(tensor: torch.Tensor, _: object) -> torch.Tensor:
-            return wide.convert(tensor) if is_inexact(tensor.dtype) else tensor.to(whole)
-
-        operands = Builder(self.sample, plain=True, convert=convert).build()
+        builder = Builder(self.sample, plain=True, borrow=lambda dtype: widest(dtype) if is_inexact(dtype) else whole)
+        operands = builder.build()
         try:
             result = numpy_reference(*operands.args, **operands.kwargs)
         except (TypeError, ValueError):  # NumPy has no such function for this dtype, or for these arguments
             return None
         if whole == torch.int64 and any(is_inexact(leaf.dtype) for leaf in leaves(result)):
             return None  # a float scalar, which torch truncates for an integer op
-        return self.observed(result, wide)
+        return self.observed(result, Rendering(wide=True))
 
     def report(self, findings: list[Finding], cause: Exception | None = None) -> list[Finding]:
         """Checks pass their findings through here, so that a debugger stops where the tensors are."""

@@ -6,18 +6,35 @@ from opdb.ops.foreach import (
     foreach_pointwise_db,
     foreach_reduce_db,
     foreach_unary_db,
+    public_foreach,
 )
+from opdb.ops.fused import amp_db, fused_db
+from opdb.ops.jagged_factories import jagged_factory_db
+from opdb.ops.jagged_indexing import jagged_indexing_db
+from opdb.ops.jagged_padding import jagged_padding_db
 from opdb.ops.jagged_pointwise import jagged_binary_db, jagged_unary_db
+from opdb.ops.jagged_products import jagged_product_db
 from opdb.ops.jagged_reductions import jagged_reduce_db
+from opdb.ops.jagged_shapes import jagged_shape_db
+from opdb.ops.optimizers import optim_db
 
 foreach_db = [*foreach_unary_db, *foreach_binary_db, *foreach_minmax_db, *foreach_pointwise_db, *foreach_reduce_db]
 jagged_db = [
     *jagged_unary_db,
     *jagged_binary_db,
     *jagged_reduce_db,
+    *jagged_shape_db,
+    *jagged_indexing_db,
+    *jagged_factory_db,
+    *jagged_product_db,
+    *jagged_padding_db,
 ]
 
 ALL = [
     *foreach_db,
+    *public_foreach(foreach_db),
+    *fused_db,
+    *amp_db,
+    *optim_db,
     *jagged_db,
 ]

@@ -1,0 +1,48 @@
+"""The fused optimizer kernels, and AMP's unscaling of gradients."""
+
+from functools import partial
+
+from opdb.dtypes import FLOATS
+from opdb.families import Family
+from opdb.op import Function, Op, Torch
+from opdb.samples import fused as samples
+from reference_impls import fused as reference
+
+
+def in_place(name: str, function: str, expected: Function, written: int, *families: Family) -> Op:
+    """An op that writes its first so many arguments, and returns nothing."""
+    return Op(
+        name,
+        None,
+        None,
+        families,
+        inplace=Torch(function),
+        inplace_reference=expected,
+        mutates=tuple(range(written)),
+        dtypes=FLOATS,
+        without_checks=("backward",),
+    )
+
+
+def fused(name: str, expected: Function, written: int, *families: Family) -> Op:
+    return in_place(f"fused.{name}", f"_fused_{name}_", expected, written, *families, samples.misuse(families[0]))
+
+
+fused_db = [
+    fused("adam", reference.adam, 5, samples.adam, samples.amsgrad),
+    fused("adamw", partial(reference.adam, decoupled=True), 5, samples.adam, samples.amsgrad),
+    fused("sgd", reference.sgd, 3, samples.sgd, samples.momentum),
+    fused("adagrad", reference.adagrad, 3, samples.adagrad),
+]
+
+amp_db = [
+    in_place(
+        "amp.unscale",
+        "_amp_foreach_non_finite_check_and_unscale_",
+        reference.unscale,
+        2,
+        samples.unscale,
+        samples.lone_nonfinite,
+        samples.unscale_misuse,
+    )
+]

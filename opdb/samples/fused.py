@@ -1,0 +1,185 @@
+"""Sample families for the fused optimizer kernels and AMP's unscaling.
+
+The rates and decays are far larger than in training, so that each term moves a bfloat16 result by many ulps.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opdb.dtypes import dtype_name
+from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.memory import strides_for
+from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
+from opdb.sample import CHUNK
+from opdb.samples.lists import ALIGNMENTS, LAYOUTS, MIXTURES, RELATIONS, related_list, sizes, tensor_list
+from opdb.samples.numbers import VALUES
+
+HALVES = ("float16", "bfloat16")
+WRITABLE_LAYOUTS = LAYOUTS.without("expanded", "conjugate", "negative")
+FLOAT_MIXTURES = MIXTURES.without("int32-last", "first-twice")
+MAXIMIZE = axis("maximize", False, True)
+
+_PARAMS = Values("ordinary", (-2, 2))
+_SQUARES = Values("ordinary", (0.25, 9))
+_STEPS = Values(literal=(1, 2, 7, 3, 40, 1, 5))  # a period that divides no launch limit
+_HALVES_PER_CPU_VECTOR = 16
+
+
+def number(value: float, shape: tuple[int, ...] = ()) -> Dense:
+    return Dense(shape, "float32", values=Values(literal=(value,)), differentiable=False)
+
+
+_COMMON = (
+    WRITABLE_LAYOUTS,
+    ALIGNMENTS,
+    FLOAT_MIXTURES,
+    VALUES.only("ordinary", "zeros", "nan"),  # of the gradients; what an infinity turns into depends on the formula
+    RELATIONS.only("alike", "unaligned", "transposed", "last-transposed", "strided").plus(fragile("bfloat16")),
+    axis("odd", "grads", "state"),  # which lists differ from the parameters in that way
+    axis(
+        "lr",
+        option("float", 0.7),
+        option("tensor", number(0.6)),
+        option("cpu-tensor", replace(number(0.6), on_cpu=True)),
+    ),
+    axis("weight_decay", 0.0, 0.4),
+    MAXIMIZE,
+    axis("grad_scale", option("absent", None), option("3", number(3))),
+    axis("found_inf", option("absent", None), option("0", number(0)), fragile("1", number(1))),
+)
+_EPS = axis("eps", 1e-8, 0.5)
+# In a wider dtype, rounding 0.999 ** step alone would cost a kernel hundreds of ulps.
+_BETAS = axis(
+    "betas", option("low", (0.6, 0.8)), option("no-momentum", (0.0, 0.5)), option("usual", (0.9, 0.999), dtypes=HALVES)
+)
+
+
+def memory_labels(p: Picks, lists: Sequence[TensorList]) -> tuple[str, ...]:
+    """What a kernel that walks flat memory would trip over."""
+    labels = set()
+    for items in zip(*lists, strict=True):
+        shape = items[0].shape
+        if math.prod(shape) >= _HALVES_PER_CPU_VECTOR and (items[0].dtype or dtype_name(p.dtype)) in HALVES:
+            labels.add("half-precision-vector")
+        layouts = {item.layout for item in items}
+        if "strided" in layouts and math.prod(shape) > 1:
+            labels.add("gaps")
+        strides = {tuple(s for s, n in zip(strides_for(shape, each), shape, strict=True) if n != 1) for each in layouts}
+        if len(strides) > 1:
+            labels.add("strides-differ")
+    return tuple(sorted(labels))
+
+
+def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, ...]], **options: Any) -> Call:
+    """`arrange` makes the positional arguments from the step counts, the parameters, the gradients and the state."""
+    require(p.odd == "grads" or (state and p.other != "alike"))
+    params = tensor_list(p, _PARAMS)
+    grads = related_list(p, params) if p.odd == "grads" else replace(params, values=Values())
+    states = [related_list(p, params, each) if p.odd == "state" else replace(params, values=each) for each in state]
+    steps = TensorList(((),) * len(p.sizes), ("float32",), values=_STEPS, differentiable=False)
+    options |= {"lr": p.lr, "weight_decay": p.weight_decay, "maximize": p.maximize}
+    options |= {name: getattr(p, name) for name in ("grad_scale", "found_inf") if getattr(p, name) is not None}
+    labels = memory_labels(p, [params, grads, *states])
+    # A fused kernel has no slow route. It may refuse what it can't walk as flat memory, but not get it wrong.
+    if p.mix != "none" or p.other == "bfloat16" or {"gaps", "strides-differ"}.intersection(labels):
+        labels += (MAY_REFUSE,)
+    return Call(arrange(steps, params, grads, *states), options, labels=labels)
+
+
+def _axes(lists: int, *own: Axis) -> tuple[Axis, ...]:
+    return sizes(lists, in_place=True), *_COMMON, *own
+
+
+def _adam(p: Picks, *, amsgrad: bool) -> Call:
+    beta1, beta2 = p.betas
+    require(p.mix == "none" or beta2 < 0.99)
+    return _step(
+        p,
+        [ORDINARY, _SQUARES, *[_SQUARES] * amsgrad],
+        lambda steps, *lists: (*lists, steps) if amsgrad else (*lists, [], steps),
+        beta1=beta1,
+        beta2=beta2,
+        eps=p.eps,
+        amsgrad=amsgrad,
+    )
+
+
+@family("plain", *_axes(4, _BETAS, _EPS))
+def adam(p: Picks) -> Call:
+    return _adam(p, amsgrad=False)
+
+
+@family("amsgrad", *_axes(5, _BETAS, _EPS))
+def amsgrad(p: Picks) -> Call:
+    return _adam(p, amsgrad=True)
+
+
+@family("plain", *_axes(2))
+def sgd(p: Picks) -> Call:
+    options = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+    return _step(p, [], lambda steps, *lists: (*lists, []), **options)
+
+
+@family("momentum", *_axes(3, axis("form", "plain", "dampened", "nesterov"), axis("first_step", False, True)))
+def momentum(p: Picks) -> Call:
+    options = {"dampening": 0.3 * (p.form == "dampened"), "nesterov": p.form == "nesterov"}
+    return _step(p, [ORDINARY], lambda steps, *lists: lists, momentum=0.6, is_first_step=p.first_step, **options)
+
+
+@family("plain", *_axes(3, axis("lr_decay", 0.0, 0.3), _EPS))
+def adagrad(p: Picks) -> Call:
+    return _step(p, [_SQUARES], lambda steps, *lists: (*lists, steps), lr_decay=p.lr_decay, eps=p.eps)
+
+
+def misuse(valid: Family) -> Family:
+    """The family's plainest call, with gradients that don't fit the parameters."""
+    plainest = valid.with_labels({}, "float32")
+    assert plainest is not None
+    params, grads, *rest = plainest.call.args
+    shapes = grads.shapes
+    wrong = {"too-many-grads": (*shapes, (3,)), "grad-too-short": (shapes[0], (5,), *shapes[2:])}
+    return invalid(
+        "invalid",
+        {
+            label: replace(plainest.call, args=(params, replace(grads, shapes=each), *rest))
+            for label, each in wrong.items()
+        },
+    )
+
+
+_INV_SCALES = axis("inv_scale", 0.3, 1.0, 8.0)
+_FLAG_SHAPES = axis("flag_shape", option("zero-dim", ()), option("one-dim", (1,)))
+_UNSCALED = (sizes(1, in_place=True), WRITABLE_LAYOUTS, ALIGNMENTS, FLOAT_MIXTURES, _INV_SCALES, _FLAG_SHAPES)
+
+
+def _unscale(p: Picks, values: Values, found_before: float = 0) -> Call:
+    args = tensor_list(p, values), number(found_before, p.flag_shape), number(p.inv_scale, p.flag_shape)
+    return Call(args, labels=(MAY_REFUSE,) * (p.mix == "cpu-last"))
+
+
+@family("list", *_UNSCALED, VALUES, axis("found_before", 0, fragile("1", 1)))
+def unscale(p: Picks) -> Call:
+    return _unscale(p, Values(), p.found_before)
+
+
+@family("lone", *_UNSCALED, axis("where", "last", "first", "middle", key=True), axis("what", "inf", "-inf", "nan"))
+def lone_nonfinite(p: Picks) -> Call:
+    """One element of the whole list isn't finite, so a kernel that skips it leaves the flag clear."""
+    count = sum(map(math.prod, p.sizes))
+    require(0 < count < 8 * CHUNK)
+    elements = [1.5] * count
+    elements[{"first": 0, "middle": count // 2, "last": -1}[p.where]] = float(p.what)
+    return _unscale(p, Values(literal=tuple(elements)))
+
+
+_GRADS = TensorList(((3,), (2, 2)))
+unscale_misuse = invalid(
+    "invalid",
+    {
+        "two-flags": Call((_GRADS, number(0, (2,)), number(0.5))),
+        "two-scales": Call((_GRADS, number(0), number(0.5, (2,)))),
+        "integers": Call((replace(_GRADS, dtypes=("int32",)), number(0), number(0.5))),
+    },
+)

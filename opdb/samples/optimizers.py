@@ -1,0 +1,109 @@
+"""Sample families for the `torch.optim` optimizers: a few steps, each with gradients of its own."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from opdb.families import LARGE, RARE, Axis, Family, Picks, axis, fragile, option, require
+from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Values
+from opdb.sample import CHUNK
+from opdb.samples.fused import FLOAT_MIXTURES, MAXIMIZE, WRITABLE_LAYOUTS, memory_labels, number
+from opdb.samples.lists import RELATIONS, related_list, sizes, tensor_list
+
+# Parameters stay clear of zero, where only the rounding of the steps would be left of them.
+_PARAMS = Values("ordinary", (1.5, 2.5))
+# An adaptive step has the sign of gradient + decay, so that sum must not come near zero either.
+_DECAYED_GRADIENTS = (Values("ordinary", (1.75, 4)), Values("ordinary", (-4, -1.75)))
+
+_SIZES = (
+    sizes()
+    .only("small", "vector-tails", "block", "zero-dim")
+    .plus(
+        fragile("empty-tensor", ((3, 6), (0,), (5,))),
+        option("chunks", ((3,), (CHUNK + 5,), (5,)), LARGE, RARE),
+        option("long-list", tuple((1 + index % 7,) for index in range(113)), LARGE, RARE),
+    )
+)
+_COMMON = (
+    _SIZES,
+    WRITABLE_LAYOUTS.without("assorted", "last-strided"),
+    FLOAT_MIXTURES.without("float32-last"),
+    RELATIONS.only("alike", "transposed"),
+    axis("steps", 3, 1, 8),
+    # When the second parameter has no gradient.
+    axis("absent", option("never", ()), option("always", range(8)), fragile("at-first", (0,)), option("once", (1,))),
+    MAXIMIZE,
+)
+_FUSED = (
+    axis("lr", "float", "tensor"),
+    axis("grad_scale", option("absent", None), 4.0),
+    # The steps at which the gradients have overflowed.
+    axis("found_inf", option("absent", None), option("never", ()), option("once", (1,)), fragile("at-first", (0,))),
+)
+
+WEIGHT_DECAY = axis("weight_decay", 0.0, 0.25)
+EPS = axis("eps", 1e-8, 0.5)
+BETAS = axis("betas", option("low", (0.6, 0.9)), option("no-momentum", (0.0, 0.5)))
+# It computes with float32 step counts, which a float64 parameter would show.
+CAPTURABLE = axis("capturable", False, option("True", True, dtypes=("float16", "bfloat16", "float32", "complex64")))
+
+
+def flag(name: str) -> Axis:
+    return axis(name, False, True)
+
+
+def _options(p: Picks, own: tuple[Axis, ...]) -> dict[str, Any]:
+    """An option's value is that of the keyword that its axis is named after, or a dict of several keywords."""
+    options = {"maximize": p.maximize}
+    for each in own:
+        value = getattr(p, each.name)
+        options |= value if isinstance(value, dict) else {each.name: value}
+    require(not options.get("capturable") or p.mix != "wider-last")
+    require(not options.get("decoupled_weight_decay") or options["weight_decay"])
+    return options
+
+
+def _call(p: Picks, name: str, options: dict[str, Any]) -> Call:
+    require(p.steps > 1 or p.absent != (1,))
+    params = tensor_list(Picks(**vars(p), align=(0,)), _PARAMS)
+    values = _DECAYED_GRADIENTS if options.get("weight_decay") else (ORDINARY, ORDINARY)
+    if options.get("grad_scale") and options.get("weight_decay"):
+        scale = options["grad_scale"]
+        values = tuple(replace(v, domain=(v.domain[0] * scale, v.domain[1] * scale)) for v in values if v.domain)
+    gradients = [related_list(p, params, values[step % 3 == 2]) for step in range(p.steps)]
+    if p.absent:
+        require(len(p.sizes) > 1)
+        options["absent"] = tuple((step, 1) for step in p.absent if step < p.steps)
+    labels = memory_labels(p, [params, gradients[0]])
+    if options.get("fused") and {"gaps", "strides-differ"}.intersection(labels):
+        labels += (MAY_REFUSE,)
+    if options.get("momentum"):
+        labels += ("momentum",)
+        # Which steps count, with overflows skipped, and whether the second parameter sits out the first of them.
+        taken = [step for step in range(p.steps) if not options.get("found_inf", [False] * p.steps)[step]]
+        if taken[0] in p.absent and not set(taken) <= set(p.absent):
+            labels += ("late-gradient",)
+    return Call((name, params, gradients), options, labels=labels)
+
+
+def foreach(name: str, lr: float, *own: Axis, takes_empty: bool = True) -> Family:
+    def make(p: Picks) -> Call:
+        require(takes_empty or all(map(math.prod, p.sizes)))
+        return _call(p, name, {"foreach": True, "lr": lr, **_options(p, own)})
+
+    return Family("foreach", (*_COMMON, *own), make)
+
+
+def fused(name: str, lr: float, *own: Axis) -> Family:
+    def make(p: Picks) -> Call:
+        require(not p.dtype.is_complex)
+        options = {"fused": True, "lr": number(lr) if p.lr == "tensor" else lr, **_options(p, own)}
+        require(p.lr == "float" or p.mix != "cpu-last")
+        if p.grad_scale is not None:
+            options["grad_scale"] = p.grad_scale
+        if p.found_inf is not None:
+            require(p.steps > 1 or not p.found_inf)
+            options["found_inf"] = tuple(step in p.found_inf for step in range(p.steps))
+        return _call(p, name, options)
+
+    return Family("fused", (*_COMMON, *_FUSED, *own), make)

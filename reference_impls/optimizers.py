@@ -1,0 +1,40 @@
+"""Several steps of a `torch.optim` optimizer in its single-tensor form, which loops over the parameters."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SPEEDUPS = ("foreach", "fused", "capturable")
+
+
+def optimize(
+    name: str,
+    initial: Sequence[Tensor],
+    gradients: Sequence[Sequence[Tensor]],
+    *,
+    absent: Collection[tuple[int, int]] = (),
+    grad_scale: float | None = None,
+    found_inf: Sequence[bool] | None = None,
+    **options: Any,
+) -> list[list[Tensor]]:
+    """For each parameter: its final value, then its state in the order of the keys.
+
+    `gradients` and `found_inf` have an entry per step. `absent` lists the (step, parameter) that have no gradient.
+    """
+    params = [tensor.clone() for tensor in initial]
+    options = {key: value for key, value in options.items() if key not in _SPEEDUPS} | {"lr": float(options["lr"])}
+    optimizer = getattr(torch.optim, name)(params, foreach=False, **options)
+    for step, grads in enumerate(gradients):
+        if found_inf is not None and found_inf[step]:
+            continue
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            param.grad = None if (step, index) in absent else grad / (grad_scale or 1)
+        optimizer.step()
+    return [[param, *_state(optimizer.state[param], param.device)] for param in params]
+
+
+def _state(state: dict[str, Tensor | None], device: torch.device) -> list[Tensor]:
+    """Where a step count is kept is each implementation's choice."""
+    return [value.to(device) for _, value in sorted(state.items()) if value is not None]
