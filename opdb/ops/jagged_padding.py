@@ -1,0 +1,40 @@
+"""Conversions between jagged and padded tensors."""
+
+from typing import Any
+
+from opdb.families import Family
+from opdb.op import Accuracy, Op, Torch
+from opdb.samples import jagged_padding as samples
+from reference_impls import jagged_padding as reference
+
+NO_GRADIENT = ("backward",)  # the raw kernels have no derivative: the ops that wrap them do
+
+
+def conversion(name: str, path: str, *families: Family, **fields: Any) -> Op:
+    return Op(f"jagged.{name}", Torch(path), getattr(reference, name), families, Accuracy.EXACT, **fields)
+
+
+jagged_padding_db = [
+    conversion("to_padded_tensor", "nested.to_padded_tensor", samples.to_padded_tensor, samples.BAD_TO_PADDED),
+    conversion(
+        "jagged_to_padded_dense",
+        "ops.aten._jagged_to_padded_dense_forward",
+        samples.jagged_to_padded_dense,
+        samples.BAD_JAGGED_TO_PADDED,
+        without_checks=NO_GRADIENT,
+    ),
+    conversion(
+        "padded_dense_to_jagged",
+        "ops.aten._padded_dense_to_jagged_forward",
+        samples.padded_dense_to_jagged,
+        samples.BAD_PADDED_TO_JAGGED,
+        without_checks=NO_GRADIENT,
+    ),
+    conversion(
+        "nested_from_padded",
+        "nested._internal.nested_tensor.nested_from_padded",
+        samples.nested_from_padded,
+        light=True,
+    ),
+    conversion("pad_sequence", "nn.utils.rnn.pad_sequence", samples.pad_sequence, samples.BAD_PAD_SEQUENCE, light=True),
+]

@@ -1,0 +1,205 @@
+"""Sample families for attention on jagged tensors.
+
+Unless an option says otherwise, a sample is one that fused kernels take: (batch, heads, ragged, head size), transposed
+from rows that lie end to end.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from opdb.families import ONCE, RARE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.recipes import Call, Dense, Jagged, Same, Values, call
+from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, plain_jagged
+from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
+from opdb.samples.numbers import VALUES
+
+# Scores of about 1, so that every key has a weight that shows in the result.
+_MODERATE = Values(domain=(-2, 2))
+_VALUES = replace(VALUES.only("ordinary", "negative", "nan"), key=False)
+# The cost is quadratic in the lengths. Kernels tile by 64 or 128 rows, and cuDNN starts above 128.
+_LENGTHS = MODEST_LENGTHS.without(
+    "around-64", "around-256", "around-1024", "longest-128", "longest-129", "longest-256", "longest-257", "empty-last"
+).plus(
+    option("around-32", (33, 2, 32, 17)),
+    option("around-64", (65, 31, 64), ONCE),
+    option("around-128", (129, 2, 130), ONCE),
+    option("beyond-256", (5, 259), ONCE, RARE),
+)
+_JAGGED = jagged_axes(lengths=_LENGTHS, shapes=None, layouts=BUFFER_LAYOUTS)
+_FEW_LENGTHS = _LENGTHS.only("short", "around-32", "around-128", "batch-1")
+_FEW_JAGGED = (
+    BUFFER_LAYOUTS.only("contiguous", "holes", "ragged-inner"),
+    CACHES.only("none", "both"),
+    MAKES.only("plain"),
+)
+
+# The query's heads, the key's and value's heads, and enable_gqa.
+_HEADS = axis(
+    "heads",
+    option("2", (2, 2, False)),
+    option("3", (3, 3, False)),
+    option("1", (1, 1, False)),
+    option("groups-of-1", (2, 2, True)),
+    fragile("grouped", (4, 2, True)),
+    fragile("one-group", (3, 1, True)),
+    fragile("broadcast", (3, 1, False)),
+)
+# Of the query and key, and of the value. Flash attention takes multiples of 8 up to 256, and pads to multiples of 32.
+_HEAD_SIZES = axis(
+    "head_size",
+    option("8", (8, 8)),
+    option("16", (16, 16)),
+    option("40", (40, 40)),
+    fragile("wider-value", (8, 16)),
+    fragile("5", (5, 5)),
+    *(option(str(size), (size, size), ONCE) for size in (64, 128)),
+    *(option(str(size), (size, size), ONCE, RARE) for size in (1, 256, 264)),
+)
+_KEYS = axis("keys", "same", "twin", "longer", "reversed", fragile("single"), fragile("query"), key=True)
+_CAUSAL = axis("is_causal", False, fragile("True", True), key=True)
+# The large one overflows a softmax that doesn't subtract the maximum.
+_SCALES = axis("scale", None, 0.2, fragile("large", 12.0), fragile("negative", -0.3), fragile("zero", 0.0))
+
+
+def _options(p: Picks, *, enable_gqa: bool = False) -> dict[str, Any]:
+    # A NaN behind the mask reaches the result or not, as the kernel multiplies it by zero or skips it.
+    require(not p.is_causal or p.values != "nan")
+    flags = {"is_causal": p.is_causal, "enable_gqa": enable_gqa}
+    return {name: True for name, on in flags.items() if on} | ({} if p.scale is None else {"scale": p.scale})
+
+
+def _attend(p: Picks) -> Call:
+    (heads, key_heads, enable_gqa), (size, value_size) = p.heads, p.head_size
+    key_lengths = {
+        "longer": tuple(length + 1 + 2 * (index % 3) for index, length in enumerate(p.lengths)),
+        "reversed": p.lengths[::-1],
+        "single": (1,) * len(p.lengths),
+    }.get(p.keys, p.lengths)
+    query = ragged_in(p, (heads, size), 2, values=_MODERATE)
+    key = ragged_in(p, (key_heads, size), 2, key_lengths, values=_MODERATE)
+    key = replace(key, ragged=replace(key.ragged, twin=int(p.keys == "twin")))
+    value = replace(key, regular=(key_heads, value_size))
+    require(p.keys != "query" or query == value)
+    labels = {
+        "other-key-lengths": key_lengths != p.lengths,
+        "fewer-key-heads": key_heads != heads,
+        "needs-fused-kernel": p.is_causal or p.layout not in ("contiguous", "offset-start"),
+        "unfit-for-fused-kernels": 0 in p.lengths or key_heads != heads or size % 8 or p.layout == "strided",
+    }
+    operands = (query, Same(0), Same(0)) if p.keys == "query" else (query, key, value)
+    return Call(operands, _options(p, enable_gqa=enable_gqa), labels=tuple(name for name, on in labels.items() if on))
+
+
+# Only fused kernels mask, so causal attention is a family apart: it meets every option, and hides none.
+attend = family("attend", *_JAGGED, _VALUES, _HEADS, _HEAD_SIZES, _KEYS, _SCALES, _CAUSAL.only("False"))(_attend)
+causal = family(
+    "causal",
+    _LENGTHS,
+    *_FEW_JAGGED,
+    _VALUES.only("ordinary"),
+    _HEADS,
+    _HEAD_SIZES,
+    _KEYS,
+    _SCALES,
+    _CAUSAL.only("True"),
+)(_attend)
+
+
+def forced(
+    name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = axis("is_causal", False, True)
+) -> Family:
+    """Calls that name the one `SDPBackend` that may serve them."""
+    heads, sizes = _HEADS.only("2", "3", "grouped"), _HEAD_SIZES.only("8", "40", "64", "wider-value")
+
+    @family(
+        name,
+        lengths,
+        *_FEW_JAGGED,
+        _VALUES.only("ordinary"),
+        heads,
+        sizes,
+        _KEYS.only("same", "twin", "longer"),
+        _SCALES.only("None", "0.2"),
+        causal,
+    )
+    def make(p: Picks) -> Call:
+        made = _attend(p)
+        return replace(made, kwargs={"kernel": kernel, **made.kwargs})
+
+    return make
+
+
+FORCED = (
+    forced("math", "MATH", causal=_CAUSAL),
+    forced("flash", "FLASH_ATTENTION"),
+    forced("efficient", "EFFICIENT_ATTENTION"),
+    forced("cudnn", "CUDNN_ATTENTION", axis("lengths", option("above-128", (3, 130)), fragile("short", (5, 2)))),
+)
+
+
+@family(
+    "within-rows",
+    *jagged_axes(
+        lengths=_LENGTHS.only("short", "batch-1", "empty-inside"),
+        shapes=None,
+        layouts=LAYOUTS.only("contiguous", "holes", "strided"),
+    ),
+    _VALUES,
+    axis("heads", option("none", None), *_HEADS.only("2", "grouped", "broadcast").options),
+    axis("keys", "same", "longer"),
+    axis("is_causal", False, True),
+    axis("scale", None, 0.2),
+)
+def within_rows(p: Picks) -> Call:
+    """The ragged dim is one more batch dim: each row holds a short sequence of its own."""
+    heads, key_heads = ((p.heads[0],), (p.heads[1],)) if p.heads else ((), ())
+    query = jagged(p, (*heads, 3, 8), _MODERATE)
+    key = jagged(p, (*key_heads, 5 if p.keys == "longer" else 3, 8), _MODERATE)
+    return call(query, key, key, **_options(p, enable_gqa=bool(p.heads and p.heads[2])))
+
+
+@family("headless")
+def headless(p: Picks) -> Call:
+    return call(*[plain_jagged((8,), values=_MODERATE)] * 3)
+
+
+@family(
+    "packed",
+    *jagged_axes(
+        lengths=_FEW_LENGTHS, shapes=None, layouts=LAYOUTS.only("contiguous"), caches=CACHES.only("none", "both")
+    ),
+    _VALUES.only("ordinary", "nan"),
+    axis("heads", 2, 1, 3),
+    axis("head_size", 8, 16, fragile("5", 5)),
+    axis("contiguous", True, fragile("False", False), key=True),
+    _CAUSAL,
+    _SCALES.only("None", "0.2"),
+)
+def packed(p: Picks) -> Call:
+    weight = Dense((3 * p.heads * p.head_size, 6), values=Values("ordinary", (-0.7, 0.7)))
+    labels = {
+        "needs-fused-kernel": p.is_causal or not p.contiguous,
+        "unfit-for-fused-kernels": 0 in p.lengths or p.head_size % 8,
+    }
+    args = jagged(p, (6,), _MODERATE), weight, p.heads, p.contiguous
+    return Call(args, _options(p), labels=tuple(name for name, on in labels.items() if on))
+
+
+def _heads(heads: int = 2, size: int = 8, lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:
+    return plain_jagged((heads, size), lengths, ragged_dim=2, layout="transposed", **fields)
+
+
+_ROWS = plain_jagged((3, 8))
+BAD_ATTENTION = invalid(
+    "invalid",
+    {
+        "other-head-size": call(_heads(), _heads(size=16), _heads(size=16)),
+        "other-dtype": call(_heads(), _heads(dtype="float64"), _heads()),
+        "other-batch": call(_heads(), _heads(lengths=(4, 2)), _heads(lengths=(4, 2))),
+        "other-value-lengths": call(_heads(), _heads(), _heads(lengths=(1, 3, 2))),
+        "groups-not-enabled": call(_heads(4), _heads(2), _heads(2)),
+        "uneven-groups": call(_heads(3), _heads(2), _heads(2), enable_gqa=True),
+        "other-ragged-dim": call(_heads(), _ROWS, _ROWS),
+        "rows-other-raggedness": call(_ROWS, *[plain_jagged((3, 8), (1, 3, 2))] * 2),
+    },
+)

@@ -1,0 +1,160 @@
+"""Sample families for linear, matmul and bmm on jagged tensors."""
+
+from dataclasses import replace
+from typing import Any
+
+from opdb.dtypes import INTEGRAL
+from opdb.families import ONCE, RARE, SPECIAL, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, call
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, plain_jagged, ragged
+from opdb.samples.numbers import VALUES
+
+# Terms of one sign show an accumulator that is too narrow, and big integers a detour through floats.
+PRODUCT_VALUES = VALUES.only("ordinary", "negative", "nan", "inf").plus(
+    option("big", ..., SPECIAL, dtypes=INTEGRAL[1:])
+)
+# Each row costs a whole product, so the longest batches are left to cheaper ops.
+MODEST_LENGTHS = LENGTHS.without("huge-batch", "longest-512", "longest-513", "longest-1024", "longest-1025").once(
+    "around-64", "single-rows", "empty-first", "empty-last"
+)
+FEW_CACHES = CACHES.once("max", "min")
+# For families that say themselves which dim is ragged.
+BUFFER_LAYOUTS = LAYOUTS.only("contiguous", "holes", "lengths", "offset-start", "ragged-inner", "strided")
+DENSE_LAYOUTS = axis("dense", "contiguous", "transposed", "strided", fragile("expanded"))
+
+
+def ragged_in(
+    p: Picks, regular: Shape, ragged_dim: int, lengths: tuple[int, ...] | None = None, **fields: Any
+) -> Jagged:
+    """The operand for picks on `BUFFER_LAYOUTS`. Its rows are outermost in memory, as a transpose leaves them."""
+    require(ragged_dim > 1 or p.layout != "ragged-inner")
+    usual = "transposed" if ragged_dim > 1 else "contiguous"
+    layout = {"strided": "strided", "ragged-inner": "contiguous"}.get(p.layout, usual)
+    return Jagged(ragged(p, lengths), regular, ragged_dim, layout, view=p.make == "view", **fields)
+
+
+@family(
+    "linear",
+    *jagged_axes(
+        lengths=MODEST_LENGTHS,
+        shapes=SHAPES.without("2d").once("unit-4d", "5d"),
+        layouts=LAYOUTS.only("contiguous", "offset-start", "strided", "holes", "transposed").once(
+            "holes", "transposed"
+        ),
+        caches=FEW_CACHES,
+    ),
+    PRODUCT_VALUES,
+    axis("features", 5, 16, "same", fragile("1", 1), option("vector", ..., ONCE), option("67", 67, ONCE, RARE)),
+    axis("bias", "absent", "present", "strided", key=True),
+    DENSE_LAYOUTS,
+)
+def linear(p: Picks) -> Call:
+    operand = jagged(p)
+    require(operand.ragged_dim < operand.ndim - 1)
+    width = operand.regular[-1]
+    features = {"same": (width,), "vector": ()}.get(p.features, (p.features,))
+    weight = Dense((*features, width), layout=p.dense, values=ORDINARY)
+    if p.bias == "absent":
+        return call(operand, weight)
+    require(features)
+    return call(operand, weight, Dense(features, layout="strided" if p.bias == "strided" else "contiguous"))
+
+
+BAD_LINEAR = invalid(
+    "invalid",
+    {
+        "other-width": call(plain_jagged(), Dense((5, 3))),
+        "bias-other-width": call(plain_jagged(), Dense((5, 4)), Dense((4,))),
+        "bias-like-the-buffer": call(plain_jagged(), Dense((5, 4)), Dense((6, 5))),
+        "other-dtype": call(plain_jagged(), Dense((5, 4), "float64")),
+        "ragged-width": call(plain_jagged(()), Dense((5, 6))),
+    },
+)
+
+# A form spells the dims of both operands: B is the batch, j is ragged, H are heads, and an M x K meets a K x N.
+_BATCHED_FORMS = axis("form", "BjK@BKN", fragile("BMK@BKj"), fragile("BMj@BjN"), key=True)
+_RARER_FORMS = (
+    *("BjMK@KN", "BHjK@KN", "MK@BHKj", "MK@BHjKN", "BHMK@BHKj", "BHjMK@BHjKN"),
+    *("BjK@1KN", "BHjK@B1KN", "BjMK@B1KN", "BjHMK@Bj1KN", "1MK@BKj"),  # broadcast
+    *("BjK@K", "K@BKj", "BHjK@HKN", "MK@BjKN", "BHMj@BHjN"),  # refused by PyTorch
+)
+_FORMS = axis(
+    "form",
+    *("BjK@KN", "BjK@BKN", "MK@BKj", "BMK@BKj", "BMj@BjN", "BjMK@BjKN"),
+    fragile("BHjK@BHKN"),
+    *(option(form, ..., ONCE) for form in _RARER_FORMS),
+    key=True,
+)
+_SIZES = axis(
+    "sizes",
+    option("small", (3, 6, 4)),
+    option("aligned", (8, 16, 8)),
+    fragile("coinciding", None),  # M = K = N = H = batch
+    fragile("unit-inner", (3, 1, 4)),
+    fragile("unit-outer", (1, 6, 1)),
+    option("deep", (2, 261, 3), ONCE),
+)
+
+
+def _product(forms: Axis) -> Family:
+    axes = jagged_axes(lengths=MODEST_LENGTHS, shapes=None, layouts=BUFFER_LAYOUTS.once("lengths"), caches=FEW_CACHES)
+
+    @family("product", *axes, replace(PRODUCT_VALUES, key=False), forms, _SIZES, DENSE_LAYOUTS)
+    def make(p: Picks) -> Call:
+        batch = len(p.lengths)
+        require(p.sizes or (batch <= 8 and max(p.lengths) < 10))
+        sizes = {"B": batch, "1": 1, "H": 2 if p.sizes else batch} | dict(
+            zip("MKN", p.sizes or [batch] * 3, strict=True)
+        )
+
+        def operand(dims: str) -> Dense | Jagged:
+            if "j" not in dims:
+                return Dense(tuple(sizes[dim] for dim in dims), layout=p.dense)
+            return ragged_in(p, tuple(sizes[dim] for dim in dims[1:] if dim != "j"), dims.index("j"))
+
+        left, right = p.form.split("@")
+        dense = next((dims for dims in (left, right) if "j" not in dims), None)
+        labels = {
+            "dense-batch": dense is not None and len(left) == len(right),
+            "dense-matrix": dense is not None and len(dense) == 2,
+            "dense-left": "j" not in left,
+            "dense-right": "j" not in right,
+            "sums-ragged": left.endswith("j"),
+        }
+        return Call((operand(left), operand(right)), labels=tuple(name for name, on in labels.items() if on))
+
+    return make
+
+
+matmul, bmm = _product(_FORMS), _product(_BATCHED_FORMS)
+
+_COLUMNS = plain_jagged(ragged_dim=2, layout="transposed")
+_NO_PRODUCT = {
+    "other-width": call(plain_jagged(), Dense((3, 5, 2))),
+    "other-batch": call(plain_jagged(), Dense((2, 4, 2))),
+    "other-dtype": call(plain_jagged(), Dense((3, 4, 2), "float64")),
+    "other-raggedness": call(_COLUMNS, plain_jagged(lengths=(1, 3, 2))),
+    "two-ragged-dims": call(plain_jagged(), _COLUMNS),
+    "as-long-as-the-longest": call(_COLUMNS, Dense((3, 3, 2))),
+    "as-long-as-the-buffer": call(Dense((3, 2, 6)), plain_jagged()),
+}
+BAD_MATMUL = invalid(
+    "invalid",
+    {
+        **_NO_PRODUCT,
+        "matrix-other-width": call(plain_jagged(), Dense((5, 2))),
+        "matrix-like-the-buffer": call(_COLUMNS, Dense((6, 2))),
+        "left-matrix-like-the-buffer": call(Dense((2, 6)), plain_jagged()),
+        "rows-other-raggedness": call(plain_jagged((2, 4)), plain_jagged((4, 2), (1, 3, 2))),
+        "ragged-inner-dim": call(Dense((2, 6)), plain_jagged((2, 4), ragged_dim=2, layout="transposed")),
+    },
+)
+BAD_BMM = invalid(
+    "invalid",
+    {
+        **_NO_PRODUCT,
+        "matrix": call(plain_jagged(), Dense((4, 2))),
+        "four-dims": call(plain_jagged((2, 4)), plain_jagged((4, 2))),
+        "broadcast-batch": call(plain_jagged(), Dense((1, 4, 2))),
+    },
+)
