@@ -18,7 +18,7 @@ FRAGILE = "fragile"  # often refused, or leaves the fast path: a sample that has
 SPECIAL = "special"  # numbers on which gradients and second opinions mean little
 ONCE = "once"  # below the full level, tried in one sample and not in pairs, with the plainest picks on the key axes
 LARGE = "large"  # as ONCE at every level, and too costly for any check but the plain call
-RARE = "rare"  # with ONCE or LARGE: below the full level, tried in one dtype only
+RARE = "rare"  # with FRAGILE, ONCE or LARGE: below the full level, tried in one dtype only
 HUGE = "huge"  # with LARGE: tried only at the full level, and there in one dtype
 
 

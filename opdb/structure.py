@@ -56,6 +56,8 @@ def leaves(value: Any) -> list[torch.Tensor]:
     """The tensors in a result, in order. Python numbers count as tensors without dims."""
     if isinstance(value, torch.Tensor):
         return [value]
+    if isinstance(value, dict):  # what `Op.observe` found, by name
+        return leaves(list(value.values()))
     if isinstance(value, list | tuple):
         if all(type(item) is torch.Tensor for item in value):
             return list(value)
@@ -92,6 +94,8 @@ def pair_up(got: Any, expected: Any, path: tuple[Any, ...] = ("result",)) -> lis
         word = ("component",) if isinstance(got, Components) else ()
         items = enumerate(zip(got, expected, strict=True))
         return [pair for index, both in items for pair in pair_up(*both, (*path, *word, index))]
+    if isinstance(expected, dict) and isinstance(got, dict):
+        return [pair for name in expected for pair in pair_up(got[name], expected[name], (*path, f"({name})"))]
     if got is None and expected is None:
         return []
     if isinstance(expected, bool | int | float | complex) and type(got) is type(expected):

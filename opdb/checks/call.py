@@ -88,12 +88,18 @@ def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -
                     message = f"result[{index}] has strides {got.stride()}, expected {expected.stride()}"
                     yield Finding("wrong-metadata", message)
                     return
-    elif trial.op.pointwise and torch_private.is_jagged(result):
-        parts = torch_private.jagged_parts(result)
-        if not any(
-            parts.offsets is offsets and parts.lengths is lengths for offsets, lengths in operands.structures.values()
-        ):
-            yield Finding("wrong-metadata", "the result has a new ragged size, so it can't be combined with its input")
+    elif (trial.op.pointwise or trial.op.keeps_ragged_size) and any(
+        _has_new_ragged_size(tensor, operands) for tensor in filter(torch_private.is_jagged, leaves(result))
+    ):
+        yield Finding("wrong-metadata", "the result has a new ragged size, so it can't be combined with its input")
+
+
+def _has_new_ragged_size(tensor: Any, operands: Operands) -> bool:
+    """Whether it has an operand's lengths, but in index tensors of its own."""
+    parts = torch_private.jagged_parts(tensor)
+    if any(parts.offsets is offsets and parts.lengths is lengths for offsets, lengths in operands.structures.values()):
+        return False
+    return tuple(to_plain(tensor).lengths) in {ragged.lengths for ragged in operands.structures}
 
 
 def _version_findings(trial: Trial, before: list[int], operands: Operands) -> Iterator[Finding]:
