@@ -1,0 +1,69 @@
+"""Ops that make a tensor like a jagged one, and dropout."""
+
+from typing import Any
+
+import torch
+
+from opdb.dtypes import FLOATS, INEXACT, REALS
+from opdb.families import Family
+from opdb.op import Op, Torch
+from opdb.ops.jagged_shapes import NO_GRADIENT, moving
+from opdb.samples import jagged_factories as samples
+from reference_impls import jagged_random as random
+from reference_impls.jagged_copying import each, metadata_only, of_first
+
+
+def like(name: str, *families: Family, **fields: Any) -> Op:
+    reference = each(getattr(torch, name))
+    return moving(name, Torch(name), reference, *families, light=True, without_checks=NO_GRADIENT, **fields)
+
+
+def new(name: str, **fields: Any) -> Op:
+    reference = of_first(getattr(torch.Tensor, name))
+    return moving(
+        name, Torch(f"Tensor.{name}"), reference, samples.new, light=True, without_checks=NO_GRADIENT, **fields
+    )
+
+
+_DROPOUT: dict[str, Any] = {"dtypes": FLOATS, "keeps_ragged_size": True, "light": True}
+
+jagged_factory_db = [
+    like("zeros_like", samples.like),
+    like("ones_like", samples.like),
+    like("full_like", samples.full_like),
+    like("empty_like", samples.like, observe=metadata_only),
+    new("new_zeros"),
+    new("new_ones"),
+    new("new_empty", observe=metadata_only),
+    like("rand_like", samples.random_like, observe=random.uniform_statistics, dtypes=INEXACT),
+    like("randn_like", samples.random_like, observe=random.normal_statistics, dtypes=INEXACT),
+    like(
+        "randint_like", samples.randint_like, samples.BAD_RANDINT, observe=random.integer_statistics, dtypes=REALS[1:]
+    ),
+    Op(
+        "jagged.dropout",
+        Torch("nn.functional.dropout"),
+        random.dropout,
+        (samples.dropout, samples.BAD_DROPOUT),
+        observe=random.dropout_statistics,
+        replay=random.replay_dropout,
+        aliasing="either",
+        **_DROPOUT,
+    ),
+    Op(
+        "jagged.native_dropout",
+        Torch("native_dropout"),
+        random.native_dropout,
+        (samples.dropout,),
+        observe=random.native_dropout_statistics,
+        replay=random.replay_native_dropout,
+        **_DROPOUT,
+    ),
+    Op(
+        "jagged.native_dropout_backward",
+        Torch("ops.aten.native_dropout_backward"),
+        random.masked_scale,
+        (samples.dropout_backward, samples.BAD_DROPOUT_BACKWARD),
+        **_DROPOUT,
+    ),
+]

@@ -1,0 +1,67 @@
+"""Indexing, copying and filling jagged tensors."""
+
+import torch
+
+from opdb.op import Op, Torch
+from opdb.ops.jagged_shapes import NO_GRADIENT, REPACKS, moving
+from opdb.samples import jagged_copying as copies
+from opdb.samples import jagged_indexing as picks
+from opdb.samples.jagged_views import whole
+from reference_impls import jagged_copying, jagged_indexing
+from reference_impls.jagged_copying import each
+from reference_impls.jagged_pointwise import pointwise
+
+jagged_indexing_db = [
+    Op(
+        "jagged.index_put",
+        Torch("index_put"),
+        jagged_indexing.index_put,
+        (picks.index_put, picks.BAD_INDEX_PUT),
+        inplace=Torch("index_put_"),
+        keeps_ragged_size=True,
+    ),
+    moving(
+        "masked_select",
+        Torch("masked_select"),
+        jagged_indexing.masked_select,
+        picks.masked_select,
+        picks.BAD_MASKED_SELECT,
+        light=True,
+        **REPACKS,
+    ),
+    moving("where", Torch("where"), pointwise(torch.where), picks.where, picks.BAD_WHERE),
+    moving("clone", Torch("clone"), each(torch.clone), copies.clone, **REPACKS),
+    moving(
+        "contiguous",
+        Torch("Tensor.contiguous"),
+        jagged_copying.contiguous,
+        copies.contiguous,
+        observe=jagged_copying.with_packing,
+        aliasing="either",
+        **REPACKS,
+    ),
+    moving("to", Torch("Tensor.to"), each(torch.Tensor.to), copies.to),
+    moving(
+        "copy",
+        None,
+        None,
+        copies.copy,
+        copies.MISMATCHED,
+        inplace=Torch("Tensor.copy_"),
+        inplace_reference=jagged_copying.copy_,
+    ),
+    moving(
+        "fill",
+        Torch("fill"),
+        each(torch.fill),
+        copies.fill,
+        copies.BAD_FILL,
+        inplace=Torch("Tensor.fill_"),
+        inplace_reference=each(torch.Tensor.fill_),
+        light=True,
+    ),
+    moving(
+        "zero", None, None, whole, inplace=Torch("Tensor.zero_"), inplace_reference=each(torch.Tensor.zero_), light=True
+    ),
+    moving("equal", Torch("equal"), jagged_copying.equal, copies.equal, light=True, without_checks=NO_GRADIENT),
+]

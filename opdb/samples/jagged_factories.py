@@ -1,0 +1,81 @@
+"""Sample families for ops that make a tensor like a jagged one, and for dropout."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opdb.dtypes import DTYPES
+from opdb.families import ONCE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.recipes import ORDINARY, Call, call
+from opdb.samples.jagged import jagged, plain_jagged
+from opdb.samples.jagged_copying import FILLS, FORMATS, format_argument
+from opdb.samples.jagged_movement import FEW_LENGTHS, mismatches, moved_axes
+from opdb.samples.jagged_pointwise import NO_ARGUMENTS, arguments
+
+_RESULTS = axis("result", "absent", "float64", "bfloat16", "int32", "bool")
+_FLOAT_RESULTS = _RESULTS.only("absent", "float64", "bfloat16")
+_LAYOUT_ARGUMENTS = axis("named_layout", option("absent", {}), option("jagged", {"layout": torch.jagged}))
+
+# A moment of a few hundred numbers says little: about 100,000 pin a mean to a hundredth of the range.
+_DRAWS = FEW_LENGTHS.plus(option("many-draws", (2500, 900, 4100, 1500), ONCE))
+
+
+def _result_argument(p: Picks) -> dict[str, Any]:
+    return {} if p.result == "absent" else {"dtype": DTYPES[p.result]}
+
+
+def _options(p: Picks) -> dict[str, Any]:
+    return _result_argument(p) | format_argument(p) | p.named_layout
+
+
+@family("like", *moved_axes(), _RESULTS, FORMATS, _LAYOUT_ARGUMENTS)
+def like(p: Picks) -> Call:
+    return call(jagged(p), **_options(p))
+
+
+@family("like", *moved_axes(), FILLS, _FLOAT_RESULTS, FORMATS, _LAYOUT_ARGUMENTS)
+def full_like(p: Picks) -> Call:
+    require(p.result == "absent" or not p.dtype.is_complex)
+    return call(jagged(p), p.scalar(p.dtype), **_options(p))
+
+
+@family("new", *moved_axes(), _RESULTS, axis("size", option("zero-dim", ()), fragile("matrix", (2, 3))))
+def new(p: Picks) -> Call:
+    return call(jagged(p), p.size, **_result_argument(p))
+
+
+def _random_like(rest: Axis) -> Family:
+    @family("like", *moved_axes(lengths=_DRAWS), rest, _FLOAT_RESULTS, FORMATS)
+    def make(p: Picks) -> Call:
+        return call(jagged(p), *p.args.args, **_result_argument(p), **format_argument(p))
+
+    return make
+
+
+random_like = _random_like(NO_ARGUMENTS)
+randint_like = _random_like(arguments(high=call(7), low_high=call(3, 100), two_values=call(0, 2), one_value=call(5, 6)))
+BAD_RANDINT = invalid("invalid", {"empty-range": call(plain_jagged(), 3, 3), "no-range": call(plain_jagged(), 0)})
+
+_CHANCES = axis("p", 0.3, 0.9, 0.0, 1.0)
+
+
+@family("drop", *moved_axes(lengths=_DRAWS), _CHANCES, axis("training", True, False))
+def dropout(p: Picks) -> Call:
+    # Every sample with enough elements to show a wrong rate has to drop at random.
+    require(sum(p.lengths) < 5000 or (p.training and 0 < p.p < 1))
+    return call(jagged(p, values=ORDINARY), p.p, p.training)  # no ordinary value is 0, so a 0 was dropped
+
+
+BAD_DROPOUT = invalid(
+    "invalid", {"negative-p": call(plain_jagged(), -0.1, True), "p-above-one": call(plain_jagged(), 1.1, True)}
+)
+
+
+@family("masked", *moved_axes(), axis("scale", 1.25, 0.0))
+def dropout_backward(p: Picks) -> Call:
+    gradient = jagged(p)
+    return call(gradient, replace(gradient, dtype="bool"), p.scale)
+
+
+BAD_DROPOUT_BACKWARD = invalid("invalid", mismatches(lambda x, mask: call(x, replace(mask, dtype="bool"), 2.0)))

@@ -1,0 +1,174 @@
+"""Sample families for ops that pick elements of jagged tensors by index or by mask."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opdb.families import ONCE, RARE, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, plain_jagged
+from opdb.samples.jagged_movement import COPIED_VALUES, mismatches, moved_axes, rare, sturdy
+from opdb.samples.jagged_pointwise import other_operand
+from opdb.samples.numbers import OTHER_DTYPE, fitting_scalar, other_dtype
+
+Position = tuple[int, int]  # (component, row)
+
+_POSITIONS = axis(
+    "positions",
+    "last-rows",  # of each component in turn
+    "one",
+    "repeated",
+    fragile("none"),
+    fragile("every-row"),
+    fragile("negative-batch"),
+    fragile("negative-row"),
+    # PyTorch's bounds check rejects this one, which on a GPU costs the process.
+    option("reversed", ..., ONCE, RARE),
+)
+
+
+def _positions(lengths: tuple[int, ...], kind: str) -> list[Position]:
+    last_rows = [(index, length - 1) for index, length in enumerate(lengths) if length]
+    require(last_rows or kind == "none")
+    if kind in ("one", "repeated"):
+        return [(last_rows[-1][0], 0)] * (1 if kind == "one" else max(len(lengths), 2))
+    return {
+        "last-rows": last_rows,
+        "none": [],
+        "every-row": [(index, row) for index, length in enumerate(lengths) for row in range(length)],
+        "negative-batch": [(index - len(lengths), row) for index, row in last_rows],
+        "negative-row": [(index, -1) for index, _ in last_rows],
+        "reversed": last_rows[::-1],
+    }[kind]
+
+
+def _index(entries: Sequence[int], dtype: str = "int64") -> Dense:
+    return Dense((len(entries),), dtype, values=Values(literal=tuple(entries) or (0,)))
+
+
+def _lines_up(rows: list[int], lengths: tuple[int, ...]) -> bool:
+    """Whether the rows are below the lengths when the two are compared elementwise, whatever the batch index."""
+    count = max(len(rows), len(lengths)) if rows else 0
+    if {len(rows), len(lengths)} - {1, count}:
+        return False
+    return all(rows[index % len(rows)] < lengths[index % len(lengths)] for index in range(count))
+
+
+_INDEXED_LENGTHS = rare(
+    sturdy(LENGTHS.only("short", "rising", "equal", "batch-1", "empty-inside", "large-batch"), "equal", "batch-1")
+).once("empty-inside")
+
+
+@family(
+    "put",
+    *moved_axes(lengths=_INDEXED_LENGTHS),
+    rare(_POSITIONS).once("none", "every-row", "negative-batch"),
+    axis("depth", "rows", "elements", fragile("components")),
+    axis("source", "full", "broadcast", "zero-dim"),
+    axis("accumulate", False, True),
+    axis("index_dtype", "int64", "int32"),
+)
+def index_put(p: Picks) -> Call:
+    operand = jagged(p)
+    require(p.accumulate or p.positions != "repeated")  # otherwise any of the writes may win
+    positions = _positions(operand.ragged.lengths, p.positions)
+    require(p.depth != "components" or p.positions not in ("every-row", "negative-row"))
+    component = operand.shape_with(1)
+    depth = {"components": 0, "rows": operand.ragged_dim, "elements": len(component)}[p.depth]
+    columns = [[index for index, _ in positions]]
+    for dim, size in enumerate(component[:depth], 1):
+        # Both spellings of an index, and the same element for the same position.
+        regular = [(index + row + dim) % size - size * (number % 2) for number, (index, row) in enumerate(positions)]
+        columns.append([row for _, row in positions] if dim == operand.ragged_dim else regular)
+    rest = component[depth:]
+    shape = {"full": (len(positions), *rest), "broadcast": rest or (1,), "zero-dim": ()}[p.source]
+    indices = tuple(_index(column, p.index_dtype) for column in columns)
+    is_crossed = depth > 0 and not _lines_up([row for _, row in positions], operand.ragged.lengths)
+    return Call((operand, indices, Dense(shape), p.accumulate), labels=("rows-out-of-line",) * is_crossed)
+
+
+def _bad_put(*columns: Sequence[int], source: Shape = ()) -> Call:
+    return call(plain_jagged(), tuple(map(_index, columns)), Dense(source))  # of 3, 1 and 2 rows, 4 wide
+
+
+BAD_INDEX_PUT = invalid(
+    "invalid",
+    {
+        "past-the-component": _bad_put([0, 1, 2], [0, 1, 0]),
+        "past-a-shorter-component": _bad_put([1, 0, 2], [2, 0, 0]),
+        "before-the-component": _bad_put([0, 1, 2], [0, -2, 0]),
+        "past-the-batch": _bad_put([3], [0]),
+        "too-many-indices": _bad_put([0], [0], [0], [0]),
+        "indices-of-two-sizes": _bad_put([0, 1], [0, 0, 0]),
+        "source-other-width": _bad_put([0], [0], source=(5,)),
+    },
+)
+
+_MASKS = axis(
+    "mask",
+    option("random", ORDINARY),
+    option("all", Values(literal=(True,))),
+    option("none", Values(literal=(False,))),
+    option("sparse", Values(literal=(False,) * 6 + (True,))),
+)
+
+
+@family(
+    "masked",
+    rare(sturdy(LENGTHS, "equal", "single-rows", "batch-1", "empty-first", "empty-inside", "empty-last")),
+    sturdy(SHAPES.only("2d"), "2d").plus(fragile("3d", (6,))),
+    LAYOUTS.only("contiguous", "holes", "lengths", "offset-start", "strided"),
+    CACHES,
+    sturdy(MAKES, "int32-offsets", "view"),
+    COPIED_VALUES,
+    _MASKS,
+)
+def masked_select(p: Picks) -> Call:
+    operand = jagged(p)
+    return call(operand, replace(operand, dtype="bool", values=p.mask))
+
+
+BAD_MASKED_SELECT = invalid(
+    "invalid",
+    mismatches(lambda x, mask: call(x, replace(mask, dtype="bool")), ())
+    | {
+        "integer-mask": call(plain_jagged(()), plain_jagged((), dtype="int64")),
+        "mask-like-the-buffer": call(plain_jagged(()), Dense((6,), "bool")),
+    },
+)
+
+_BRANCHES = ("jagged", "scalar", "zero-dim", "trailing", "jagged-unit-dim", once("per-batch"))
+
+
+def _branch(p: Picks, full: Jagged, kind: str, dtype: str | None = None) -> Any:
+    if kind == "scalar":
+        require(dtype is None)
+        return fitting_scalar(p.dtype)
+    return other_operand(full, kind, dtype=dtype)
+
+
+@family(
+    "choose",
+    *moved_axes(),
+    COPIED_VALUES,
+    axis("condition", "jagged", fragile("jagged-unit-dim"), once("trailing")),
+    axis("input", *_BRANCHES[:4]),
+    axis("other", *_BRANCHES),
+    OTHER_DTYPE.only("same", "wider", "int32").once("int32"),
+)
+def where(p: Picks) -> Call:
+    full = jagged(p)
+    require(p.condition == "jagged" or "jagged" in (p.input, p.other))
+    condition = other_operand(full, p.condition, ORDINARY, "bool")
+    other = _branch(p, full, p.other, other_dtype(p.dtype, p.other_dtype))
+    return call(condition, _branch(p, full, p.input), other)
+
+
+BAD_WHERE = invalid(
+    "invalid",
+    mismatches(lambda x, other: call(replace(x, dtype="bool"), x, other))
+    | {
+        "float-condition": call(plain_jagged(dtype="float32"), plain_jagged(), plain_jagged()),
+        "dense-like-the-buffer": call(plain_jagged(dtype="bool"), plain_jagged(), Dense((6, 4))),
+    },
+)
