@@ -1,0 +1,32 @@
+"""A simulation of a GPU, as a pytest plugin: `pytest -p tests.simulated_device --njt-ops --njt-device simulated`.
+
+Its memory is the host's, and its dense ops are the CPU's. Its foreach kernels route, pack and launch as CUDA's do.
+A process can't get rid of a device again, so tests load this only in a subprocess.
+"""
+
+import pytest
+
+from . import device, faults, foreach
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-fault",
+        action="append",
+        default=[],
+        metavar="OP=FAULT",
+        help=f"plant a fault in one foreach op of the simulated device: {', '.join(faults.FAULTS)}",
+    )
+
+
+def pytest_configure(config):
+    if (reason := device.unavailable()) is not None:
+        raise pytest.UsageError(reason)
+    kernels = dict.fromkeys(foreach.OPS, foreach.Kernel)
+    for given in config.getoption("simulated_fault"):
+        op, _, fault = given.partition("=")
+        if op not in kernels or fault not in faults.FAULTS:
+            raise pytest.UsageError(f"--simulated-fault {given}: ops are {[*kernels]}, faults are {[*faults.FAULTS]}")
+        kernels[op] = faults.FAULTS[fault]
+    device.install()
+    foreach.install(kernels)

@@ -1,0 +1,149 @@
+"""The device itself: tensors that say they are on it, in host memory, and the CPU's kernels for dense ops."""
+
+import torch
+from torch.utils import backend_registration
+
+NAME = "simulated"
+CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+aten = torch.ops.aten
+
+# These only make new metadata for the same memory, so the CPU's kernels serve any device.
+_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+_ACROSS_DEVICES = ("copy_", "_to_copy", "index", "_index_put_impl_")
+_COMPOSITES = ("copy_", "_to_copy", "clone")  # they would call back for each of their steps
+
+_libraries = []  # a registration lasts as long as its library
+
+
+class Runtime:
+    """What `torch.cuda` is to CUDA."""
+
+    error = None  # once a kernel has asserted, every later call of this process raises it
+
+    def synchronize(self, device=None):
+        if self.error is not None:
+            raise RuntimeError(self.error)
+
+    def is_available(self):
+        return True
+
+    def is_initialized(self):
+        return True
+
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
+    def manual_seed_all(self, seed):
+        """It draws from the CPU's generator."""
+
+    def _is_in_bad_fork(self):
+        return False
+
+
+runtime = Runtime()
+
+
+def unavailable():
+    if hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        return None
+    return f"torch {torch.__version__} can't define a device in Python"
+
+
+def is_on_device(value):
+    return isinstance(value, torch.Tensor) and value.device.type == NAME
+
+
+def to_host(tensor):
+    """A CPU tensor on the same memory."""
+    host = torch.empty(0, dtype=tensor.dtype)
+    host.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _with_bits_of(tensor, host)
+
+
+def to_device(host):
+    """A device tensor on the same memory."""
+    return _with_bits_of(host, _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host))
+
+
+def _with_bits_of(source, tensor):
+    if source.is_conj():
+        torch._C._set_conj(tensor, True)
+    if source.is_neg():
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def _point_at(tensor, host):
+    memory = host.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+    storage.host = memory  # which also keeps it alive
+    aten.set_.source_Storage_storage_offset.redispatch(
+        CPU, tensor, storage, host.storage_offset(), host.shape, host.stride()
+    )
+    return tensor
+
+
+def _run_on_host(operator, *args, **kwargs):
+    runtime.synchronize()
+    pairs = []  # (device tensor, its host alias)
+    mixes_devices = operator.overloadpacket.__name__ in _ACROSS_DEVICES
+
+    def lower(value):
+        if is_on_device(value):
+            pairs.append((value, to_host(value)))
+            return pairs[-1][1]
+        if isinstance(value, torch.Tensor) and value.dim() and not mixes_devices:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu")
+        if isinstance(value, list | tuple):
+            return [lower(item) for item in value]
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def lift(value):
+        if isinstance(value, list | tuple):
+            return type(value)(map(lift, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        for tensor, host in pairs:
+            if value is host:
+                is_resized = (host.shape, host.stride()) != (tensor.shape, tensor.stride())
+                return _point_at(tensor, host) if is_resized else tensor
+        if any(value is argument for argument in (*args, *kwargs.values())):
+            if not mixes_devices:
+                raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu")
+            return value
+        wanted = kwargs.get("device")
+        return value if wanted is not None and wanted.type == "cpu" else to_device(value)
+
+    return lift(operator(*lower(args), **{name: lower(value) for name, value in kwargs.items()}))
+
+
+def _bound(function, operator):
+    return lambda *args, **kwargs: function(operator, *args, **kwargs)
+
+
+def _view(operator, *args, **kwargs):
+    return operator.redispatch(CPU, *args, **kwargs)
+
+
+def _copy_from(source, target, non_blocking=False):
+    return _run_on_host(aten.copy_.default, target, source)
+
+
+def register(operator, kernel):
+    _libraries[0].impl(operator, kernel, "PrivateUse1")
+
+
+def install():
+    backend_registration._setup_privateuseone_for_python_backend(NAME, runtime)
+    _libraries.extend([torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")])
+    _libraries[1].fallback(_run_on_host, "PrivateUse1")
+    register(aten._copy_from.default, _copy_from)
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name_and_overload = name.partition("::")
+        base, _, overload = name_and_overload.partition(".")
+        if namespace == "aten" and (base in _COMPOSITES or torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")):
+            operator = getattr(getattr(aten, base), overload or "default")
+            register(operator, _bound(_view if base in _VIEWS else _run_on_host, operator))
