@@ -51,7 +51,7 @@ def _strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
         return check.strongest_at_full
     if level == "quick" or op.light:
         return Strength.SINGLES
-    return min(check.strongest, Strength.PAIRS if dtype == op.lead_dtype else Strength.KEY_PAIRS)
+    return min(check.strongest, Strength.PAIRS if dtype == op.lead_dtype and check.in_pairs(op) else Strength.KEY_PAIRS)
 
 
 def _left_out(op: Op, dtype: str, level: str) -> set[str]:
@@ -63,14 +63,15 @@ def _left_out(op: Op, dtype: str, level: str) -> set[str]:
 
 def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
     """A level's samples. Each level holds those of the one below."""
+    if check.choose is not None:
+        return check.choose(op, dtype, level, seed)
     strength, left_out, axes = _strength(op, check, dtype, level), _left_out(op, dtype, level), check.axes(op)
-    samples = [
+    return [
         sample
         for family in families_for(op, check)
         for sample in _cover(family, check, axes, dtype, seed, strength)
         if sample.traits.isdisjoint(left_out) and (op.accepts is None or op.accepts(sample))
     ]
-    return samples if check.narrow is None else check.narrow(op, samples, level)
 
 
 def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:

@@ -48,6 +48,7 @@ class _Run:
     on_step: Callable[[str], None] | None
     fatal: Mapping[str, Finding]
     asked: dict[tuple[str, Sample], list[Finding]] = field(default_factory=dict)
+    refused: set[Sample] = field(default_factory=set)
 
     def trial(self, sample: Sample) -> Trial:
         return Trial(self.op, sample, self.result.case.device, level=self.settings.level, routes=self.result.routes)
@@ -71,7 +72,11 @@ class _Run:
     def _findings(self, check: Check, sample: Sample) -> list[Finding]:
         fatal = self.step(check, [sample])
         if fatal is None:
-            return check.run(self.trial(sample))
+            trial = self.trial(sample)
+            findings = check.run(trial)
+            if trial.refused and not check.invalid:
+                self.refused.add(sample)
+            return findings
         # A device-side assert is how a device refuses invalid input.
         return [] if check.invalid and fatal.kind == "unexpected-error" else [fatal]
 
@@ -152,6 +157,8 @@ class _Run:
                 by_issue.setdefault(rule.issue.id, []).append(rule)
         for issue, rules in by_issue.items():
             selected = _selected(rules, check, samples)
+            if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
+                selected = [sample for sample in selected if sample not in self.refused]  # they had no result to get wrong
             if not selected or any(self.ask(check, sample) for sample in selected):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.

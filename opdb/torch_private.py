@@ -79,7 +79,8 @@ def privateuse1_name() -> str:
 
 def import_compiler() -> None:
     """What the first jagged op or `torch.compile` would import anyway."""
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
+    import torch.nested._internal.ops  # noqa: F401
 
 
 def patched_dynamo_config(**settings: Any) -> Any:
@@ -177,11 +178,12 @@ def fake_mode() -> Any:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
 
 
-def forget_fake_results() -> None:
-    """Empties the process-wide cache of fake ops, which has no bound."""
+def trim_fake_cache(most_entries: int = 3000) -> None:
+    """The process-wide cache of fake ops' results has no bound of its own."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    FakeTensorMode.cache_clear()
+    if len(FakeTensorMode.cache) > most_entries:
+        FakeTensorMode.cache_clear()
 
 
 def size_hint(size: Any) -> int | None:

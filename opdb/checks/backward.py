@@ -1,8 +1,8 @@
 """The `backward` check: gradients under random output gradients, against the reference's."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, INEXACT, is_inexact
 from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
 from opdb.op import Accuracy, Op
-from opdb.recipes import Operand, TensorList, Values
+from opdb.recipes import CLEAN_GRADIENT, TensorList, Values
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -31,26 +31,14 @@ _POOL = 8191  # random numbers that output gradients are cut from; a prime, so t
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
 
 
-def _is_differentiable(operand: Operand, sample: Sample) -> bool:
-    dtypes = operand.dtypes if isinstance(operand, TensorList) else (operand.dtype,)
-    return operand.differentiable and all((dtype or sample.dtype) in INEXACT for dtype in dtypes)
-
-
 def gradient_plan(sample: Sample) -> NeedsGrad | None:
     """Which tensors need a gradient, or None where the sample has too few operands for its `grad` pick."""
-    operands = sample.call.operands
-    candidates = [index for index, operand in enumerate(operands) if _is_differentiable(operand, sample)]
-    mode, _, position = sample.picks.get("grad", "all").partition("-")
-    if position:
-        if len(candidates) < max(int(position) + 1, 2 if mode == "only" else 3):
+    chosen = sample.differentiated
+    if sample.picks.get("grad") == "alternate":
+        if not any(isinstance(sample.call.operands[index], TensorList) for index in chosen):
             return None
-        named = candidates[int(position)]
-        candidates = [index for index in candidates if (index == named) == (mode == "only")]
-    if mode == "alternate":
-        if not any(isinstance(operands[index], TensorList) for index in candidates):
-            return None
-        return lambda operand, tensor: operand in candidates and (operand + tensor) % 2 == 0
-    return (lambda operand, tensor: operand in candidates) if candidates else None
+        return lambda operand, tensor: operand in chosen and (operand + tensor) % 2 == 0
+    return (lambda operand, tensor: operand in chosen) if chosen else None
 
 
 @cache
@@ -99,7 +87,10 @@ class Differentiation:
             first = next(part for part in wanted if part.numel())
             buffer = first[(0,) * first.dim()].to(like.device).expand(like.shape)
             return torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
-        buffer = _lay_out(filler(like.dtype, like.numel(), poison=True).view(like.shape).to(like.device), layout)
+        unused = filler(like.dtype, like.numel(), poison=True)
+        if CLEAN_GRADIENT in self.trial.sample.call.labels:
+            unused.zero_()
+        buffer = _lay_out(unused.view(like.shape).to(like.device), layout)
         cotangent = torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
         for rows, part in zip(components_of(cotangent), wanted, strict=True):
             rows.copy_(part)
@@ -168,7 +159,12 @@ class Differentiation:
         slow_gradients, refused = trial.attempt(lambda: self.gradients(slow, plain, rendering), REFUSALS)
         return None if refused else (slow, slow_gradients)
 
-    def findings(self, gradients: Any, slow: Any, slow_gradients: Any) -> list[Finding]:
+    def findings(self, gradients: Any, slow: Any, slow_gradients: Any, result: Any = None) -> list[Finding]:
+        op = self.trial.op
+        if op.replay is not None:  # the gradient has to follow the random choices of this very call
+            op = replace(op, reference=partial(op.replay, to_plain(result)), replay=None)
+            replayed = replace(self, trial=replace(self.trial, op=op))
+            return replayed.findings(gradients, slow, replayed.expected(Rendering(self.trial.device)))
         try:
             got = to_plain(gradients, ("gradient",))
         except Malformed as malformed:
@@ -207,6 +203,7 @@ def gradient_findings(trial: Trial) -> list[Finding]:
     differentiation = Differentiation(trial, needs_grad)
     expected = differentiation.slow_path()
     if expected is None:
+        trial.refused = True
         return []
     slow, rendering = expected[0], Rendering(trial.device)
 
@@ -237,7 +234,8 @@ def gradient_findings(trial: Trial) -> list[Finding]:
             return [unexpected(error, "backward ")]
     except Malformed as malformed:
         return [Finding("wrong-metadata", str(malformed))]
-    return differentiation.findings(gradients, *expected) + list(side_effects.memory_findings(operands, trial.written))
+    findings = differentiation.findings(gradients, *expected, result)
+    return findings + list(side_effects.memory_findings(operands, trial.written))
 
 
 def _dtypes(result: Any) -> set[torch.dtype]:
@@ -295,6 +293,7 @@ BACKWARD = Check(
     accepts=lambda sample: is_writable(sample) and gradient_plan(sample) is not None,
     without=frozenset({SPECIAL, LARGE}),
     dtypes=INEXACT,
+    in_pairs=lambda op: not op.routed,  # their gradients are the dense formulas, one tensor at a time
     level_dtypes=lambda level: {"quick": ("float32",), "default": _DEFAULT_DTYPES}.get(level, INEXACT),
     seconds=0.04,
 )

@@ -44,7 +44,6 @@ class Check:
     strongest: Strength = Strength.PAIRS  # below the full level
     in_pairs: Callable[[Op], bool] = lambda op: True  # False: below the full level, only key axes meet in pairs
     strongest_at_full: Strength = Strength.EVERY_PAIR
-    narrow: Callable[[Op, list[Sample], str], list[Sample]] | None = None  # a case's samples, cut down for a level
     by_default: Callable[[Op], bool] = lambda op: True  # False: only when it is asked for by name
     has_case: Callable[[Op, str], bool] = lambda op, level: True  # False: at that level, only when asked for by name
     # For a check that can't afford to cover the options: its samples for (op, dtype, level, seed).

@@ -29,6 +29,7 @@ def check_call(trial: Trial) -> list[Finding]:
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
     findings = [] if slow.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
     if got.error is not None or slow.error is not None:
+        trial.refused = slow.error is not None
         findings += _refusal_findings(trial, got, slow, operands, plain)
         return trial.report(findings, got.error)
     findings += result_findings(trial, got.value, slow.value, operands)

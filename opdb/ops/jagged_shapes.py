@@ -59,7 +59,9 @@ def values(x: torch.Tensor) -> torch.Tensor:
 
 
 def size(x: torch.Tensor) -> tuple[int, int, list[int]]:
-    return x.dim(), x.numel(), [size for size in x.size() if isinstance(size, int)]
+    # Under Dynamo the ragged size passes for an int too, but it never equals the number of rows in the buffer.
+    sizes = zip(x.size()[1:], x.values().size(), strict=True)
+    return x.dim(), x.numel(), [x.size(0), *(size for size, stored in sizes if size == stored)]
 
 
 jagged_shape_db = [

@@ -1,0 +1,240 @@
+"""The `compile` check: calls traced whole by strict Dynamo, held to the reference.
+
+Tracing is the cost, so a graph holds one call for each group of samples, and then runs once for each member.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opdb import torch_private
+from opdb.builder import Operands
+from opdb.checks import compile_samples, side_effects
+from opdb.checks.backward import BACKWARD, Differentiation, differentiate, gradient_plan
+from opdb.checks.base import Batching, Check
+from opdb.checks.call import check_call, counterpart, operands_for, plain_call, result_findings
+from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
+from opdb.checks.sparing import Chooser
+from opdb.families import LARGE
+from opdb.op import Function, Op
+from opdb.recipes import Jagged
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.strict_dynamo import strict_dynamo
+from opdb.structure import leaves
+from opdb.trial import REFUSALS, Trial, unexpected
+
+
+@dataclass
+class _Member:
+    """A sample that has a right answer, and what the graph made of it."""
+
+    trial: Trial
+    slow: Any
+    differentiation: Differentiation | None = None
+    slow_gradients: Any = None
+    findings: list[Finding] | None = None  # None: not judged
+
+    @classmethod
+    def of(cls, trial: Trial) -> "_Member | None":
+        trial = as_compiled(trial)
+        needs_grad = gradient_plan(trial.sample) if trial.sample.picks["grad"] == "all" else None
+        if needs_grad is not None:
+            differentiation = Differentiation(trial, needs_grad)
+            if (expected := differentiation.slow_path()) is not None:
+                return cls(trial, expected[0], differentiation, expected[1])
+        rendering = Rendering(trial.device)
+        slow, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
+        return None if refused else cls(trial, slow)
+
+    @property
+    def graph_kind(self) -> tuple[str, bool]:
+        """AOTAutograd has one path for graphs with gradients and another for those without."""
+        return self.trial.sample.picks["compiler"], self.differentiation is not None
+
+
+@dataclass
+class _Call:
+    """A member's turn in the graph."""
+
+    member: _Member
+    operands: Operands = field(init=False)
+    step: Step = field(init=False)
+    result: Any = None
+
+    def __post_init__(self) -> None:
+        trial, differentiation = self.member.trial, self.member.differentiation
+        if differentiation is None:
+            self.operands = operands_for(trial, self.member.slow, separate=True)
+        else:
+            self.operands = trial.builder(needs_grad=differentiation.needs_grad, separate=True).build()
+        args, kwargs = self.operands.args, self.operands.kwargs
+        builds = trial.sample.picks["operands"] == "built"
+        if builds:
+            jagged = any(isinstance(operand, Jagged) for operand in trial.sample.call.operands)
+            args = taken_apart(args, jagged=jagged)
+            kwargs = {name: taken_apart(value, jagged=jagged) for name, value in kwargs.items()}
+        self.step = Step(trial.function, args, kwargs, builds)
+
+    def result_findings(self, returned: Any) -> list[Finding]:
+        trial = self.member.trial
+        self.result = trial.targets(self.operands) if trial.written else returned
+        findings = list(side_effects.memory_findings(self.operands, trial.written))
+        findings += result_findings(trial, self.result, self.member.slow, self.operands)
+        if not findings and self.member.differentiation and not trial.op.forward_only and not self.is_tracked:
+            return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
+        return findings
+
+    @property
+    def is_tracked(self) -> bool:
+        return any(tensor.requires_grad for tensor in leaves(self.result))
+
+    def _is_rebuilt(self, leaf: Any) -> bool:
+        return self.step.builds and torch_private.is_jagged(leaf)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """What the graph gives gradients for."""
+        return [torch_private.jagged_parts(x).values if self._is_rebuilt(x) else x for x in self.operands.leaves]
+
+    def gradient_findings(self, gradients: Iterator[Any]) -> list[Finding]:
+        own = [
+            torch_private.make_jagged(torch_private.jagged_parts(x)._replace(values=g)) if self._is_rebuilt(x) else g
+            for x, g in zip(self.operands.leaves, gradients, strict=False)
+        ]
+        assert self.member.differentiation is not None
+        return self.member.differentiation.findings(own, self.member.slow, self.member.slow_gradients, self.result)
+
+
+def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exception] | None:
+    """One run of the graph, forward and backward, which judges its members. Returns what stopped it, if anything."""
+    calls, attempt = [_Call(member) for member in members], members[0].trial.attempt
+    results, error = attempt(lambda: compiled([call.step for call in calls]))
+    if error is not None:
+        return _failure(error, "compiled, "), error
+    verdicts = [call.result_findings(result) for call, result in zip(calls, results, strict=True)]
+
+    # The graph has one backward for all of its calls.
+    tracked = [i for i, call in enumerate(calls) if call.member.differentiation and not verdicts[i] and call.is_tracked]
+    outputs, cotangents, inputs = [], [], []
+    for call in (calls[index] for index in tracked):
+        assert call.member.differentiation is not None
+        used, live, _ = call.member.differentiation.output_gradients(call.result)
+        outputs, cotangents, inputs = [*outputs, *used], [*cotangents, *live], [*inputs, *call.inputs]
+    gradients, error = attempt(lambda: differentiate(outputs, cotangents, inputs))
+    if error is not None:
+        return _failure(error, "the compiled backward "), error
+    remaining = iter(gradients)
+    for index in tracked:
+        verdicts[index] = calls[index].gradient_findings(remaining)
+    for member, findings in zip(members, verdicts, strict=True):
+        member.findings = member.findings or member.trial.report(findings)
+    return None
+
+
+def _failure(error: Exception, doing: str) -> Finding:
+    if not torch_private.is_recompile_error(error):
+        # Dynamo's wrappers start with a dump of every argument.
+        while torch_private.is_compiler_wrapper(error) and isinstance(error.__cause__ or error.__context__, Exception):
+            error = error.__cause__ or error.__context__  # type: ignore[assignment]
+        return unexpected(error, doing)
+    guards = [line.strip(" -") for line in str(error).splitlines() if line.strip().startswith("-")]
+    return Finding("wrong-path", f"recompiled for a batch with other lengths or values: {'; '.join(guards)[:300]}")
+
+
+@contextmanager
+def _compiled(compiler: str) -> Iterator[Function]:
+    with ExitStack() as stack:
+        stack.callback(torch_private.trim_fake_cache)
+        stack.enter_context(strict_dynamo())
+        stack.enter_context(torch_private.patched_dynamo_config(error_on_recompile=True))
+        if compiler == "inductor":
+            # A pool of workers would outlive the case, and a cached graph would say nothing about this torch.
+            stack.enter_context(torch_private.patched_inductor_config(compile_threads=1, fx_graph_cache=False))
+        yield torch.compile(program, backend=compiler, fullgraph=True)
+
+
+def _run_graph(groups: list[list[_Member]]) -> None:
+    """Where the graph raises, the members from there on stay unjudged, unless only one group can be to blame."""
+    with _compiled(groups[0][0].graph_kind[0]) as compiled:
+        for turn in range(max(map(len, groups))):
+            stopped = _run_once(compiled, [group[min(turn, len(group) - 1)] for group in groups])
+            if stopped is None:
+                continue
+            if len(groups) > 1:
+                return
+            finding, error = stopped
+            # The first turn traces, and that goes the same for every member.
+            for member in groups[0][turn : turn + 1 if turn else None]:
+                member.findings = member.trial.report([finding], error)
+            if not turn:
+                return
+
+
+def _second_batch(trial: Trial) -> _Member | None:
+    """The same call on other lengths, where the plain call gets that right."""
+    op, sample = trial.op, trial.sample
+    for other in compile_samples.followers(Chooser(op, COMPILE, sample.dtype, sample.seed), sample):
+        eager = [replace(trial, sample=each, debug=False) for _, each in plain_call(op, other)]
+        if _lengths(other) != _lengths(sample) and not any(map(check_call, eager)):
+            return _Member.of(replace(trial, sample=other))
+    return None
+
+
+def _lengths(sample: Sample) -> list[tuple[int, ...]]:
+    return [operand.ragged.lengths for operand in sample.call.operands if isinstance(operand, Jagged)]
+
+
+def check_compiled(trial: Trial) -> list[Finding]:
+    first = _Member.of(trial)
+    if first is None:
+        return []
+    second = _second_batch(trial)
+    group = [first, second] if second is not None and second.graph_kind == first.graph_kind else [first]
+    _run_graph([group])
+    later = [replace(each, message=f"on a second batch, {each.message}") for each in group[-1].findings or ()]
+    return first.findings or later
+
+
+def check_together(groups: list[list[Trial]]) -> dict[Sample, list[Finding]]:
+    if len(groups) == len(groups[0]) == 1:
+        return {groups[0][0].sample: check_compiled(groups[0][0])}
+    settled: dict[Sample, list[Finding]] = {}
+    graphs: dict[tuple[str, bool], list[list[_Member]]] = {}
+    for trials in groups:
+        members = {trial.sample: _Member.of(trial) for trial in trials}
+        settled |= {sample: [] for sample, member in members.items() if member is None}
+        for kind in dict.fromkeys(member.graph_kind for member in members.values() if member):
+            graphs.setdefault(kind, []).append([m for m in members.values() if m and m.graph_kind == kind])
+    for graph in graphs.values():
+        _run_graph(graph)
+        for group in graph:
+            # A finding has to be its sample's own, so it counts only from a graph with no other call.
+            if len(graph) == 1 or all(member.findings == [] for member in group):
+                settled |= {member.trial.sample: member.findings or [] for member in group}
+    return settled
+
+
+def _eager_questions(op: Op, sample: Sample) -> list[tuple[Check, Sample]]:
+    backward = counterpart(op, sample, BACKWARD) if sample.picks["grad"] == "all" else None
+    return plain_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])
+
+
+COMPILE: Check = Check(
+    "compile",
+    check_compiled,
+    axes=compile_samples.axes,
+    accepts=compile_samples.accepts,
+    without=frozenset({LARGE}),
+    level_dtypes=lambda level: ("float32",),
+    by_default=lambda op: op.backend is None,
+    has_case=lambda op, level: level != "quick" or not op.light,
+    choose=lambda op, dtype, level, seed: compile_samples.choose(Chooser(op, COMPILE, dtype, seed), level),
+    presupposes=_eager_questions,
+    batching=Batching(compile_samples.signature, 24, check_together),
+    seconds=0.4,
+)

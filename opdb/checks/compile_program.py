@@ -1,0 +1,84 @@
+"""The code that the `compile` check hands to Dynamo, and the inputs that it takes."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from opdb import torch_private
+from opdb.checks.compile_samples import like_the_target
+from opdb.op import Function
+from opdb.torch_private import JaggedParts
+from opdb.trial import Trial
+from reference_impls.components import Components
+
+
+class Step(NamedTuple):
+    """One call in the graph."""
+
+    function: Function
+    args: list[Any]
+    kwargs: dict[str, Any]
+    builds: bool  # some arguments are taken apart
+
+
+class _Stacked(NamedTuple):
+    base: torch.Tensor  # the operand, with one more dim
+
+
+def program(steps: list[Step]) -> list[Any]:
+    results = []
+    for function, args, kwargs, builds in steps:
+        if builds:
+            args, kwargs = _built(args), {name: _built(value) for name, value in kwargs.items()}
+        results.append(function(*args, **kwargs))
+    return results
+
+
+def taken_apart(argument: Any, *, jagged: bool) -> Any:
+    """The argument with its jagged tensors, or else its dense ones, as what `program` makes views of."""
+    if isinstance(argument, list | tuple):
+        return type(argument)([taken_apart(item, jagged=jagged) for item in argument])
+    if torch_private.is_jagged(argument):
+        parts = torch_private.jagged_parts(argument)
+        parts.values.requires_grad_(argument.requires_grad)
+        return parts
+    return _Stacked(argument.unsqueeze(0)) if isinstance(argument, torch.Tensor) and not jagged else argument
+
+
+def _built(argument: Any) -> Any:
+    if isinstance(argument, JaggedParts):
+        return torch.nested.nested_tensor_from_jagged(*argument)
+    if isinstance(argument, _Stacked):
+        return argument.base[0]
+    if isinstance(argument, list):
+        return [_built(item) for item in argument]
+    return tuple([_built(item) for item in argument]) if isinstance(argument, tuple) else argument
+
+
+def _reversed(operand: Any) -> Any:
+    if isinstance(operand, torch.Tensor) and operand.is_nested:
+        jagged: Any = operand
+        return torch.nested.nested_tensor_from_jagged(jagged.values().flip(-1), jagged.offsets(), jagged.lengths())
+    if isinstance(operand, torch.Tensor):
+        return operand.flip(-1)
+    flipped = [tensor.flip(-1) for tensor in operand]
+    return operand.like(flipped) if isinstance(operand, Components) else flipped
+
+
+def as_compiled(trial: Trial) -> Trial:
+    """The trial, with an op that computes an operand from its target where the sample asks for that."""
+    position = like_the_target(trial.sample) if trial.sample.picks["operands"] == "from-target" else None
+    if position is None:
+        return trial
+
+    def reading_the_target(function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args[:position], _reversed(args[0]), *args[position + 1 :], **kwargs)
+
+        return call
+
+    op = trial.op
+    references = {name: getattr(op, name) for name in ("reference", "inplace_reference") if getattr(op, name)}
+    wrapped: Any = {name: reading_the_target(each) for name, each in {**references, "inplace": trial.function}.items()}
+    return replace(trial, op=replace(op, **wrapped))

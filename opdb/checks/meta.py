@@ -1,0 +1,197 @@
+"""The `meta` check: tensors without data give the real call's dtypes, shapes, strides and views."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from opdb import torch_private
+from opdb.builder import Operands
+from opdb.checks.base import Check, variant_axis
+from opdb.checks.call import is_writable, operands_for, plain_call
+from opdb.checks.sparing import Chooser, distinct
+from opdb.families import LARGE, axis
+from opdb.op import Op
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.structure import describe, leaves
+from opdb.trial import REFUSALS, Trial, unexpected
+
+Facts = dict[tuple[str, str], Any]  # (which tensor, which property) -> its value
+
+_FURTHER_SAMPLES = {"default": {"meta": 10, "fake": 2}, "full": {"meta": 100, "fake": 16, "symbolic": 8}}
+
+
+def _hints(sizes: Any) -> tuple[int | None, ...]:
+    return tuple(map(torch_private.size_hint, sizes))
+
+
+@dataclass
+class _Reader:
+    """Reads what a compiler has to know about tensors. None stands for a number that is open or doesn't matter."""
+
+    operands: list[torch.Tensor]
+    with_device: bool
+
+    def facts(self, value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[str, str], Any]]:
+        if isinstance(value, list | tuple):
+            yield (describe(path), "length"), len(value)
+            for index, item in enumerate(value):
+                yield from self.facts(item, (*path, index))
+        elif torch_private.is_jagged(value):
+            yield from (((describe(path), name), fact) for name, fact in self._jagged(value))
+            for name, part in zip(("values", "offsets", "lengths"), torch_private.jagged_parts(value), strict=False):
+                yield from self.facts(part, (*path, name))
+        elif isinstance(value, torch.Tensor):
+            yield from (((describe(path), name), fact) for name, fact in self._strided(value))
+        else:
+            yield (describe(path), "type"), "None" if value is None else "a Python value"
+
+    def _jagged(self, tensor: torch.Tensor) -> Iterator[tuple[str, Any]]:
+        parts, shape = torch_private.jagged_parts(tensor), torch_private.jagged_shape(tensor)
+        yield "type", "jagged"
+        yield "ragged dim", parts.ragged_dim
+        yield "regular sizes", _hints(size for dim, size in enumerate(shape) if dim != parts.ragged_dim)
+        # Tensors can be combined only if their ragged sizes are the same symbol.
+        alike = (i for i, other in enumerate(self.operands) if _ragged_size(other) == _ragged_size(tensor))
+        yield "the ragged size of", next((f"operand {index}" for index in alike), "no operand")
+
+    def _strided(self, tensor: torch.Tensor) -> Iterator[tuple[str, Any]]:
+        shape = _hints(tensor.shape)
+        yield "type", "dense"
+        yield "dtype", tensor.dtype
+        if self.with_device:
+            yield "device", tensor.device.type
+        yield "shape", shape
+        if 0 in shape:
+            return
+        yield "strides", tuple(None if n == 1 else step for n, step in zip(shape, _hints(tensor.stride()), strict=True))
+        yield "conjugate and negative bits", (tensor.is_conj(), tensor.is_neg())
+        shared = [index for index, other in enumerate(self.operands) if _storage(other) == _storage(tensor)]
+        yield "the memory of", f"operand {shared[0]}" if shared else "no operand"
+        if shared:
+            yield "storage offset", torch_private.size_hint(tensor.storage_offset())
+
+
+def _ragged_size(tensor: torch.Tensor) -> str | None:
+    if not torch_private.is_jagged(tensor):
+        return None
+    return str(torch_private.jagged_shape(tensor)[torch_private.jagged_parts(tensor).ragged_dim])
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    is_jagged = torch_private.is_jagged(tensor)
+    return torch_private.storage_identity(torch_private.jagged_parts(tensor).values if is_jagged else tensor)
+
+
+def _facts(trial: Trial, operands: Operands) -> Facts:
+    """Calls the op. Fake operands are themselves under test: a view has to stay a view of a base like its own."""
+    is_meta = trial.sample.picks["tensors"] == "meta"
+    reader = _Reader(leaves(operands.tensors), with_device=not is_meta)
+    facts: Facts = {}
+    for index, operand in enumerate(reader.operands):
+        if torch_private.is_jagged(operand):
+            facts.update(reader.facts(operand, (f"operand {index}",)))
+            facts.update(reader.facts(torch_private.view_base(operand), (f"the base of operand {index}",)))
+    facts.update(reader.facts(trial.call(operands), ("target" if trial.written else "result",)))
+    return facts
+
+
+def _converted(value: Any, convert: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_converted(item, convert) for item in value])
+    return convert(value) if isinstance(value, torch.Tensor) else value
+
+
+def _dataless_facts(trial: Trial, like: Any) -> Facts:
+    kind = trial.sample.picks["tensors"]
+    if kind == "meta":
+        trial = replace(trial, device="meta")
+        return _facts(trial, operands_for(trial, _converted(like, lambda each: each.to("meta")), separate=True))
+    real, mode = operands_for(trial, like, separate=True), torch_private.fake_mode()
+    args, values, tensors = _converted(
+        [real.args, list(real.kwargs.values()), real.tensors],
+        lambda tensor: mode.from_tensor(tensor, static_shapes=kind == "fake"),
+    )
+    with mode:
+        return _facts(trial, Operands(args, dict(zip(real.kwargs, values, strict=True)), tensors=tensors))
+
+
+def _agree(got: Any, real: Any) -> bool:
+    if isinstance(got, tuple) and isinstance(real, tuple):
+        return len(got) == len(real) and all(map(_agree, got, real))
+    return got is None or real is None or got == real
+
+
+def check_meta(trial: Trial) -> list[Finding]:
+    like = None
+    if trial.variant == "out":
+        rendering = Rendering(trial.device)
+        like, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
+        if refused:
+            return []
+    real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)), REFUSALS)
+    if refused:  # and rightly, or the plain call's check would have spoken
+        return []
+    kind = trial.sample.picks["tensors"]
+    got, error = trial.attempt(lambda: _dataless_facts(trial, like))
+    if error is not None:
+        return trial.report([unexpected(error, f"on {kind} tensors, ")], error)
+    # A fact that only one side has follows from an earlier one that differs, or from a size that depends on data.
+    wrong = [key for key in real if key in got and not _agree(got[key], real[key])]
+    return trial.report(
+        [
+            Finding("wrong-metadata", f"on {kind} tensors, {key[0]} has {key[1]} {got[key]}; the real one: {real[key]}")
+            for key in wrong[:1]
+        ]
+    )
+
+
+def _accepts(sample: Sample) -> bool:
+    # A list that mixes devices has no counterpart on the one meta device.
+    return is_writable(sample) and not (sample.picks["tensors"] == "meta" and "mixed-devices" in sample.tags)
+
+
+def _chosen(chooser: Chooser, level: str) -> Iterator[Sample | None]:
+    op = chooser.op
+    is_brief = level == "quick" or (op.light and level != "full")
+    for family in chooser.families[:1] if is_brief else chooser.families:
+        yield from (chooser.sample(family, {"variant": variant}) for variant in op.variants)
+        if level != "quick":
+            yield chooser.sample(family, {"tensors": "fake"})
+    if is_brief:
+        return
+    for family in chooser.families[:1]:
+        yield chooser.sample(family, {"tensors": "symbolic"}, chooser.row(family, 1) | _views(family))
+    for kind, count in _FURTHER_SAMPLES["default" if op.light else level].items():
+        further = (
+            chooser.sample(family, {**picks, "tensors": kind}, {**wishes, "variant": op.variants[n % len(op.variants)]})
+            for n, (family, picks, wishes) in enumerate(chooser.ways())
+        )
+        yield from islice(distinct(further), count)
+
+
+def _views(family: Any) -> dict[str, str]:
+    return {each.name: "view" for each in family.axes if each.find("view")}
+
+
+def _axes(op: Op) -> tuple[Any, ...]:
+    # Fake tensors have a device, and their ragged sizes are symbols. On symbolic ones every size is.
+    return variant_axis(op, "functional", "inplace", "out"), axis("tensors", "meta", "fake", "symbolic")
+
+
+META: Check = Check(
+    "meta",
+    check_meta,
+    axes=_axes,
+    accepts=_accepts,
+    without=frozenset({LARGE}),
+    level_dtypes=lambda level: ("int64", "bfloat16", "float32") if level == "full" else ("float32",),
+    by_default=lambda op: op.backend is None,
+    choose=lambda op, dtype, level, seed: list(distinct(_chosen(Chooser(op, META, dtype, seed), level))),
+    presupposes=plain_call,
+    seconds=0.08,
+)
