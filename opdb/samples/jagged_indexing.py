@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from opdb.dtypes import DTYPES
 from opdb.families import ONCE, RARE, Picks, axis, family, fragile, invalid, once, option, require
 from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, plain_jagged
@@ -147,6 +150,14 @@ def _branch(p: Picks, full: Jagged, kind: str, dtype: str | None = None) -> Any:
     return other_operand(full, kind, dtype=dtype)
 
 
+def _is_outranked(p: Picks) -> bool:
+    """Whether the dtypes would promote further if both branches had dims."""
+    dtypes = p.dtype, DTYPES.get(other_dtype(p.dtype, p.other_dtype) or "", p.dtype)
+    pairs = zip((p.input, p.other), dtypes, strict=True)
+    branches = [torch.empty(() if kind in ("scalar", "zero-dim") else 1, dtype=dtype) for kind, dtype in pairs]
+    return torch.result_type(*branches) != torch.promote_types(*dtypes)
+
+
 @family(
     "choose",
     *moved_axes(),
@@ -161,7 +172,7 @@ def where(p: Picks) -> Call:
     require(p.condition == "jagged" or "jagged" in (p.input, p.other))
     condition = other_operand(full, p.condition, ORDINARY, "bool")
     other = _branch(p, full, p.other, other_dtype(p.dtype, p.other_dtype))
-    return call(condition, _branch(p, full, p.input), other)
+    return Call((condition, _branch(p, full, p.input), other), labels=("zero-dim-is-wider",) * _is_outranked(p))
 
 
 BAD_WHERE = invalid(
