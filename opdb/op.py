@@ -97,6 +97,10 @@ class Op:
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis describes a strategy at each rejected draw, and would spend a second on an op's fields."""
+        printer.text(repr(self))
+
     @cached_property
     def _functions(self) -> dict[str, Function | None]:
         return {"functional": self.call, "inplace": self.inplace, "out": self.out}
