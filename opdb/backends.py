@@ -31,7 +31,7 @@ _CHECKS = tuple(name for name in CHECKS if name != "path")  # the routes are PyT
 _EAGER_CHECKS = ("forward", "inplace", "backward")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Restricted(Family):
     """A family without the calls that no kernel takes. Covering then finds other rows for their options."""
 
@@ -49,7 +49,7 @@ class _Restricted(Family):
         return sample if sample is not None and self.kernel_for(sample) else None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Kernels(PerSample):
     """A backend's kernels for one variant of an op. Where two take a sample, the later one gets it."""
 

@@ -135,7 +135,7 @@ class Recorder:
         from opdb.scripts import write_scripts
 
         failed = [result for result in _sample_results(report) if result.new_findings]
-        count = sum(len(write_scripts(path, result, self._plan.settings)) for result in failed)
+        count = sum(len(write_scripts(path, result, self._plan.settings, self._plan.known)) for result in failed)
         yield f"Scripts: {count} in {self._shown(path)}"
 
     def _shown(self, path: Path) -> str:

@@ -1,0 +1,294 @@
+"""Puts a script together: the kernel, the operands, the call and the assertion."""
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opdb import packed
+from opdb.backends import Kernels
+from opdb.checks import CHECKS, compile_samples
+from opdb.checks.backward import gradient_plan
+from opdb.checks.call import operands_for
+from opdb.checks.compile_program import as_compiled
+from opdb.checks.sparing import Chooser
+from opdb.op import Torch
+from opdb.recipes import Jagged
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.scripts import helpers
+from opdb.scripts.assertions import Scene, assertion_for, meta_lines
+from opdb.scripts.gradients import gradient_lines
+from opdb.scripts.inline import Inliner
+from opdb.scripts.operands import Fidelity, OperandWriter
+from opdb.trial import REFUSALS, Trial
+from reference_impls import components
+
+_WATCHDOG_SECONDS = 30
+_PLAIN = """
+def plain(value):
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return Components(components_of(value), ragged_dim_of(value)) if getattr(value, "is_nested", False) else value
+"""
+_FAKE = """
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+mode = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+
+
+def fake(value):
+    return [fake(item) for item in value] if isinstance(value, list) else mode.from_tensor(value, static_shapes={})
+"""
+
+
+@dataclass
+class Script:
+    title: str
+    fills_empty: bool
+    kernel: Inliner = field(default_factory=Inliner)
+    live: dict[str, Any] = field(default_factory=dict)  # what `kernel` defines, as this process has it
+    copied: Inliner = field(default_factory=Inliner)  # functions of our own
+    settings: list[str] = field(default_factory=list)
+    body: list[str] = field(default_factory=list)
+
+    def _own_blocks(self) -> list[str]:
+        body = "\n".join(self.body)
+        self.copied.copy(helpers, re.findall(r"(\w+)\(", body))
+        return [*["import base64"] * ("base64." in body), *self.copied.statements]
+
+    def run(self) -> None:
+        """With the kernel that is loaded: its module may not bear being run twice."""
+        source = "\n".join([*self._own_blocks(), *self.body])
+        exec(compile(source, "<script>", "exec"), {"__name__": "script", "torch": torch, **self.live})
+
+    def text(self, note: str = "") -> str:
+        header = "\n".join(f"# {line}".rstrip() for line in "\n".join(filter(None, [self.title, note])).splitlines())
+        paths = [f"sys.path.insert(0, {folder!r})  # the kernel's own modules" for folder in self.kernel.folders]
+        fill = ["torch.use_deterministic_algorithms(True, warn_only=True)  # marks memory that is never written"]
+        blocks = [*["import sys"] * bool(paths), "import torch", *paths, *self.kernel.statements, *self._own_blocks()]
+        blocks.sort(key=lambda each: not each.startswith("from __future__"))
+        text = header + "\n"
+        previous = ""
+        # Imports can go first, unless something has to be set before one of them.
+        is_ordered = any(re.search(r"environ|sys\.path", block) for block in blocks)
+        for block in sorted(dict.fromkeys(blocks), key=lambda each: is_ordered or not _is_import(each)):
+            is_spaced = any(each.startswith(("def ", "class ", "@")) for each in (previous, block))
+            text += "\n" * (2 * is_spaced) + block + "\n"
+            previous = block
+        gap = "\n\n" if previous.startswith(("def ", "class ", "@")) else "\n"
+        return text + gap + "\n".join([*self.settings, *fill * self.fills_empty, *self.body]) + "\n"
+
+
+def _is_import(statement: str) -> bool:
+    return statement.startswith(("import ", "from "))
+
+
+def _indented(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def _wrapping(plan: Any, source: str, writer: OperandWriter) -> str:
+    if isinstance(plan, packed.Buffer):
+        own = f'torch.tensor({list(plan.offsets)}, device="{writer.device}")'
+        offsets = own if plan.like is None else f"{writer.arguments[plan.like]}.offsets()"
+        dim = "" if plan.ragged_dim == 1 else f", {plan.ragged_dim}"
+        rows = plan.offsets[-1] if plan.like is None else f"len({writer.arguments[plan.like]}.values())"
+        return f"as_jagged({source}, {offsets}, {rows}{dim})"
+    if plan is None:
+        return source
+    return f"[{', '.join(_wrapping(part, f'{source}[{index}]', writer) for index, part in enumerate(plan))}]"
+
+
+@dataclass
+class _Writer:
+    trial: Trial
+    check: str
+    finding: Finding
+    fidelity: Fidelity
+    script: Script
+
+    def on_cpu(self, sample: Sample) -> Trial:
+        trial = Trial(self.trial.op, sample)
+        return as_compiled(trial) if self.check == "compile" else trial
+
+    def operands(self, sample: Sample, prefix: str = "", device: str | None = None) -> OperandWriter:
+        trial, like = self.on_cpu(sample), None
+        if trial.variant == "out":
+            plain = trial.plain(Rendering())
+            like, refused = trial.attempt(lambda: trial.call_reference(plain, Rendering()), REFUSALS)
+            like = plain.args[0] if refused else like
+        has_gradients = self.check == "backward" or sample.picks.get("grad") == "all"
+        return OperandWriter(
+            sample,
+            operands_for(trial, like, separate=True),
+            device or self.trial.device,
+            self.fidelity,
+            trial.written,
+            gradient_plan(sample) if has_gradients else None,
+            prefix,
+            in_graph=sample.picks.get("operands") == "built",
+        ).write()
+
+    def call(self, writer: OperandWriter, result: str = "result") -> list[str]:
+        sample, arguments = writer.sample, dict(writer.arguments)
+        if sample.picks.get("operands") == "from-target":
+            first, recipe = arguments[0], sample.call.args[0]
+            flipped = (
+                f"[t.flip(-1) for t in {first}]" if isinstance(writer.built.args[0], list) else f"{first}.flip(-1)"
+            )
+            if isinstance(recipe, Jagged):
+                parts = f"{first}.values().flip(-1), {first}.offsets(), {first}.lengths()"
+                flipped = f"torch.nested.nested_tensor_from_jagged({parts})"
+            arguments[compile_samples.like_the_target(sample) or 1] = flipped
+        op, plan = self.trial.op, None
+        function = {"functional": op.call, "inplace": op.inplace, "out": op.out}[self.trial.variant]
+        if isinstance(function, Kernels):
+            kernels, kernel = function, function.kernel_for(sample)
+            function = kernel.function
+            if kernel.packed:
+                plan, arguments = kernels.plan(sample), self._spread(writer, arguments)
+        if isinstance(function, Torch):
+            overload = sample.call.overload
+            name = "torch." + function.path.format(overload=overload, overload_=overload and overload + "_")
+        else:
+            name = self.script.kernel.function(function)
+            self.script.live[name] = function
+        words = (source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items())
+        lines = [f"{result} = {name}({', '.join(words)})"]
+        if plan is not None:
+            self.script.copied.copy(packed, ["as_jagged"])
+            lines.append(f"{result} = {_wrapping(plan, result, writer)}")
+        return lines
+
+    def _spread(self, writer: OperandWriter, arguments: dict[int | str, str]) -> dict[int | str, str]:
+        recipes = zip(writer.operands, writer.sample.call.operands, strict=True)
+        jagged = {name for name, recipe in recipes if isinstance(recipe, Jagged)}
+
+        def spread(key: int | str, source: str) -> str:
+            if source in jagged:
+                return f"{source}.values(), {'' if isinstance(key, int) else f'{key}_offsets='}{source}.offsets()"
+            return re.sub(r"\w+", lambda m: f"({m[0]}.values(), {m[0]}.offsets())" if m[0] in jagged else m[0], source)
+
+        return {key: spread(key, source) for key, source in arguments.items()}
+
+    def scene(self, writer: OperandWriter, result: str = "result") -> Scene:
+        targets = [writer.arguments[key] for key in writer.written]
+        if targets:
+            result = targets[0] if len(targets) == 1 else f"[{', '.join(targets)}]"
+        roots = dict.fromkeys(("result", "target", "out"), result)
+        is_plain = self.fidelity is Fidelity.PLAIN
+        has_jagged = not is_plain or any(isinstance(each, Jagged) for each in writer.sample.call.operands)
+        if self.finding.kind == "out-of-bounds":
+            has_jagged = bool(writer.built.structures)
+        return Scene(roots, writer.arguments, writer.operands, has_jagged, unbinds=is_plain)
+
+    def meta(self) -> list[str]:
+        sample, kind = self.trial.sample, self.trial.sample.picks["tensors"]
+        real = self.operands(sample)
+        other = self.operands(sample, f"{kind}_", "meta")
+        lines, call = list(real.lines), self.call(other, f"{kind}_result")
+        if kind == "meta":
+            lines += [*other.lines, *call]
+        else:
+            lines += [_FAKE.format(kind == "fake"), ""]
+            lines += [f"{new} = fake({old})" for new, old in zip(other.variables, real.variables, strict=True)]
+            lines += ["with mode:", _indented(call)]
+        checking = meta_lines(self.finding, self.scene(real), self.scene(other, f"{kind}_result"))
+        return [*lines, *self.call(real), *checking]
+
+    def _second_batch(self) -> Sample | None:
+        sample = self.trial.sample
+        if not re.search("second batch|recompiled", self.finding.message):
+            return None
+        chooser = Chooser(self.trial.op, CHECKS["compile"], sample.dtype, sample.seed)
+        shapes = [getattr(each, "ragged", None) for each in sample.call.operands]
+        others = compile_samples.followers(chooser, sample)
+        return next((s for s in others if [getattr(each, "ragged", None) for each in s.call.operands] != shapes), None)
+
+    def compiled(self, writer: OperandWriter) -> tuple[list[str], list[str]]:
+        """What defines the compiled function, and what calls it."""
+        parameters = ", ".join(writer.variables)
+        body = [*writer.inner, *self.call(writer), "return result"]
+        definition = [
+            f'\n\n@torch.compile(backend="{writer.sample.picks["compiler"]}", fullgraph=True)',
+            f"def compiled({parameters}):\n{_indented(body)}\n\n",
+        ]
+        return definition, [f"result = compiled({parameters})", *writer.inner]
+
+    def eager_or_compiled(self) -> list[str]:
+        finding, op = self.finding, self.trial.op
+        second = self._second_batch() if self.check == "compile" else None
+        writer = self.operands(second or self.trial.sample)
+        lines, scene = list(writer.lines), self.scene(writer)
+        if self.check == "compile":
+            definition, call = self.compiled(writer)
+            lines += definition
+            if second is not None:
+                first = self.operands(self.trial.sample, "first_")
+                lines += [*first.lines, f"compiled({', '.join(first.variables)})"]
+                call = ["with torch._dynamo.config.patch(error_on_recompile=True):", _indented(call)]
+        else:
+            call = self.call(writer)
+        is_of_forward = re.match(
+            r"(on a second batch, )?(result|target|the result|with operands|compiled)", finding.message
+        )
+        if writer.needs_grad is not None and not is_of_forward and "recompiled" not in finding.message:
+            backward, scene.roots["gradient"] = gradient_lines(
+                self.on_cpu(writer.sample), writer.needs_grad, writer, scene.at("result")
+            )
+            if "sequence number" in finding.message:
+                return [*lines, *_profiled(call, backward)]
+            call = [*call, *backward]
+        elif op.observe is not None and finding.kind == "wrong-value":
+            self.script.copied.copy(components, ["Components"])
+            observe = self.script.copied.function(op.observe, "observe")
+            words = (f"plain({s})" if isinstance(k, int) else f"{k}=plain({s})" for k, s in writer.arguments.items())
+            lines = ["\n" + _PLAIN + "\n", *lines]
+            call = [*call, f"observed = {observe}(plain({scene.at('result')}), {', '.join(words)})"]
+            scene.roots, scene.is_split = dict.fromkeys(scene.roots, "observed"), True
+        if finding.kind == "missing-error":
+            refusal = 'except Exception:\n    pass\nelse:\n    raise AssertionError("the call was not refused")'
+            return [*lines, "try:", _indented(call), refusal]
+        if finding.kind == "wrong-path" and self.check == "path":
+            condition = "not " * ("took the slow" in finding.message) + "ops_under_foreach(profile)"
+            profiled = ["with torch.autograd.profiler.profile() as profile:", _indented(call)]
+            return [*lines, *profiled, f"assert {condition}, {finding.message!r}"]
+        assertion = assertion_for(finding, scene)
+        if assertion.refused or (self.check == "errors" and assertion.before):
+            call = ["try:", _indented(call), "except Exception:\n    pass"]
+        return [*lines, *assertion.before, *call, *assertion.after]
+
+
+def _profiled(call: list[str], backward: list[str]) -> list[str]:
+    return [
+        "with torch.autograd.profiler.profile() as forward:",
+        _indented(call),
+        *backward[:-1],
+        "with torch.autograd.profiler.profile() as backward:",
+        _indented(backward[-1:]),
+        "numbers = {-1} | {event.sequence_nr for event in forward.function_events}",
+        'for event in (each for each in backward.function_events if each.name.startswith("autograd::engine::")):',
+        '    assert event.sequence_nr in numbers, f"{event.name} has a sequence number that no forward op has"',
+    ]
+
+
+def script_of(trial: Trial, check: str, finding: Finding, fidelity: Fidelity, fills_empty: bool) -> Script:
+    op, sample = trial.op, trial.sample
+    whose = "" if op.backend is None else f" of backend {op.backend}"
+    summary = f"{op.name}{whose}, {check} check, {trial.device}, {sample.dtype}, torch {torch.__version__}"
+    message = finding.message.strip().partition("\n")[0]
+    script = Script(f"{summary}\n{textwrap.fill(f'{finding.kind}: {message}', 110)}", fills_empty)
+    if finding.kind in ("crash", "timeout"):
+        watchdog = f"faulthandler.dump_traceback_later({_WATCHDOG_SECONDS}, exit=True)"
+        script.kernel.statements.append("import faulthandler")
+        script.settings.append("faulthandler.enable()" if finding.kind == "crash" else watchdog)
+    writer = _Writer(trial, check, finding, fidelity, script)
+    script.body = writer.meta() if check == "meta" else writer.eager_or_compiled()
+    if trial.device.startswith(("cuda", "xpu")) and finding.kind in ("unexpected-error", "crash", "timeout"):
+        script.body.append(f"torch.{trial.device.partition(':')[0]}.synchronize()")
+    return script

@@ -1,0 +1,162 @@
+"""Finds the smallest sample that shows a finding, and the plainest script that fails on it."""
+
+import hashlib
+import os
+import re
+import traceback
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+
+from opdb import devices, planning, torch_private
+from opdb.checks import CHECKS
+from opdb.checks.base import Check, NotApplicable
+from opdb.errors import UsageError
+from opdb.known.model import KnownIssues
+from opdb.op import Op
+from opdb.recipes import Jagged
+from opdb.results import Case, Finding, Settings
+from opdb.runner import explaining_rule, run_sample, torch_release
+from opdb.sample import Sample
+from opdb.scripts.isolated import Died, Steps, TaskFailed, can_fork, run_isolated
+from opdb.scripts.operands import Fidelity
+from opdb.scripts.program import Script, script_of
+from opdb.scripts.shrink import shrink_picks, shrink_values
+from opdb.trial import Trial
+
+FATAL = ("crash", "timeout")
+STEP_SECONDS = 120.0
+HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging still
+# Samples to try. Each compiled one takes a fifth of a second, and each that hangs all of its time.
+_TRIES = {"compile": 25, "timeout": 4, "crash": 50}
+_USUAL_TRIES = 400
+
+
+def symptom(finding: Finding) -> str:
+    """What findings share if they differ only in where and by how much."""
+    message = finding.message.removeprefix("on a second batch, ")
+    if finding.kind in (*FATAL, "out-of-bounds"):
+        return finding.kind
+    if finding.kind == "wrong-value":
+        return re.split(r"[\[ ]", message)[0]
+    return re.sub(r"\[[^]]*\]|\([^)]*\)|[-\d.]+|\W", "", message)[:70]
+
+
+@dataclass
+class Search:
+    op: Op
+    case: Case
+    finding: Finding
+    settings: Settings
+    known: KnownIssues
+
+    @property
+    def check(self) -> Check:
+        return CHECKS[self.finding.check or self.case.check]
+
+    def script(self) -> str:
+        case, finding = self.case, self.finding
+        sample = planning.named(self.op, self.check, case.dtype, finding.sample, self.settings.seed)
+        if sample is None:
+            raise UsageError(f"{case.id} has no {self.check.name} sample {finding.sample!r} to write a script for")
+        if not can_fork(case.device):
+            return self._task(sample, None if finding.kind in FATAL else Steps())
+        if self.check.name in ("meta", "compile") or any(isinstance(each, Jagged) for each in sample.call.operands):
+            # Once here, and not in every child. The variable keeps it from starting CUDA, which no fork could use.
+            with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"), devices.comparable("cpu"):
+                torch_private.import_compiler()
+        is_hang = finding.kind == "timeout" and self.check.name != "compile"
+        try:
+            return str(run_isolated(lambda steps: self._task(sample, steps), HANG_SECONDS if is_hang else STEP_SECONDS))
+        except TaskFailed as error:
+            raise UsageError(f"could not write a script for {finding.sample} of {case.id}: {error}") from None
+
+    def _findings(self, sample: Sample) -> list[Finding]:
+        try:
+            return run_sample(self.op, self.check, sample, self.case.device, self.settings.level)
+        except NotApplicable:
+            return []
+
+    def _same_finding(self, sample: Sample, steps: Steps) -> Finding | None:
+        key = hashlib.sha256(f"{sample.name} {sample.call}".encode()).hexdigest()
+        found = steps.run(key, lambda: self._findings(sample))
+        if isinstance(found, Died):
+            message = found.message or self.finding.message
+            found = [Finding(found.kind, message, self.check.name, sample.name, tuple(sample.tags))]
+        rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
+        for each in found:
+            rule = explaining_rule(each, rules)
+            is_alike = (each.check, each.kind, symptom(each)) == (
+                self.check.name,
+                self.finding.kind,
+                symptom(self.finding),
+            )
+            if is_alike and (rule is None or self.finding.known is not None):
+                return each
+        return None
+
+    def _shrunk(self, sample: Sample, steps: Steps) -> tuple[Sample, Finding]:
+        tries = min(_TRIES.get(name, _USUAL_TRIES) for name in (self.check.name, self.finding.kind))
+        tried: set[str] = set()
+
+        def fails(candidate: Sample) -> bool:
+            return self._same_finding(candidate, steps) is not None
+
+        def fails_in_time(candidate: Sample) -> bool:
+            if len(tried) >= tries or not self.check.accepts(candidate):
+                return False
+            tried.add(candidate.name)
+            return fails(candidate)
+
+        # A hang was seen already, and seeing it again costs all of its time.
+        if self.finding.kind != "timeout" and not fails(sample):
+            return sample, self.finding
+        family = next(each for each in self.op.families if each.name == sample.family)
+        smaller = shrink_values(shrink_picks(sample, family, self.check.axes(self.op), fails_in_time), fails)
+        if smaller is sample and self.finding.kind == "timeout":
+            return sample, self.finding
+        return smaller, self._same_finding(smaller, steps) or self.finding
+
+    def _task(self, sample: Sample, steps: Steps | None) -> str:
+        finding = self.finding
+        if steps is not None:
+            sample, finding = self._shrunk(sample, steps)
+        trial = Trial(self.op, sample, self.case.device)
+        # Memory that nobody wrote holds NaN under the checks, and in a plain script whatever was there.
+        is_unwritten = finding.kind == "wrong-value" and re.search(r"got \(?nan", finding.message) is not None
+        least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.PLAIN
+        with devices.comparable("cpu"):
+            scripts = [
+                script_of(trial, self.check.name, finding, fidelity, fills_empty)
+                for fidelity in Fidelity
+                for fills_empty in dict.fromkeys((is_unwritten or self._is_integer_filler(finding), True))
+                if fidelity >= least
+            ]
+        if steps is None or finding.kind == "timeout":
+            return scripts[0].text()
+        for number, script in enumerate(scripts):
+            outcome = steps.run(f"script {number}", lambda script=script: self._fails_alike(script, finding))  # type: ignore[misc]
+            if outcome.kind == finding.kind if isinstance(outcome, Died) else outcome:
+                return script.text()
+        return scripts[-1].text("This script did not fail in that way when it was written: rerun the sample instead.")
+
+    def _is_integer_filler(self, finding: Finding) -> bool:
+        return any(f"got {2**bits - 1}," in finding.message for bits in (7, 8, 15, 31, 63))
+
+    def _fails_alike(self, script: Script, finding: Finding) -> bool:
+        with devices.comparable(self.case.device):
+            torch_private.set_deterministic(script.fills_empty, warn_only=True)
+            try:
+                script.run()
+            except Exception as error:
+                if finding.kind == "unexpected-error" or "recompiled" in finding.message:
+                    shown = "".join(traceback.format_exception(error))
+                    raised = re.search(r"(\w+(?:Error|Exception)|Unsupported)\w*:", finding.message)
+                    return (raised[1] if raised else "Recompile" * ("recompiled" in finding.message)) in shown
+                is_own = len(traceback.extract_tb(error.__traceback__)) == 3  # this frame, `run`, and the script
+                return isinstance(error, AssertionError) and is_own and finding.kind not in FATAL
+            finally:
+                if self.check.name == "compile":
+                    torch.compiler.reset()
+        return False
