@@ -50,6 +50,8 @@ class Builder:
     separate: bool = False  # no two tensors share a buffer
     convert: Convert | None = None  # applied to every plain tensor
     needs_grad: NeedsGrad | None = None
+    # For a reference that only reads, on the CPU: it borrows shared tensors, in this function of their dtype.
+    borrow: Callable[[torch.dtype], torch.dtype] | None = None
     built: Operands = field(default_factory=Operands)
 
     def build(self) -> Operands:
@@ -108,9 +110,13 @@ class Builder:
             blocks = [part for block in blocks for part in split_block(block)]
         tensors = []
         for index, block in enumerate(blocks):
+            if self.borrow is not None:
+                tensors += block.lend(self.borrow(block.pristine.dtype))
+                continue
             buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
+            views = [slot.view(buffer) for slot in block.slots]
             # `.data` is no view: it has a version counter and an autograd history of its own.
-            tensors += [slot.view(buffer).data for slot in block.slots]
+            tensors += [view.data for view in views] if self.written or self.needs_grad or self.separate else views
         if self.convert is not None:
             tensors = [self.convert(tensor, recipe) for tensor in tensors]
         if self.needs_grad is not None:

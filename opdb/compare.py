@@ -25,13 +25,15 @@ _MOST_ELEMENTS_IN_LANES = 50_000
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
     joined = tensors[0].reshape(-1) if len(tensors) == 1 else torch_private.flatten_all(tensors)
-    return joined.resolve_conj().resolve_neg().cpu()
+    if joined.is_conj() or joined.is_neg():
+        joined = joined.resolve_conj().resolve_neg()
+    return joined if joined.is_cpu else joined.cpu()
 
 
 def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    if tensor.numel() == 0:
-        return np.empty(0, np.uint8)
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.view(torch.int16)
+    return tensor.numpy(force=True).ravel().view(np.uint8)
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:

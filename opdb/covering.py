@@ -7,13 +7,14 @@ from enum import IntEnum
 from itertools import combinations, groupby, product
 from typing import Generic, TypeVar
 
-from opdb.families import FRAGILE, LARGE, ONCE, RARE, Option
+from opdb.families import FRAGILE, LARGE, MINOR, ONCE, RARE, Option
 
 T = TypeVar("T")
 Pick = tuple[int, int]  # (axis, option)
 Goal = tuple[Pick, ...]
 
 _ATTEMPTS = 12  # rows tried for a goal before its picks are taken not to go together
+_PLAIN_ATTEMPT = 4  # the first row is greedy, this one the plainest, and the others random
 
 
 class Strength(IntEnum):
@@ -63,7 +64,7 @@ class Covering(Generic[T]):
         self._sturdy = [[pick for pick in old if pick in usable] or old for old in self._sturdy]
         usual = [pick for pick in usable if pick not in self._once]
         steps = {
-            Strength.KEY_PAIRS: [pick for pick in usual if pick[0] in self._key_axes],
+            Strength.KEY_PAIRS: [pick for pick in usual if pick[0] in self._key_axes and MINOR not in self._traits(pick)],
             Strength.PAIRS: usual,
             Strength.EVERY_PAIR: [pick for pick in usable if self._traits(pick).isdisjoint({LARGE, RARE})],
         }
@@ -89,7 +90,7 @@ class Covering(Generic[T]):
         for a, sturdy in enumerate(self._sturdy):
             if a in taken:
                 continue
-            if attempt == 1 or len(sturdy) == 1 or (plain_keys and a in self._key_axes):
+            if attempt == _PLAIN_ATTEMPT or len(sturdy) == 1 or (plain_keys and a in self._key_axes):
                 row.append(sturdy[0])
             else:
                 row.append(max(sturdy, key=lambda pick: (0 if attempt else self._gain(pick, row)) + self._random()))

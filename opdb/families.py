@@ -16,6 +16,7 @@ from opdb.sample import Sample
 # Traits of an option.
 FRAGILE = "fragile"  # often refused, or leaves the fast path: a sample that has it vouches for nothing else
 SPECIAL = "special"  # numbers on which gradients and second opinions mean little
+MINOR = "minor"  # on a key axis, but not worth its pairs in every dtype
 ONCE = "once"  # below the full level, tried in one sample and not in pairs, with the plainest picks on the key axes
 LARGE = "large"  # as ONCE at every level, and too costly for any check but the plain call
 RARE = "rare"  # with FRAGILE, ONCE or LARGE: below the full level, tried in one dtype only

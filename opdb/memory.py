@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from opdb.values import draw, filler
 
 GUARD = 16  # elements; a multiple of every vector width, so a tensor is aligned unless its recipe says otherwise
 _CACHE_BYTES = 40 << 20
-_SLOT_BYTES = 300  # what Python needs to describe one tensor
+_SLOT_BYTES = 600  # what Python needs to describe one tensor, and to lend it
+_MOST_ELEMENTS_LENT = 2048
 
 
 class Slot(NamedTuple):
@@ -52,6 +53,21 @@ class Block:
     pristine: torch.Tensor
     slots: list[Slot]
     live: list[Slot]  # the memory that an in-place op may write: a jagged buffer's components, without its holes
+    _lent: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor]]] = field(default_factory=dict, init=False)
+
+    def lend(self, dtype: torch.dtype) -> list[torch.Tensor]:
+        """Its tensors in a dtype, for a reference to read. They are made anew if a borrower wrote to them."""
+        copy, tensors = self._lent.get(dtype, (None, []))
+        if copy is None or torch_private.version(copy):
+            copy = self.pristine.to(dtype, copy=True).data
+            tensors = [slot.view(copy) for slot in self.slots]
+            if self._is_small:
+                self._lent[dtype] = copy, tensors
+        return list(tensors)
+
+    @property
+    def _is_small(self) -> bool:
+        return len(self.pristine) <= _MOST_ELEMENTS_LENT
 
     @cached_property
     def guards(self) -> torch.Tensor:
@@ -62,7 +78,8 @@ class Block:
 
     @property
     def weight(self) -> int:
-        return self.pristine.nbytes + len(self.pristine) + _SLOT_BYTES * len(self.live)
+        copies = 4 if self._is_small else 1
+        return copies * self.pristine.nbytes + len(self.pristine) + _SLOT_BYTES * len(self.live)
 
 
 class Draw(NamedTuple):
@@ -163,7 +180,7 @@ class BlockCache:
             return entry[0]
         with torch.inference_mode(False):
             blocks = make()
-        weight = sum(block.weight + 4 * _SLOT_BYTES for block in blocks)
+        weight = sum(block.weight + 2 * _SLOT_BYTES for block in blocks)
         if weight <= _CACHE_BYTES // 4:
             self._entries[key] = blocks, weight
             self._bytes += weight

@@ -107,6 +107,7 @@ def _jagged_tags(operand: Jagged) -> Iterator[str]:
         "unused-rows": any(ragged.gaps or ()) or ragged.start > 0,
         "transposed": operand.ragged_dim != 1,
         "ragged-last": operand.ragged_dim == operand.ndim - 1,
+        "longest-exceeds-dim-1": operand.ragged_dim != 1 and max(ragged.lengths, default=0) > operand.regular[0],
         "strided": operand.layout == "strided",
         "empty-component": 0 in ragged.lengths,
         "all-empty": not any(ragged.lengths),

@@ -51,6 +51,7 @@ class Trial:
     device: str = "cpu"
     level: str = "default"
     debug: bool = False
+    refused: bool = False  # set by a check when the slow path has no answer, so that nothing was compared
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -106,10 +107,13 @@ def filler(dtype: torch.dtype, count: int, *, poison: bool) -> torch.Tensor:
 
     Poison shows a stray read. A stray write needs finite numbers, since most ops turn NaN into NaN.
     """
-    if is_inexact(dtype):
-        if poison:
-            return torch.full((count,), math.nan, dtype=dtype)
-        pattern = torch.tensor([-77.7, 0.4, 53.3, -0.6, 2.7], dtype=dtype)
-    else:
-        pattern = torch.tensor([1, 0, 1] if dtype == torch.bool else [101, -77, 1, 53, -102]).to(dtype)
-    return pattern.repeat(-(-count // len(pattern)))[:count]
+    if poison and is_inexact(dtype):
+        return torch.full((count,), math.nan, dtype=dtype)
+    pattern = _pattern(dtype)
+    return pattern[:count].clone() if count <= len(pattern) else pattern.repeat(-(-count // len(pattern)))[:count]
+
+
+@cache
+def _pattern(dtype: torch.dtype) -> torch.Tensor:
+    numbers = [-77.7, 0.4, 53.3, -0.6, 2.7] if is_inexact(dtype) else [101, -77, 1, 53, -102]
+    return torch.tensor([1, 0, 1] if dtype == torch.bool else numbers).to(dtype).repeat(1000)

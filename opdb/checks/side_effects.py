@@ -18,7 +18,7 @@ def _name(argument: int | str) -> str:
 
 def _changed(memory: Memory) -> torch.Tensor | None:
     """Which elements of a buffer differ from what they were, if any do."""
-    now, before = memory.buffer.detach().cpu(), memory.block.pristine
+    now, before = memory.buffer.cpu(), memory.block.pristine
     if same_bytes(now, before):
         return None
     return torch.from_numpy((raw_bytes(now) != raw_bytes(before)).reshape(len(before), -1).any(1))

@@ -1,30 +1,31 @@
 """Sample families for reductions, softmax and normalization on jagged tensors."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from opdb.dtypes import DTYPES, category, widest
-from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.families import MINOR, Axis, Family, Picks, axis, family, fragile, invalid, once, option, require
 from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, Jagged, Values, call
 from opdb.samples.jagged import SPELLINGS, dim_of, jagged, jagged_axes, plain_jagged
 from opdb.samples.numbers import SUMMED_VALUES, VALUES
 
-ONE_DIM = axis("dim", "ragged", "last", "first", "middle", fragile("batch"), key=True)
+ONE_DIM = axis(
+    "dim",
+    "ragged",
+    "last",
+    *(option(role, ..., MINOR) for role in ("first", "middle")),
+    fragile("batch", ..., MINOR),
+    key=True,
+)
 ONE_DIM_OR_NONE = ONE_DIM.plus(option("none"))
 SEVERAL_DIMS = ONE_DIM_OR_NONE.plus(
-    option("batch+ragged"),
-    option("last+first"),
-    option("batch+last+ragged"),
-    option("all"),
-    option("listed-ragged"),
-    fragile("ragged+last"),
-    fragile("batch+last"),
+    *(option(roles, ..., MINOR) for roles in ("batch+ragged", "last+first", "batch+last+ragged", "all", "listed-ragged")),
+    *map(once, ("ragged+last", "batch+last")),
 )
 KEEPDIM = axis("keepdim", None, False, True)
-RESULT_DTYPES = axis("result", "absent", fragile("wider"), fragile("float32"), key=True)
+RESULT_DTYPES = axis("result", "absent", fragile("wider"), fragile("float32", ..., MINOR), key=True)
 
 
 def _dims(operand: Jagged, p: Picks) -> int | tuple[int, ...] | None:
@@ -66,6 +67,7 @@ def reduction(
             "reduces-across": is_across,
             "reduces-ragged": is_ragged,
             "reduces-nothing": reduces_nothing,
+            "reduces-before-ragged": dim is not None and any(0 < each < operand.ragged_dim for each in reduced),
             MAY_REFUSE: reduces_nothing and not identity,
         }
         return Call((operand,), kwargs | _dtype_argument(p), labels=tuple(name for name, on in labels.items() if on))
@@ -122,6 +124,6 @@ BAD_NORMALIZATION = invalid(
     {
         "other-width": call(plain_jagged(), [5]),
         "weight-other-width": call(plain_jagged(), [4], Dense((5,))),
-        "like-the-buffer": call(replace(plain_jagged()), [6, 4]),
+        "like-the-buffer": call(plain_jagged(), [6, 4]),
     },
 )
