@@ -148,4 +148,5 @@ def call(*args: Any, **kwargs: Any) -> Call:
 
 # Labels that the checks act on.
 MAY_REFUSE = "may-refuse"  # part of the result is undefined, so raising is as right as answering
+CLEAN_GRADIENT = "clean-gradient"  # its output gradient has zeros, not poison, in the rows of no component
 CONVENTION = "convention"  # PyTorch refuses it by choice: another implementation may answer

@@ -9,8 +9,10 @@ from opdb.ops.foreach import (
     public_foreach,
 )
 from opdb.ops.fused import amp_db, fused_db
+from opdb.ops.jagged_constructors import jagged_constructor_db
 from opdb.ops.jagged_factories import jagged_factory_db
 from opdb.ops.jagged_indexing import jagged_indexing_db
+from opdb.ops.jagged_layers import jagged_layer_db
 from opdb.ops.jagged_padding import jagged_padding_db
 from opdb.ops.jagged_pointwise import jagged_binary_db, jagged_unary_db
 from opdb.ops.jagged_products import jagged_product_db
@@ -28,6 +30,8 @@ jagged_db = [
     *jagged_factory_db,
     *jagged_product_db,
     *jagged_padding_db,
+    *jagged_layer_db,
+    *jagged_constructor_db,
 ]
 
 ALL = [

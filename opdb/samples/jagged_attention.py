@@ -57,6 +57,7 @@ _HEAD_SIZES = axis(
 )
 _KEYS = axis("keys", "same", "twin", "longer", "reversed", fragile("single"), fragile("query"), key=True)
 _CAUSAL = axis("is_causal", False, fragile("True", True), key=True)
+_EITHER = axis("is_causal", False, True)  # where masking is no reason to refuse
 # The large one overflows a softmax that doesn't subtract the maximum.
 _SCALES = axis("scale", None, 0.2, fragile("large", 12.0), fragile("negative", -0.3), fragile("zero", 0.0))
 
@@ -105,9 +106,7 @@ causal = family(
 )(_attend)
 
 
-def forced(
-    name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = axis("is_causal", False, True)
-) -> Family:
+def forced(name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = _EITHER) -> Family:
     """Calls that name the one `SDPBackend` that may serve them."""
     heads, sizes = _HEADS.only("2", "3", "grouped"), _HEAD_SIZES.only("8", "40", "64", "wider-value")
 
@@ -147,7 +146,7 @@ FORCED = (
     _VALUES,
     axis("heads", option("none", None), *_HEADS.only("2", "grouped", "broadcast").options),
     axis("keys", "same", "longer"),
-    axis("is_causal", False, True),
+    _EITHER,
     axis("scale", None, 0.2),
 )
 def within_rows(p: Picks) -> Call:

@@ -5,7 +5,7 @@ from typing import Any
 
 from opdb.dtypes import INTEGRAL
 from opdb.families import ONCE, RARE, SPECIAL, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, call
+from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, plain_jagged, ragged
 from opdb.samples.numbers import VALUES
 
@@ -33,6 +33,11 @@ def ragged_in(
     return Jagged(ragged(p, lengths), regular, ragged_dim, layout, view=p.make == "view", **fields)
 
 
+def _factor_values(p: Picks) -> Values:
+    """For the second factor. With NaN or infinity in both, hardly an element of the product would be finite."""
+    return ORDINARY if p.values in ("nan", "inf") else Values()
+
+
 @family(
     "linear",
     *jagged_axes(
@@ -53,11 +58,12 @@ def linear(p: Picks) -> Call:
     require(operand.ragged_dim < operand.ndim - 1)
     width = operand.regular[-1]
     features = {"same": (width,), "vector": ()}.get(p.features, (p.features,))
-    weight = Dense((*features, width), layout=p.dense, values=ORDINARY)
+    weight = Dense((*features, width), layout=p.dense, values=_factor_values(p))
     if p.bias == "absent":
         return call(operand, weight)
     require(features)
-    return call(operand, weight, Dense(features, layout="strided" if p.bias == "strided" else "contiguous"))
+    bias = Dense(features, layout="strided" if p.bias == "strided" else "contiguous", values=ORDINARY)
+    return call(operand, weight, bias)
 
 
 BAD_LINEAR = invalid(
@@ -118,10 +124,12 @@ def _product(forms: Axis) -> Family:
             "dense-batch": dense is not None and len(left) == len(right),
             "dense-matrix": dense is not None and len(dense) == 2,
             "dense-left": "j" not in left,
-            "dense-right": "j" not in right,
             "sums-ragged": left.endswith("j"),
         }
-        return Call((operand(left), operand(right)), labels=tuple(name for name, on in labels.items() if on))
+        operands = [operand(left), operand(right)]
+        second = 0 if "j" not in left else 1
+        operands[second] = replace(operands[second], values=_factor_values(p))
+        return Call(tuple(operands), labels=tuple(name for name, on in labels.items() if on))
 
     return make
 

@@ -1,0 +1,119 @@
+"""The ways in which a jagged tensor comes to be: constructors, copies and inference mode."""
+
+from typing import Any
+
+import torch
+
+from opdb.families import Family
+from opdb.op import Accuracy, Function, Op, Torch
+from opdb.samples import jagged_constructors as samples
+from reference_impls import jagged_constructors as reference
+
+NO_GRADIENT = ("backward",)
+# Serializing and switching modes are done around a graph, and to real tensors.
+ONLY_EAGER = ("backward", "compile", "meta")
+_FEW_DTYPES = ("bool", "int64", "bfloat16", "float32", "complex64")
+
+
+def constructor(name: str, call: Function, slow: Function, *families: Family, light: bool = True, **fields: Any) -> Op:
+    return Op(f"jagged.{name}", call, slow, families, Accuracy.EXACT, light=light, **fields)
+
+
+def pickled(x: torch.Tensor, way: str) -> Any:
+    import io
+    import pickle
+
+    if way == "pickle":
+        return pickle.loads(pickle.dumps(x))
+    file = io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    return torch.load(file, weights_only=way == "weights-only")
+
+
+def deepcopy(x: torch.Tensor) -> torch.Tensor:
+    import copy
+
+    return copy.deepcopy(x)
+
+
+def inference_mode(x: torch.Tensor, made_inside: bool, called_inside: bool, method: str, *args: Any) -> Any:
+    with torch.inference_mode(made_inside):
+        operand = x.clone()
+    with torch.inference_mode(called_inside):
+        return getattr(operand, method)(*args)
+
+
+jagged_constructor_db = [
+    constructor(
+        "nested_tensor",
+        Torch("nested.nested_tensor"),
+        reference.nested_tensor,
+        samples.from_list,
+        samples.BAD_LIST,
+        without_checks=NO_GRADIENT,
+    ),
+    constructor(
+        "as_nested_tensor",
+        Torch("nested.as_nested_tensor"),
+        reference.nested_tensor,
+        samples.from_list,
+        samples.from_scattered_dense,
+        samples.BAD_LIST,
+    ),
+    # The same function, on the input that it promises not to copy.
+    constructor(
+        "as_nested_view",
+        Torch("nested.as_nested_tensor"),
+        reference.nested_tensor,
+        samples.from_contiguous_dense,
+        samples.from_jagged,
+        aliasing="view",
+    ),
+    constructor(
+        "nested_tensor_from_jagged",
+        Torch("nested.nested_tensor_from_jagged"),
+        reference.nested_tensor_from_jagged,
+        samples.from_buffer,
+        samples.BAD_BUFFER,
+        aliasing="view",
+    ),
+    constructor(
+        "nested_narrow",
+        Torch("nested.narrow"),
+        reference.narrow,
+        samples.narrow,
+        samples.narrow_alike,
+        samples.BAD_NARROW,
+        light=False,
+        aliasing="view",
+        dtypes=_FEW_DTYPES,
+    ),
+    constructor(
+        "nested_masked_select",
+        Torch("nested.masked_select"),
+        reference.masked_select,
+        samples.masked_select,
+        samples.BAD_MASK,
+    ),
+    constructor(
+        "pickle",
+        pickled,
+        reference.unchanged,
+        samples.round_trip("pickle", "save", "weights-only"),
+        without_checks=ONLY_EAGER,
+        dtypes=_FEW_DTYPES,
+    ),
+    constructor(
+        "deepcopy", deepcopy, reference.unchanged, samples.round_trip(), without_checks=ONLY_EAGER, dtypes=_FEW_DTYPES
+    ),
+    Op(
+        "jagged.inference_mode",
+        inference_mode,
+        reference.inference_mode,
+        (samples.inference_mode,),
+        Accuracy.REDUCTION,
+        without_checks=ONLY_EAGER,
+        dtypes=("float32",),
+    ),
+]
