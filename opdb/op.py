@@ -81,6 +81,7 @@ class Op:
 
     dtypes: tuple[str, ...] | None = None  # None: all, where those that the slow path refuses have to be refused
     lead_dtype: str = "float32"  # the one that gets every pair of options below the full level
+    dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
     without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
     light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
     needs: tuple[Function, ...] = ()  # further `Torch` names without which the installed torch lacks it

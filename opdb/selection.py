@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from opdb import devices as device_types
 from opdb import planning, registry
 from opdb.checks import CHECKS, fuzz
-from opdb.checks.base import Check
+from opdb.checks.base import QUICK_DTYPES, Check
 from opdb.dtypes import DTYPES, dtype_name
 from opdb.errors import UsageError, unknown_name
 from opdb.op import Op
@@ -51,6 +51,8 @@ def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]
         return [dtype for dtype in possible if dtype in asked]
     # A level that runs few dtypes means the op's lead where it says float32.
     usual = list(check.level_dtypes(level))
+    if op.dtype_blind and op.backend is None and level != "full":
+        usual = [dtype for dtype in usual if dtype in QUICK_DTYPES]
     if op.lead_dtype in possible and op.lead_dtype not in usual:
         usual[usual.index("float32")] = op.lead_dtype
     return [dtype for dtype in possible if dtype in usual] or possible[:1]

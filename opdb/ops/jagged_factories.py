@@ -7,7 +7,7 @@ import torch
 from opdb.dtypes import FLOATS, INEXACT, REALS
 from opdb.families import Family
 from opdb.op import Op, Torch
-from opdb.ops.jagged_shapes import NO_GRADIENT, moving
+from opdb.ops.jagged_shapes import NO_GRADIENT, QUERY, moving
 from opdb.samples import jagged_factories as samples
 from reference_impls import jagged_random as random
 from reference_impls.jagged_copying import each, metadata_only, of_first
@@ -20,9 +20,7 @@ def like(name: str, *families: Family, **fields: Any) -> Op:
 
 def new(name: str, **fields: Any) -> Op:
     reference = of_first(getattr(torch.Tensor, name))
-    return moving(
-        name, Torch(f"Tensor.{name}"), reference, samples.new, light=True, without_checks=NO_GRADIENT, **fields
-    )
+    return moving(name, Torch(f"Tensor.{name}"), reference, samples.new, **QUERY, **fields)
 
 
 _DROPOUT: dict[str, Any] = {"dtypes": FLOATS, "keeps_ragged_size": True, "light": True}
@@ -31,7 +29,7 @@ jagged_factory_db = [
     like("zeros_like", samples.like),
     like("ones_like", samples.like),
     like("full_like", samples.full_like),
-    like("empty_like", samples.like, observe=metadata_only),
+    like("empty_like", samples.like, observe=metadata_only, dtype_blind=True),
     new("new_zeros"),
     new("new_ones"),
     new("new_empty", observe=metadata_only),

@@ -3,7 +3,7 @@
 import torch
 
 from opdb.op import Op, Torch
-from opdb.ops.jagged_shapes import NO_GRADIENT, REPACKS, moving
+from opdb.ops.jagged_shapes import QUERY, REPACKS, moving
 from opdb.samples import jagged_copying as copies
 from opdb.samples import jagged_indexing as picks
 from opdb.samples.jagged_views import whole
@@ -38,6 +38,7 @@ jagged_indexing_db = [
         copies.contiguous,
         observe=jagged_copying.with_packing,
         aliasing="either",
+        dtype_blind=True,
         **REPACKS,
     ),
     moving("to", Torch("Tensor.to"), each(torch.Tensor.to), copies.to),
@@ -63,5 +64,5 @@ jagged_indexing_db = [
     moving(
         "zero", None, None, whole, inplace=Torch("Tensor.zero_"), inplace_reference=each(torch.Tensor.zero_), light=True
     ),
-    moving("equal", Torch("equal"), jagged_copying.equal, copies.equal, light=True, without_checks=NO_GRADIENT),
+    moving("equal", Torch("equal"), jagged_copying.equal, copies.equal, **QUERY),
 ]

@@ -14,6 +14,8 @@ from reference_impls import jagged_joining, jagged_views
 NO_GRADIENT = ("backward",)
 # A copy that closes the holes has offsets, and so a ragged size, of its own. So has a part of the batch.
 REPACKS: dict[str, Any] = {"keeps_ragged_size": False}
+# For an op that only asks about its operands.
+QUERY: dict[str, Any] = {"light": True, "dtype_blind": True, "without_checks": NO_GRADIENT}
 _MAY_COPY: dict[str, Any] = {"aliasing": "either", **REPACKS}
 
 
@@ -23,7 +25,7 @@ def moving(name: str, call: Function | None, reference: Function | None, *famili
 
 
 def viewing(name: str, reference: Function, *families: Family, call: Function | None = None, **fields: Any) -> Op:
-    return moving(name, call or Torch(name), reference, *families, **{"aliasing": "view", **fields})
+    return moving(name, call or Torch(name), reference, *families, dtype_blind=True, **{"aliasing": "view", **fields})
 
 
 def cutting(name: str, reference: Function, *families: Family, **fields: Any) -> Op:
@@ -66,7 +68,7 @@ def size(x: torch.Tensor) -> tuple[int, int, list[int]]:
 
 jagged_shape_db = [
     moving("cat", Torch("cat"), jagged_joining.cat, joins.cat, joins.cat_with_dense, joins.BAD_CAT),
-    moving("stack", Torch("stack"), jagged_joining.stack, joins.stack, joins.BAD_STACK),
+    moving("stack", Torch("stack"), jagged_joining.stack, joins.stack, joins.BAD_STACK, dtype_blind=True),
     cutting("chunk", jagged_joining.chunk, joins.chunk, joins.BAD_CHUNK, **REPACKS),
     cutting("split", jagged_joining.split, joins.split, joins.BAD_SPLIT),
     cutting(
@@ -104,13 +106,6 @@ jagged_shape_db = [
         light=True,
     ),
     cutting("broadcast_tensors", jagged_views.broadcast_tensors, views.broadcast_tensors, views.MISMATCHED, light=True),
-    moving("size", size, jagged_views.size, views.whole, light=True, without_checks=NO_GRADIENT),
-    moving(
-        "is_same_size",
-        Torch("is_same_size"),
-        jagged_views.is_same_size,
-        views.sizes_compared,
-        light=True,
-        without_checks=NO_GRADIENT,
-    ),
+    moving("size", size, jagged_views.size, views.whole, **QUERY),
+    moving("is_same_size", Torch("is_same_size"), jagged_views.is_same_size, views.sizes_compared, **QUERY),
 ]
