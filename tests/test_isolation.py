@@ -92,6 +92,20 @@ def test_fifty_crashes_in_a_row_lose_nothing(njt):
     assert len(names) == 50
 
 
+def test_scattered_crashes_change_no_other_verdict_and_rerun_each_sample_only_a_few_times(njt):
+    njt.plant("_foreach_neg", "print(file=open('calls', 'a'))\n" + DROPPED_TAIL)
+    clean = njt.run(*FORWARD, "--njt-dtype=float32")
+    calls = len((njt.path / "calls").read_text())
+    njt.plant("_foreach_neg", f"if any(t.numel() == 0 for t in args[0]): {SEGFAULT}\nreturn real(*args, **kwargs)")
+    run = njt.run(*FORWARD, "--njt-dtype=float32")
+    crashes = [finding for finding in run.findings if finding["kind"] == "crash"]
+    assert len(crashes) > 5
+    assert all("empty-tensor" in finding["tags"] for finding in crashes)
+    assert [finding for finding in run.findings if finding not in crashes] == clean.findings != []
+    assert sum(run.cases[FLOAT32]["samples"].values()) == sum(clean.cases[FLOAT32]["samples"].values())
+    assert len((njt.path / "calls").read_text()) - calls <= 3 * calls
+
+
 @forks
 def test_a_known_crash_is_a_quiet_xfail_and_only_restarts_have_dynamo_imported(njt):
     njt.conftest("import resource as r\nr.setrlimit(r.RLIMIT_CORE, (r.getrlimit(r.RLIMIT_CORE)[1],) * 2)")

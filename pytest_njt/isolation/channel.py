@@ -21,6 +21,7 @@ class Descriptors(NamedTuple):
     stdout: int
     stderr: int
     stack: int  # where faulthandler writes
+    trail: int  # the key of each step, once the case has ended a process
 
 
 def open_channel() -> tuple[Descriptors, Descriptors]:

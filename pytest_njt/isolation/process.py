@@ -1,6 +1,7 @@
 """The parent's handle on one child: start it, ask it, see how it died, and leave nothing of it running."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 
 import pytest
 
+import opdb
 from pytest_njt.isolation.channel import Board, Tail, open_channel
 from pytest_njt.isolation.server import STACK_SIGNAL, Request, serve
 from pytest_njt.isolation.spawned import spawn
@@ -21,6 +23,7 @@ _POLL_SECONDS = 0.1
 _SETUP_SECONDS = 120.0  # the least time allowed outside any step, where imports happen
 _STDERR_LINES = 8
 _STACK_FRAMES = 4
+_ENGINE = os.path.dirname(opdb.__file__) + os.sep  # its frames say nothing of the kernel
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Child:
         self._connection = Connection(self._descriptors.socket)
         self._board = Board(self._descriptors.board)
         self._stdout, self._stderr = Tail(self._descriptors.stdout), Tail(self._descriptors.stderr)
+        self._trail = Tail(self._descriptors.trail)
         self._status: int | None = None
         self._spawned = None if fork else spawn(config, theirs)
         if self._spawned is not None:
@@ -65,6 +69,10 @@ class Child:
     def step(self) -> str:
         return self._board.read()[1]
 
+    def read_trail(self) -> list[str]:
+        """The steps that the last request began, if it had fatal ones to skip."""
+        return self._trail.read().split("\0")[:-1]
+
     def greeting(self, timeout: float) -> object:
         """Waits for the child to start: Ready, or a Death."""
         reply = self._wait(timeout)
@@ -76,6 +84,7 @@ class Child:
     def ask(self, request: Request, timeout: float) -> object:
         """The child's reply, or a Death. `timeout` is per step."""
         self._board.clear()
+        self._trail.read()
         with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
             self._connection.send(request)
         reply = self._wait(timeout)
@@ -128,6 +137,7 @@ class Child:
         stderr = [f"stderr: {line[:300]}" for line in self._stderr.read().splitlines() if line.strip()]
         stack = Tail(self._descriptors.stack).read().splitlines()
         frames = [f"in {line.strip().removeprefix('File ')}" for line in stack if line.startswith("  File ")]
+        frames = list(itertools.takewhile(lambda frame: _ENGINE not in frame, frames))
         return "\n".join([cause, *stderr[-_STDERR_LINES:], *frames[:_STACK_FRAMES]])
 
     def _has_ended(self) -> bool:

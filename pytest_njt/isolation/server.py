@@ -38,7 +38,7 @@ def serve(descriptors: Descriptors, plan: Plan) -> NoReturn:
             except EOFError:
                 status = 0
                 break
-            reply = _answer(request, plan, board)
+            reply = _answer(request, plan, board, descriptors.trail)
             sys.stdout.flush()
             sys.stderr.flush()
             connection.send(reply)
@@ -76,13 +76,17 @@ def _settle_in(descriptors: Descriptors) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (1 if sys.platform == "linux" and hard else 0, hard))
 
 
-def _answer(request: Request, plan: Plan, board: Board) -> object:
+def _answer(request: Request, plan: Plan, board: Board, trail: int) -> object:
+    def post_and_log(key: str) -> None:
+        board.post(key)
+        os.write(trail, f"{key}\0".encode())
+
     try:
         if isinstance(request, str):
             _try_out(request)
             return Ready()
         case, fatal = request
-        return run_case(case, plan.settings, plan.known, on_step=board.post, fatal=fatal)
+        return run_case(case, plan.settings, plan.known, on_step=post_and_log if fatal else board.post, fatal=fatal)
     except DeviceLost as error:
         return Lost(str(error))
     except KeyboardInterrupt:

@@ -12,6 +12,7 @@ import pytest
 from opdb import torch_private
 from opdb.results import Case, CaseResult, Finding
 from opdb.runner import run_case
+from opdb.selection import samples_of
 from pytest_njt.isolation.channel import Interrupted, Lost, Raised, Ready
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _START_SECONDS = 600.0
 _TRY_OUT_SECONDS = 120.0
 _MAX_DEATHS = 5000  # per case; more than any case has samples
+_NOT_RUN = Finding("crash", "skipped on the way to the steps that have not been tried")
+_STEERED_BY_FINDINGS = ("compile", "fuzz")  # they bisect or shrink, so a skipped step would only make more of them
 
 
 @dataclass
@@ -85,12 +88,21 @@ class Supervisor:
 
         timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if case.check == "compile" else 1)
         fatal: dict[str, Finding] = {}
+        # Starting over after each death would be quadratic. So the steps that are known to be safe are skipped too,
+        # until a run gets to the end; its result is of no use, but the next one can run them all and not die.
+        safe: dict[str, Finding] = {}
         doubted: Death | None = None
         seconds_lost = 0.0
         while len(fatal) < _MAX_DEATHS:
             child = self._child_for(case.device)
             start = time.perf_counter()
-            reply = child.ask((case, fatal), timeout)
+            reply = child.ask((case, safe | fatal), timeout)
+            if isinstance(reply, Interrupted):
+                raise KeyboardInterrupt
+            if safe and isinstance(reply, CaseResult | Raised):
+                safe.clear()
+                seconds_lost += time.perf_counter() - start
+                continue
             if isinstance(reply, CaseResult):
                 self._ran_a_case = True
                 self._ran_a_bug |= bool(reply.findings)
@@ -102,8 +114,8 @@ class Supervisor:
             if isinstance(reply, Raised):
                 self._ran_a_case = True
                 return _broken(case, "unexpected-error", reply.traceback, fatal)
-            if isinstance(reply, Interrupted):
-                raise KeyboardInterrupt
+            if case.check not in _STEERED_BY_FINDINGS:
+                safe |= dict.fromkeys(child.read_trail(), _NOT_RUN)
             death = Death("unexpected-error", child.step, reply.message) if isinstance(reply, Lost) else reply
             assert isinstance(death, Death)
             self.close()
@@ -115,6 +127,7 @@ class Supervisor:
                 return _broken(case, death.kind, f"outside any sample, {death.message}", fatal)
             else:
                 fatal[death.step] = Finding(death.kind, death.message)
+                samples_of(case, self._plan.settings)  # cached, so that no further fork has to plan them
         return _broken(case, "crash", f"gave up after {_MAX_DEATHS} samples that each ended a process", fatal)
 
     def _child_for(self, device: str) -> "Child":
