@@ -1,5 +1,7 @@
 """Indexing, copying and filling jagged tensors."""
 
+from typing import Any
+
 import torch
 
 from opdb.op import Op, Torch
@@ -10,6 +12,13 @@ from opdb.samples.jagged_views import whole
 from reference_impls import jagged_copying, jagged_indexing
 from reference_impls.jagged_copying import each
 from reference_impls.jagged_pointwise import pointwise
+
+
+def to_in_inference_mode(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Without autograd to decompose it first, the conversion goes to a jagged kernel of its own."""
+    with torch.inference_mode():
+        return x.to(*args, **kwargs)
+
 
 jagged_indexing_db = [
     Op(
@@ -42,6 +51,15 @@ jagged_indexing_db = [
         **REPACKS,
     ),
     moving("to", Torch("Tensor.to"), each(torch.Tensor.to), copies.to),
+    moving(
+        "to_in_inference_mode",
+        to_in_inference_mode,
+        each(torch.Tensor.to),
+        copies.to,
+        light=True,
+        dtype_blind=True,
+        without_checks=("backward", "compile"),
+    ),
     moving(
         "copy",
         None,

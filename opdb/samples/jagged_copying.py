@@ -41,7 +41,7 @@ def contiguous(p: Picks) -> Call:
 
 
 _OTHER_DTYPES = axis(
-    "other_dtype", "same", "float64", "bfloat16", "float16", "int64", "uint8", "bool", once("complex64")
+    "other_dtype", "float64", "same", "bfloat16", "float16", "int64", "uint8", "bool", once("complex64")
 )
 
 
