@@ -19,7 +19,8 @@ def own(path):
 
 
 def plant(njt, *wrong_sizes):
-    njt.plant("_foreach_neg", f"return [-t + (t.numel() in {wrong_sizes}) for t in args[0]]", file="conftest.py")
+    body = f"return [1 - t if t.numel() in {wrong_sizes} else -t for t in args[0]]"
+    njt.plant("_foreach_neg", body, file="conftest.py")
 
 
 def test_a_draft_makes_the_run_green_hides_no_other_bug_and_goes_stale(njt):
