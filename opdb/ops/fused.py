@@ -1,5 +1,6 @@
 """The fused optimizer kernels, and AMP's unscaling of gradients."""
 
+from dataclasses import replace
 from functools import partial
 
 from opdb.dtypes import FLOATS
@@ -30,7 +31,7 @@ def fused(name: str, expected: Function, written: int, *families: Family) -> Op:
 
 fused_db = [
     fused("adam", reference.adam, 5, samples.adam, samples.amsgrad),
-    fused("adamw", partial(reference.adam, decoupled=True), 5, samples.adam, samples.amsgrad),
+    replace(fused("adamw", partial(reference.adam, decoupled=True), 5, samples.adam, samples.amsgrad), light=True),
     fused("sgd", reference.sgd, 3, samples.sgd, samples.momentum),
     fused("adagrad", reference.adagrad, 3, samples.adagrad),
 ]

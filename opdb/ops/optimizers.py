@@ -46,9 +46,16 @@ def optimize(
 
 
 def optimizer(
-    name: str, *axes: Axis, lr: float = 0.375, fused: bool = False, takes_empty: bool = True, **fields: Any
+    name: str,
+    *axes: Axis,
+    lr: float = 0.375,
+    fused: bool = False,
+    steps: Axis = samples.STEPS,
+    takes_empty: bool = True,
+    **fields: Any,
 ) -> Op:
-    families = [samples.foreach(name, lr, *axes, takes_empty=takes_empty), *[samples.fused(name, lr, *axes)] * fused]
+    families = [samples.foreach(name, lr, *axes, steps=steps, takes_empty=takes_empty)]
+    families += [samples.fused(name, lr, *axes)] * fused
     return Op(
         f"optim.{name.lower()}",
         optimize,
@@ -72,7 +79,7 @@ _DECOUPLED = flag("decoupled_weight_decay")
 optim_db = [
     optimizer("SGD", WEIGHT_DECAY, _MOMENTUM, fused=True),
     optimizer("Adam", WEIGHT_DECAY, BETAS, EPS, flag("amsgrad"), CAPTURABLE, fused=True),
-    optimizer("AdamW", WEIGHT_DECAY, BETAS, EPS, flag("amsgrad"), CAPTURABLE, fused=True),
+    optimizer("AdamW", WEIGHT_DECAY, BETAS, EPS, flag("amsgrad"), CAPTURABLE, fused=True, light=True),
     optimizer(
         "Adagrad", WEIGHT_DECAY, EPS, axis("lr_decay", 0.0, 0.3), axis("initial_accumulator_value", 0.0, 2.0),
         fused=True,
@@ -80,7 +87,8 @@ optim_db = [
     optimizer("Adadelta", WEIGHT_DECAY, axis("rho", 0.6, 0.0), axis("eps", 0.25, 0.05), CAPTURABLE, lr=0.625),
     optimizer("Adamax", WEIGHT_DECAY, BETAS, EPS, CAPTURABLE),
     optimizer("NAdam", WEIGHT_DECAY, BETAS, EPS, axis("momentum_decay", 0.004, 5.0), _DECOUPLED, CAPTURABLE),
-    optimizer("RAdam", WEIGHT_DECAY, BETAS, EPS, _DECOUPLED, CAPTURABLE),
+    # Its adaptive steps begin with the sixth.
+    optimizer("RAdam", WEIGHT_DECAY, BETAS, EPS, _DECOUPLED, CAPTURABLE, steps=axis("steps", 8, 3)),
     optimizer(
         "RMSprop", WEIGHT_DECAY, axis("alpha", 0.75, 0.875), EPS, axis("momentum", 0.0, 0.5), flag("centered"),
         CAPTURABLE, lr=0.1875,

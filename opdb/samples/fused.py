@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from opdb.dtypes import dtype_name
-from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.families import SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
 from opdb.memory import strides_for
 from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
 from opdb.sample import CHUNK
-from opdb.samples.lists import ALIGNMENTS, LAYOUTS, MIXTURES, RELATIONS, related_list, sizes, tensor_list
+from opdb.samples.lists import ALIGNMENTS, LAYOUTS, MIXTURES, related_list, sizes, tensor_list
 from opdb.samples.numbers import VALUES
 
 HALVES = ("float16", "bfloat16")
-WRITABLE_LAYOUTS = LAYOUTS.without("expanded", "conjugate", "negative")
-FLOAT_MIXTURES = MIXTURES.without("int32-last", "first-twice")
+WRITABLE_LAYOUTS = LAYOUTS.without("strided", "expanded", "conjugate", "negative").plus(once("strided", ("strided",)))
+FLOAT_MIXTURES = MIXTURES.without("wider-last", "int32-last", "first-twice").plus(once("wider-last"))
 MAXIMIZE = axis("maximize", False, True)
 
 _PARAMS = Values("ordinary", (-2, 2))
@@ -31,13 +31,23 @@ def number(value: float, shape: tuple[int, ...] = ()) -> Dense:
     return Dense(shape, "float32", values=Values(literal=(value,)), differentiable=False)
 
 
+# Which lists differ from the parameters, and how.
+_ODD_LISTS = axis(
+    "odd",
+    option("none", ("grads", "alike")),
+    *(
+        (option if how == "unaligned" else once)(f"{which}-{how}", (which, how))
+        for which in ("grads", "state")
+        for how in ("unaligned", "transposed", "last-transposed", "strided", "bfloat16")
+    ),
+)
 _COMMON = (
     WRITABLE_LAYOUTS,
     ALIGNMENTS,
     FLOAT_MIXTURES,
-    VALUES.only("ordinary", "zeros", "nan"),  # of the gradients; what an infinity turns into depends on the formula
-    RELATIONS.only("alike", "unaligned", "transposed", "last-transposed", "strided").plus(fragile("bfloat16")),
-    axis("odd", "grads", "state"),  # which lists differ from the parameters in that way
+    # Of the gradients. What an infinity turns into depends on the formula.
+    VALUES.only("ordinary", "zeros").plus(once("nan", ..., SPECIAL)),
+    _ODD_LISTS,
     axis(
         "lr",
         option("float", 0.7),
@@ -47,7 +57,7 @@ _COMMON = (
     axis("weight_decay", 0.0, 0.4),
     MAXIMIZE,
     axis("grad_scale", option("absent", None), option("3", number(3))),
-    axis("found_inf", option("absent", None), option("0", number(0)), fragile("1", number(1))),
+    axis("found_inf", option("absent", None), option("0", number(0)), once("1", number(1))),
 )
 _EPS = axis("eps", 1e-8, 0.5)
 # In a wider dtype, rounding 0.999 ** step alone would cost a kernel hundreds of ulps.
@@ -74,16 +84,18 @@ def memory_labels(p: Picks, lists: Sequence[TensorList]) -> tuple[str, ...]:
 
 def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, ...]], **options: Any) -> Call:
     """`arrange` makes the positional arguments from the step counts, the parameters, the gradients and the state."""
-    require(p.odd == "grads" or (state and p.other != "alike"))
+    odd, how = p.odd
+    require(odd == "grads" or state)
+    p = Picks(**vars(p), other=how)
     params = tensor_list(p, _PARAMS)
-    grads = related_list(p, params) if p.odd == "grads" else replace(params, values=Values())
-    states = [related_list(p, params, each) if p.odd == "state" else replace(params, values=each) for each in state]
+    grads = related_list(p, params) if odd == "grads" else replace(params, values=Values())
+    states = [related_list(p, params, each) if odd == "state" else replace(params, values=each) for each in state]
     steps = TensorList(((),) * len(p.sizes), ("float32",), values=_STEPS, differentiable=False)
     options |= {"lr": p.lr, "weight_decay": p.weight_decay, "maximize": p.maximize}
     options |= {name: getattr(p, name) for name in ("grad_scale", "found_inf") if getattr(p, name) is not None}
     labels = memory_labels(p, [params, grads, *states])
     # A fused kernel has no slow route. It may refuse what it can't walk as flat memory, but not get it wrong.
-    if p.mix != "none" or p.other == "bfloat16" or {"gaps", "strides-differ"}.intersection(labels):
+    if p.mix != "none" or how == "bfloat16" or {"gaps", "strides-differ"}.intersection(labels):
         labels += (MAY_REFUSE,)
     return Call(arrange(steps, params, grads, *states), options, labels=labels)
 
@@ -159,7 +171,7 @@ def _unscale(p: Picks, values: Values, found_before: float = 0) -> Call:
     return Call(args, labels=(MAY_REFUSE,) * (p.mix == "cpu-last"))
 
 
-@family("list", *_UNSCALED, VALUES, axis("found_before", 0, fragile("1", 1)))
+@family("list", *_UNSCALED, VALUES, axis("found_before", 0, once("1", 1)))
 def unscale(p: Picks) -> Call:
     return _unscale(p, Values(), p.found_before)
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import LARGE, RARE, Axis, Family, Picks, axis, fragile, option, require
+from opdb.families import LARGE, RARE, Axis, Family, Picks, axis, fragile, once, option, require
 from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Values
 from opdb.sample import CHUNK
 from opdb.samples.fused import FLOAT_MIXTURES, MAXIMIZE, WRITABLE_LAYOUTS, memory_labels, number
-from opdb.samples.lists import RELATIONS, related_list, sizes, tensor_list
+from opdb.samples.lists import related_list, sizes, tensor_list
 
 # Parameters stay clear of zero, where only the rounding of the steps would be left of them.
 _PARAMS = Values("ordinary", (1.5, 2.5))
@@ -19,7 +19,7 @@ _SIZES = (
     sizes()
     .only("small", "vector-tails", "block", "zero-dim")
     .plus(
-        fragile("empty-tensor", ((3, 6), (0,), (5,))),
+        once("empty-tensor", ((3, 6), (0,), (5,))),
         option("chunks", ((3,), (CHUNK + 5,), (5,)), LARGE, RARE),
         option("long-list", tuple((1 + index % 7,) for index in range(113)), LARGE, RARE),
     )
@@ -28,8 +28,7 @@ _COMMON = (
     _SIZES,
     WRITABLE_LAYOUTS.without("assorted", "last-strided"),
     FLOAT_MIXTURES.without("float32-last"),
-    RELATIONS.only("alike", "transposed"),
-    axis("steps", 3, 1, 8),
+    axis("other", "alike", once("transposed")),
     # When the second parameter has no gradient.
     axis("absent", option("never", ()), option("always", range(8)), fragile("at-first", (0,)), option("once", (1,))),
     MAXIMIZE,
@@ -41,6 +40,7 @@ _FUSED = (
     axis("found_inf", option("absent", None), option("never", ()), option("once", (1,)), fragile("at-first", (0,))),
 )
 
+STEPS = axis("steps", 3, 1, 8)
 WEIGHT_DECAY = axis("weight_decay", 0.0, 0.25)
 EPS = axis("eps", 1e-8, 0.5)
 BETAS = axis("betas", option("low", (0.6, 0.9)), option("no-momentum", (0.0, 0.5)))
@@ -79,19 +79,17 @@ def _call(p: Picks, name: str, options: dict[str, Any]) -> Call:
         labels += (MAY_REFUSE,)
     if options.get("momentum"):
         labels += ("momentum",)
-        # Which steps count, with overflows skipped, and whether the second parameter sits out the first of them.
-        taken = [step for step in range(p.steps) if not options.get("found_inf", [False] * p.steps)[step]]
-        if taken[0] in p.absent and not set(taken) <= set(p.absent):
+        if p.absent == (0,) and p.steps > 1:
             labels += ("late-gradient",)
     return Call((name, params, gradients), options, labels=labels)
 
 
-def foreach(name: str, lr: float, *own: Axis, takes_empty: bool = True) -> Family:
+def foreach(name: str, lr: float, *own: Axis, steps: Axis = STEPS, takes_empty: bool = True) -> Family:
     def make(p: Picks) -> Call:
         require(takes_empty or all(map(math.prod, p.sizes)))
         return _call(p, name, {"foreach": True, "lr": lr, **_options(p, own)})
 
-    return Family("foreach", (*_COMMON, *own), make)
+    return Family("foreach", (steps, *_COMMON, *own), make)
 
 
 def fused(name: str, lr: float, *own: Axis) -> Family:
@@ -106,4 +104,4 @@ def fused(name: str, lr: float, *own: Axis) -> Family:
             options["found_inf"] = tuple(step in p.found_inf for step in range(p.steps))
         return _call(p, name, options)
 
-    return Family("fused", (*_COMMON, *_FUSED, *own), make)
+    return Family("fused", (STEPS, *_COMMON, *_FUSED, *own), make)
