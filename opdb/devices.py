@@ -45,12 +45,24 @@ def synchronize(device: str) -> None:
 
 def raise_if_lost(device: str, error: Exception) -> None:
     """After an error, find out whether the device can go on."""
+    if isinstance(error, DeviceLost):
+        raise error
     if isinstance(error, torch.OutOfMemoryError):
         raise DeviceLost(f"{type(error).__name__}: {error}") from error
     try:
         synchronize(device)
     except RuntimeError:
         raise DeviceLost(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def watched(device: str) -> Iterator[None]:
+    """A device can also be lost outside the op: memory runs out as operands are built, or as results are compared."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise_if_lost(device, error)
+        raise
 
 
 @contextmanager

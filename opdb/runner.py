@@ -110,8 +110,10 @@ class _Run:
     def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
         """Settles as many samples as possible at once, and halves what is left."""
         if groups and self.step(check, [sample for group in groups for sample in group]) is None:
-            for sample, findings in batching.run([list(map(self.trial, group)) for group in groups]).items():
+            trials = [list(map(self.trial, group)) for group in groups]
+            for sample, findings in batching.run(trials).items():
                 self._note(check, sample, findings)
+            self.refused.update(trial.sample for group in trials for trial in group if trial.refused)
         if len(groups) > 1:
             left = [group for group in groups if (check.name, group[0]) not in self.asked]
             self._ask_together(check, batching, left[: len(left) // 2])
@@ -209,7 +211,7 @@ def run_case(
     if result.skipped is None:
         run = _Run(op, settings, known.rules(case, torch_release(), settings.backend), result, on_step, fatal or {})
         try:
-            with devices.comparable(case.device):
+            with devices.comparable(case.device), devices.watched(case.device):
                 run.fuzzed() if check is fuzz.FUZZ else run.curated(check)
         except NotApplicable as reason:
             result = result if result.findings else CaseResult(case, skipped=str(reason))

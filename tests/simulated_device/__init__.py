@@ -1,4 +1,4 @@
-"""A simulation of a GPU, as a pytest plugin: `pytest -p tests.simulated_device --njt-ops --njt-device simulated`.
+"""A simulation of a GPU, as a pytest plugin: `PYTHONPATH=tests pytest -p simulated_device --njt-ops`.
 
 Its memory is the host's, and its dense ops are the CPU's. Its foreach kernels route, pack and launch as CUDA's do.
 A process can't get rid of a device again, so tests load this only in a subprocess.
@@ -17,6 +17,7 @@ def pytest_addoption(parser):
         metavar="OP=FAULT",
         help=f"plant a fault in one foreach op of the simulated device: {', '.join(faults.FAULTS)}",
     )
+    parser.addoption("--simulated-memory", type=int, metavar="BYTES", help="the largest allocation that succeeds")
 
 
 def pytest_configure(config):
@@ -28,5 +29,6 @@ def pytest_configure(config):
         if op not in kernels or fault not in faults.FAULTS:
             raise pytest.UsageError(f"--simulated-fault {given}: ops are {[*kernels]}, faults are {[*faults.FAULTS]}")
         kernels[op] = faults.FAULTS[fault]
+    device.runtime.largest_block = config.getoption("simulated_memory")
     device.install()
     foreach.install(kernels)

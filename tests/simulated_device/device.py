@@ -19,6 +19,7 @@ class Runtime:
     """What `torch.cuda` is to CUDA."""
 
     error = None  # once a kernel has asserted, every later call of this process raises it
+    largest_block = None  # the most bytes that one allocation can have
 
     def synchronize(self, device=None):
         if self.error is not None:
@@ -65,6 +66,9 @@ def to_host(tensor):
 
 def to_device(host):
     """A device tensor on the same memory."""
+    size = host.untyped_storage().nbytes()
+    if runtime.largest_block is not None and size > runtime.largest_block:
+        raise torch.OutOfMemoryError(f"simulated device out of memory: tried to allocate {size} bytes")
     return _with_bits_of(host, _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host))
 
 

@@ -1,6 +1,6 @@
 """The device's foreach kernels. Each decides on its route, and leaves the slow one to PyTorch's loop over tensors.
 
-The rules are written here a second time, and in another way than in opdb, so that the path check has something to check.
+The rules share no code with opdb's, so that the path check has something to check.
 """
 
 import math
