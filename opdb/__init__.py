@@ -10,13 +10,16 @@ from opdb.errors import UsageError
 from opdb.library import check, define, expected, list_ops, list_samples, run
 from opdb.op import Accuracy, Op
 from opdb.ops import (
+    amp_db,
     foreach_binary_db,
     foreach_db,
     foreach_minmax_db,
     foreach_pointwise_db,
     foreach_reduce_db,
     foreach_unary_db,
+    fused_db,
     jagged_db,
+    optim_db,
 )
 from opdb.parametrize import SampleCase, cases
 from opdb.registry import get, register
@@ -38,6 +41,7 @@ __all__ = [
     "SampleCase",
     "Settings",
     "UsageError",
+    "amp_db",
     "assert_close",
     "build",
     "cases",
@@ -50,11 +54,13 @@ __all__ = [
     "foreach_pointwise_db",
     "foreach_reduce_db",
     "foreach_unary_db",
+    "fused_db",
     "get",
     "implements",
     "jagged_db",
     "list_ops",
     "list_samples",
+    "optim_db",
     "per_component",
     "per_tensor",
     "register",

@@ -10,14 +10,12 @@ from opdb import devices as device_settings
 from opdb import packed as packing
 from opdb import registry, torch_private
 from opdb.builder import Builder
-from opdb.checks.base import variant_axis
-from opdb.covering import Covering, Strength
 from opdb.dtypes import DTYPES, dtype_name
 from opdb.errors import UsageError, unknown_name
-from opdb.families import Axis, Family, Option
 from opdb.kernel import LAYOUTS, Kernel
 from opdb.op import Function, Op, PerSample
 from opdb.recipes import Call, Dense, Jagged, TensorList
+from opdb.restriction import Restricted, first_sample, restrict
 from opdb.results import CHECKS
 from opdb.sample import Sample
 from opdb.structure import to_plain
@@ -32,29 +30,11 @@ _EAGER_CHECKS = ("forward", "inplace", "backward")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Restricted(Family):
-    """A family without the calls that no kernel takes. Covering then finds other rows for their options."""
-
-    whole: Family | None = None
-    kernels: tuple[Kernel, ...] = ()
-
-    def kernel_for(self, sample: Sample) -> Kernel | None:
-        assert self.whole is not None
-        return next((kernel for kernel in reversed(self.kernels) if kernel.takes(self.whole, sample)), None)
-
-    def sample(
-        self, picked: Sequence[Option], dtype: str, seed: int = 0, check_axes: Sequence[Axis] = ()
-    ) -> Sample | None:
-        sample = super().sample(picked, dtype, seed, check_axes)
-        return sample if sample is not None and self.kernel_for(sample) else None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Kernels(PerSample):
     """A backend's kernels for one variant of an op. Where two take a sample, the later one gets it."""
 
     original: Op
-    families: tuple[_Restricted, ...]
+    families: tuple[Restricted, ...]
     kernels: tuple[Kernel, ...]
 
     def kernel_for(self, sample: Sample) -> Kernel:
@@ -124,6 +104,8 @@ def implements(
     op = registry.get(name)
     variant = _one_of(f"variant of {name}:", [variant or op.variants[0]], op.variants)[0]
     valid_families = [family.name for family in op.families if not family.invalid]
+    if packed and second_order:
+        raise UsageError("second_order needs packed=False: PyTorch can't differentiate a jagged tensor's values twice")
     if layouts is None and packed:
         layouts = "contiguous"
     declared: dict[str, Any] = {
@@ -165,11 +147,11 @@ def _identity(kernel: Kernel) -> tuple[Any, ...]:
 
 def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
     op = registry.registered(name, backend)
-    return op.families[0].kernels if op is not None and isinstance(op.families[0], _Restricted) else ()
+    return op.families[0].kernels if op is not None and isinstance(op.families[0], Restricted) else ()
 
 
 def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
-    families = tuple(_restrict(family, kernels) for family in op.families)
+    families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
 
     def function(variant: str) -> Kernels | None:
         own = tuple(kernel for kernel in kernels if kernel.variant == variant)
@@ -202,42 +184,13 @@ def _default_checks(kernel: Kernel) -> tuple[str, ...]:
     return (*_EAGER_CHECKS, "fuzz", *([] if kernel.packed else ["errors"]))
 
 
-def _restrict(family: Family, kernels: tuple[Kernel, ...]) -> _Restricted:
-    if family.invalid:
-        return _Restricted(family.name, family.axes, family.make, True, family.variants, family, kernels)
-    tiles = sorted({tile for kernel in kernels for tile in kernel.tiles})
-    takers = [kernel for kernel in kernels if kernel.families is None or family.name in kernel.families]
-
-    def narrowed(axis: Axis) -> Axis:
-        # An option with no dtype is never picked, but stays in its place, and so do the samples' names.
-        options = (
-            replace(each, dtypes=()) if all(kernel.rules_out(axis.name, each.label) for kernel in takers) else each
-            for each in with_tiles(axis, tiles).options
-        )
-        return replace(axis, options=tuple(options))
-
-    axes = tuple(map(narrowed, family.axes))
-    return _Restricted(family.name, axes, family.make, False, family.variants, family, kernels)
-
-
-def _first_sample(op: Op, family: Family, variant: str, dtype: str) -> Sample | None:
-    if family.invalid or variant not in (family.variants or (variant,)):
-        return None
-    own = (variant_axis(op, variant),)
-    options = [axis.usable(dtype) for axis in (*family.axes, *own)]
-    if not all(options):
-        return None
-    covering = Covering(options, (), lambda picked: family.sample(picked, dtype, 0, own), family.name)
-    return next(covering.rows(Strength.SINGLES), None)
-
-
 def _check_has_samples(op: Op, kernel: Kernel) -> None:
     dtypes = kernel.dtypes or (op.lead_dtype,)
-    offered = [s for f in op.families if (s := _first_sample(op, f, kernel.variant, dtypes[0])) is not None]
+    offered = [s for f in op.families if (s := first_sample(f, kernel.variant, dtypes[0])) is not None]
     if kernel.packed and not any(isinstance(each, Jagged) for sample in offered for each in sample.call.operands):
         raise UsageError(f"packed=True is for ops that take a jagged tensor, and {op.name} takes none")
-    restricted = [_restrict(family, (kernel,)) for family in op.families]
-    if not any(_first_sample(op, family, kernel.variant, dtype) for dtype in dtypes for family in restricted):
+    restricted = [restrict(family, (kernel,), op.lead_dtype) for family in op.families]
+    if not any(first_sample(family, kernel.variant, dtype) for dtype in dtypes for family in restricted):
         calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
         raise UsageError(
             f"{kernel.name}{kernel.signature or ''} takes no sample of {op.name}. It would be called with {calls};"

@@ -108,7 +108,7 @@ class Kernel:
         return has_tags and (self.families is None or family.name in self.families)
 
     def _has_gradients(self, sample: Sample) -> bool:
-        if "grad" not in sample.picks:
+        if sample.picks.get("grad", "none") == "none":
             return True
         if self.packed and DTYPES[sample.dtype].is_complex:  # autograd has no complex jagged view
             return False

@@ -28,6 +28,8 @@ Dtype = str | torch.dtype
 Names = str | Iterable[str]
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_OWN_AXES = {"compiler": "compile", "tensors": "meta", "grad": "backward", "variant": "inplace"}
+
 
 def list_ops(pattern: str = "*", *, backend: str | None = None) -> list[Op]:
     """The ops whose names match a glob."""
@@ -68,7 +70,7 @@ def list_samples(
     chosen = _check(op, check or plain_check(op))
     if name not in chosen.dtypes or (op.dtypes is not None and name not in op.dtypes):
         return []
-    return planning.curated(op, chosen, name, level, seed)
+    return planning.planned(op, chosen, name, Settings(level, seed))
 
 
 def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:
@@ -86,7 +88,7 @@ def check(
 ) -> list[Finding]:
     """What is wrong with the op on one sample, known or not. `check` is the one that the sample was listed for."""
     op = _op(op)
-    implied = "backward" if "grad" in sample.picks else "forward" if "variant" not in sample.picks else "inplace"
+    implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.picks), "forward")
     is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
     try:
         return run_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))

@@ -88,10 +88,10 @@ def _split(value: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
 
 def _wrap(returned: Any, plan: Any, args: Sequence[Any]) -> Any:
     if isinstance(plan, Buffer):
-        if plan.like is not None:
-            offsets = args[plan.like].offsets()
-        else:
-            offsets = torch.tensor(plan.offsets, device=getattr(returned, "device", None))
+        if plan.like is not None:  # with no number from the plan, which a compiler would guard on
+            like = args[plan.like]
+            return as_jagged(returned, like.offsets(), like.values().shape[0], plan.ragged_dim)
+        offsets = torch.tensor(plan.offsets, device=getattr(returned, "device", None))
         return as_jagged(returned, offsets, plan.offsets[-1], plan.ragged_dim)
     if plan is not None and isinstance(returned, list | tuple) and len(returned) == len(plan):
         return [_wrap(item, part, args) for item, part in zip(returned, plan, strict=True)]

@@ -127,7 +127,7 @@ def _type(scene: Scene, match: Any) -> Assertion:
     conditions = {
         "a jagged": "isinstance(got, torch.Tensor) and got.is_nested and got.size(0) == {}",
         "a tensor": "isinstance(got, torch.Tensor) and not got.is_nested and got.shape == {}",
-        "a sequen": "(len(got) if isinstance(got, list | tuple) else getattr(got, 'is_nested', 0) and got.size(0)) == {}",
+        "a sequen": "isinstance(got, list | tuple) and len(got) == {}",
     }
     known = conditions.get(expected[:8])
     condition = known.format(size[0]) if known and size else f"repr(got) == {expected!r}"
@@ -197,7 +197,7 @@ def _stray(scene: Scene, match: Any) -> Assertion:
         "    stray = differing(whole_buffer(tensor), buffer)",
         f"    for own in {scene.dense('tensor') if scene.has_jagged else '[tensor]'}:",
         "        stray.as_strided(own.shape, own.stride(), own.storage_offset()).fill_(False)",
-        '    assert not stray.any(), f"wrote outside the tensor, at {stray.nonzero().flatten().tolist()} of its buffer"',
+        '    assert not stray.any(), f"wrote outside the tensor, at {stray.nonzero().flatten()} of its buffer"',
     ]
     return Assertion([f"buffers = [whole_buffer(tensor).clone() for tensor in {tensors}]"], after)
 
@@ -226,7 +226,7 @@ _FACTS = {
     "type": "(isinstance(t, torch.Tensor), getattr(t, 'is_nested', None))",
     "ragged dim": "ragged_dim_of(t)",
     "regular sizes": "[int(size) for dim, size in enumerate(t.shape) if dim != t._ragged_idx]",
-    "the ragged size of": "[o.is_nested and str(o.shape[o._ragged_idx]) == str(t.shape[t._ragged_idx]) for o in operands]",
+    "the ragged size of": "[str(t.shape[t._ragged_idx]) in map(str, operand.shape) for operand in operands]",
     "dtype": "t.dtype",
     "device": "t.device.type",
     "shape": "[int(size) for size in t.shape]",
