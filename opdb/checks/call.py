@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opdb import torch_private
@@ -18,12 +19,12 @@ from opdb.structure import Malformed, leaves, pair_up, to_plain
 from opdb.trial import REFUSALS, Outcome, Trial, describe_error, is_missing_kernel, unexpected
 
 
-def check_call(trial: Trial) -> list[Finding]:
+def check_call(trial: Trial, *, versions: bool = True) -> list[Finding]:
     rendering = Rendering(trial.device)
     plain = trial.plain(rendering)
     slow = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
     operands = operands_for(trial, plain.args[0] if slow.error and trial.variant == "out" else slow.value)
-    before = side_effects.versions(trial.targets(operands)) if trial.written else []
+    before = side_effects.versions(trial.targets(operands)) if trial.written and versions else []
     got = trial.attempt(lambda: trial.call(operands))
 
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
@@ -162,7 +163,7 @@ def counterpart(op: Op, sample: Sample, check: Check) -> Sample | None:
 
 def plain_call(op: Op, sample: Sample) -> list[tuple[Check, Sample]]:
     """The question that the `forward` or `inplace` check asks about this call, if it asks one."""
-    check = FORWARD if sample.picks.get("variant", op.variants[0]) == "functional" else INPLACE
+    check = FORWARD if sample.picks.get("variant", op.variants[0]) == "functional" else _INPLACE_RESULTS
     eager = counterpart(op, sample, check)
     return [] if eager is None or not check.suits(op) else [(check, eager)]
 
@@ -199,6 +200,8 @@ INPLACE = Check(
     axes=lambda op: (variant_axis(op, "inplace", "out"),),
     accepts=is_writable,
 )
+# A version counter that wasn't bumped is no reason to leave further questions unasked.
+_INPLACE_RESULTS = replace(INPLACE, run=partial(check_call, versions=False))
 ERRORS = Check(
     "errors",
     check_call,

@@ -40,8 +40,8 @@ class _Member:
     findings: list[Finding] | None = None  # None: not judged
 
     @classmethod
-    def of(cls, trial: Trial) -> "_Member | None":
-        trial = as_compiled(trial)
+    def of(cls, asked: Trial) -> "_Member | None":
+        trial = as_compiled(asked)
         needs_grad = gradient_plan(trial.sample) if trial.sample.picks["grad"] == "all" else None
         if needs_grad is not None:
             differentiation = Differentiation(trial, needs_grad)
@@ -49,6 +49,7 @@ class _Member:
                 return cls(trial, expected[0], differentiation, expected[1])
         rendering = Rendering(trial.device)
         slow, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
+        asked.refused = refused is not None
         return None if refused else cls(trial, slow)
 
     @property

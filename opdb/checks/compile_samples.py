@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 from opdb.checks.backward import BACKWARD, gradient_plan
@@ -15,7 +15,7 @@ from opdb.op import Op
 from opdb.recipes import MAY_REFUSE, Dense, Jagged, TensorList, Values
 from opdb.sample import Sample
 
-_FURTHER_CALLS = {"default": 2, "full": 10}  # per op, besides those of `_essential`
+_FURTHER_CALLS = {"default": 2, "full": 10, "light": 4}  # per op, besides those of `_essential`
 _VALUES = ("ties", "negative", "nan", "inf")
 
 
@@ -77,10 +77,18 @@ def signature(sample: Sample) -> Hashable:
 
 
 def _other_lengths(lengths: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Batches of the same size: longer, with an empty component, with the same rows dealt otherwise, and far longer."""
+    """Other batches of the same size. Lengths of 0 and 1 stay what they are in most, as a cached one must."""
     rotated = (*lengths[1:], *lengths[:1])
-    longer = tuple(length if length < 2 else 2 * length + 1 for length in rotated)
-    return [longer, (*lengths[:1], 0, *lengths[2:]), rotated, tuple(n if n < 2 else 13 * n for n in lengths[::-1])]
+    return [
+        tuple(length if length < 2 else 2 * length + 1 for length in rotated),
+        (*lengths[:1], 0, *lengths[2:]),
+        rotated,  # as many rows, so it also suits a graph that takes the buffer as a dense tensor
+        tuple(length if length < 2 else 13 * length for length in reversed(lengths)),
+        (0, *lengths[1:]),
+        (*lengths[:-1], 0),
+        (4,) * len(lengths),
+        tuple(min(length, 2) for length in lengths),
+    ]
 
 
 def _relengthened(chooser: Chooser, family: Family, sample: Sample) -> Iterator[Labels]:
@@ -99,9 +107,9 @@ def followers(chooser: Chooser, sample: Sample) -> list[Sample]:
     family = next(each for each in chooser.families if each.name == sample.family)
     batches = list(_relengthened(chooser, family, sample))
     found = []
-    for index, kind in enumerate(_VALUES):
-        labels = batches[index] if index < len(batches) else sample.picks
-        other = chooser.exactly(family, {**labels, "values": kind})
+    for batch, kind in zip_longest(batches, _VALUES):
+        labels = batch or sample.picks
+        other = kind and chooser.exactly(family, {**labels, "values": kind})
         found.append(other if other and signature(other) == signature(sample) else chooser.exactly(family, labels))
     return [other for other in distinct(found) if other != sample]
 
@@ -135,9 +143,16 @@ def _further(chooser: Chooser, own: list[Labels]) -> Iterator[Sample]:
 def _traced(chooser: Chooser, level: str) -> Iterator[Sample | None]:
     op, families = chooser.op, chooser.families
     if op.light:
-        yield _first(chooser, "aot_eager", {"grad": "all"}, {})
+        # A graph with gradients costs twice as much, and the pointwise fallback has no backward of its own.
+        if op.pointwise:
+            yield _first(chooser, "aot_eager", {})
+        if level == "full" or not op.pointwise:
+            yield _first(chooser, "aot_eager", {"grad": "all"}, {})
         if level == "full":
             yield from (chooser.sample(family, {"variant": op.variants[-1]}) for family in families)
+        if level == "full" and not op.pointwise:
+            yield from islice(_further(chooser, [{}, {"grad": "all"}]), _FURTHER_CALLS["light"])
+            yield _first(chooser, "inductor", {"grad": "all"}, {})
         return
     plainest = _first(chooser, "aot_eager", {})
     yield plainest

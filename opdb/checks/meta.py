@@ -132,9 +132,11 @@ def check_meta(trial: Trial) -> list[Finding]:
         rendering = Rendering(trial.device)
         like, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
         if refused:
+            trial.refused = True
             return []
     real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)), REFUSALS)
     if refused:  # and rightly, or the plain call's check would have spoken
+        trial.refused = True
         return []
     kind = trial.sample.picks["tensors"]
     got, error = trial.attempt(lambda: _dataless_facts(trial, like))

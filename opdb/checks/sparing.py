@@ -81,7 +81,7 @@ class Chooser:
 
     def _sturdy_ways(self, family: Family) -> Iterator[tuple[Family, Labels, Labels]]:
         count = max(map(len, self._options(family, fragile=False).values()), default=0)
-        return ((family, {}, self.row(family, number)) for number in range(1, count))
+        return ((family, {}, self.row(family, number)) for number in range(count - 1, 0, -1))
 
     def _fragile_ways(self, family: Family) -> Iterator[tuple[Family, Labels, Labels]]:
         picks = [{name: label} for name, labels in self._options(family, fragile=True).items() for label in labels]
