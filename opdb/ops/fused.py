@@ -30,8 +30,9 @@ def fused(name: str, expected: Function, written: int, *families: Family) -> Op:
 
 
 fused_db = [
-    fused("adam", reference.adam, 5, samples.adam, samples.amsgrad),
-    replace(fused("adamw", partial(reference.adam, decoupled=True), 5, samples.adam, samples.amsgrad), light=True),
+    fused("adam", reference.adam, 5, *samples.adam(boundaries=True)),
+    # One line of arithmetic apart, it is Adam's kernel.
+    replace(fused("adamw", partial(reference.adam, decoupled=True), 5, *samples.adam(boundaries=False)), light=True),
     fused("sgd", reference.sgd, 3, samples.sgd, samples.momentum),
     fused("adagrad", reference.adagrad, 3, samples.adagrad),
 ]

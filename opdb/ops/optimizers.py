@@ -50,11 +50,11 @@ def optimizer(
     *axes: Axis,
     lr: float = 0.375,
     fused: bool = False,
-    steps: Axis = samples.STEPS,
+    slow_start: bool = False,
     takes_empty: bool = True,
     **fields: Any,
 ) -> Op:
-    families = [samples.foreach(name, lr, *axes, steps=steps, takes_empty=takes_empty)]
+    families = [samples.foreach(name, lr, *axes, slow_start=slow_start, takes_empty=takes_empty)]
     families += [samples.fused(name, lr, *axes)] * fused
     return Op(
         f"optim.{name.lower()}",
@@ -87,8 +87,7 @@ optim_db = [
     optimizer("Adadelta", WEIGHT_DECAY, axis("rho", 0.6, 0.0), axis("eps", 0.25, 0.05), CAPTURABLE, lr=0.625),
     optimizer("Adamax", WEIGHT_DECAY, BETAS, EPS, CAPTURABLE),
     optimizer("NAdam", WEIGHT_DECAY, BETAS, EPS, axis("momentum_decay", 0.004, 5.0), _DECOUPLED, CAPTURABLE),
-    # Its adaptive steps begin with the sixth.
-    optimizer("RAdam", WEIGHT_DECAY, BETAS, EPS, _DECOUPLED, CAPTURABLE, steps=axis("steps", 8, 3)),
+    optimizer("RAdam", WEIGHT_DECAY, BETAS, EPS, _DECOUPLED, CAPTURABLE, slow_start=True),
     optimizer(
         "RMSprop", WEIGHT_DECAY, axis("alpha", 0.75, 0.875), EPS, axis("momentum", 0.0, 0.5), flag("centered"),
         CAPTURABLE, lr=0.1875,

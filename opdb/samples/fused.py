@@ -4,12 +4,14 @@ The rates and decays are far larger than in training, so that each term moves a 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 from opdb.dtypes import dtype_name
-from opdb.families import SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
+from opdb.families import HUGE, RARE, SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
 from opdb.memory import strides_for
 from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
 from opdb.sample import CHUNK
@@ -59,6 +61,7 @@ _COMMON = (
     axis("grad_scale", option("absent", None), option("3", number(3))),
     axis("found_inf", option("absent", None), option("0", number(0)), once("1", number(1))),
 )
+_FORMS = axis("form", "plain", "dampened", "nesterov")
 _EPS = axis("eps", 1e-8, 0.5)
 # In a wider dtype, rounding 0.999 ** step alone would cost a kernel hundreds of ulps.
 _BETAS = axis(
@@ -69,11 +72,12 @@ _BETAS = axis(
 def memory_labels(p: Picks, lists: Sequence[TensorList]) -> tuple[str, ...]:
     """What a kernel that walks flat memory would trip over."""
     labels = set()
-    for items in zip(*lists, strict=True):
-        shape = items[0].shape
-        if math.prod(shape) >= _HALVES_PER_CPU_VECTOR and (items[0].dtype or dtype_name(p.dtype)) in HALVES:
+    rows = zip(lists[0].shapes, cycle(lists[0].dtypes), *(cycle(each.layouts) for each in lists), strict=False)
+    for shape, dtype, *layouts in set(rows):
+        if math.prod(shape) >= _HALVES_PER_CPU_VECTOR and (dtype or dtype_name(p.dtype)) in HALVES:
             labels.add("half-precision-vector")
-        layouts = {item.layout for item in items}
+        if set(layouts) == {"contiguous"}:
+            continue
         if "strided" in layouts and math.prod(shape) > 1:
             labels.add("gaps")
         strides = {tuple(s for s, n in zip(strides_for(shape, each), shape, strict=True) if n != 1) for each in layouts}
@@ -100,8 +104,15 @@ def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, .
     return Call(arrange(steps, params, grads, *states), options, labels=labels)
 
 
-def _axes(lists: int, *own: Axis) -> tuple[Axis, ...]:
-    return sizes(lists, in_place=True), *_COMMON, *own
+def _axes(lists: int, *own: Axis, at_full: Collection[str] | None = ()) -> tuple[Axis, ...]:
+    """`at_full` names costly sizes that another family covers below the full level; None stands for every rare one."""
+    every = sizes(lists, in_place=True)
+    later = {each for each in every.options if (RARE in each.traits if at_full is None else each.label in at_full)}
+    options = tuple(replace(each, traits=each.traits | {HUGE}) if each in later else each for each in every.options)
+    return replace(every, options=options), *_COMMON, *own
+
+
+_COSTLIEST = ("chunk-edges", "thousand-empty")
 
 
 def _adam(p: Picks, *, amsgrad: bool) -> Call:
@@ -118,14 +129,12 @@ def _adam(p: Picks, *, amsgrad: bool) -> Call:
     )
 
 
-@family("plain", *_axes(4, _BETAS, _EPS))
-def adam(p: Picks) -> Call:
-    return _adam(p, amsgrad=False)
-
-
-@family("amsgrad", *_axes(5, _BETAS, _EPS))
-def amsgrad(p: Picks) -> Call:
-    return _adam(p, amsgrad=True)
+def adam(*, boundaries: bool) -> tuple[Family, Family]:
+    plain = _axes(4, _BETAS, _EPS, at_full=() if boundaries else None)
+    amsgrad = _axes(5, _BETAS, _EPS, at_full=_COSTLIEST if boundaries else None)
+    return Family("plain", plain, partial(_adam, amsgrad=False)), Family(
+        "amsgrad", amsgrad, partial(_adam, amsgrad=True)
+    )
 
 
 @family("plain", *_axes(2))
@@ -134,7 +143,7 @@ def sgd(p: Picks) -> Call:
     return _step(p, [], lambda steps, *lists: (*lists, []), **options)
 
 
-@family("momentum", *_axes(3, axis("form", "plain", "dampened", "nesterov"), axis("first_step", False, True)))
+@family("momentum", *_axes(3, _FORMS, axis("first_step", False, True), at_full=_COSTLIEST))
 def momentum(p: Picks) -> Call:
     options = {"dampening": 0.3 * (p.form == "dampened"), "nesterov": p.form == "nesterov"}
     return _step(p, [ORDINARY], lambda steps, *lists: lists, momentum=0.6, is_first_step=p.first_step, **options)

@@ -14,6 +14,7 @@ from opdb.samples.lists import related_list, sizes, tensor_list
 _PARAMS = Values("ordinary", (1.5, 2.5))
 # An adaptive step has the sign of gradient + decay, so that sum must not come near zero either.
 _DECAYED_GRADIENTS = (Values("ordinary", (1.75, 4)), Values("ordinary", (-4, -1.75)))
+_SMALL = Values("ordinary", (0.02, 0.1))
 
 _SIZES = (
     sizes()
@@ -24,6 +25,7 @@ _SIZES = (
         option("long-list", tuple((1 + index % 7,) for index in range(113)), LARGE, RARE),
     )
 )
+_STEPS = axis("steps", 3, 1, 8)
 _COMMON = (
     _SIZES,
     WRITABLE_LAYOUTS.without("assorted", "last-strided"),
@@ -40,7 +42,6 @@ _FUSED = (
     axis("found_inf", option("absent", None), option("never", ()), option("once", (1,)), fragile("at-first", (0,))),
 )
 
-STEPS = axis("steps", 3, 1, 8)
 WEIGHT_DECAY = axis("weight_decay", 0.0, 0.25)
 EPS = axis("eps", 1e-8, 0.5)
 BETAS = axis("betas", option("low", (0.6, 0.9)), option("no-momentum", (0.0, 0.5)))
@@ -63,10 +64,10 @@ def _options(p: Picks, own: tuple[Axis, ...]) -> dict[str, Any]:
     return options
 
 
-def _call(p: Picks, name: str, options: dict[str, Any]) -> Call:
+def _call(p: Picks, name: str, options: dict[str, Any], undecayed: Values = ORDINARY) -> Call:
     require(p.steps > 1 or p.absent != (1,))
     params = tensor_list(Picks(**vars(p), align=(0,)), _PARAMS)
-    values = _DECAYED_GRADIENTS if options.get("weight_decay") else (ORDINARY, ORDINARY)
+    values: tuple[Values, ...] = _DECAYED_GRADIENTS if options.get("weight_decay") else (undecayed, undecayed)
     if options.get("grad_scale") and options.get("weight_decay"):
         scale = options["grad_scale"]
         values = tuple(replace(v, domain=(v.domain[0] * scale, v.domain[1] * scale)) for v in values if v.domain)
@@ -84,10 +85,13 @@ def _call(p: Picks, name: str, options: dict[str, Any]) -> Call:
     return Call((name, params, gradients), options, labels=labels)
 
 
-def foreach(name: str, lr: float, *own: Axis, steps: Axis = STEPS, takes_empty: bool = True) -> Family:
+def foreach(name: str, lr: float, *own: Axis, slow_start: bool = False, takes_empty: bool = True) -> Family:
+    """With `slow_start`, the first steps aren't adaptive: only small gradients keep them from dwarfing the rest."""
+    steps, gradients = (axis("steps", 8, 3), _SMALL) if slow_start else (_STEPS, ORDINARY)
+
     def make(p: Picks) -> Call:
         require(takes_empty or all(map(math.prod, p.sizes)))
-        return _call(p, name, {"foreach": True, "lr": lr, **_options(p, own)})
+        return _call(p, name, {"foreach": True, "lr": lr, **_options(p, own)}, gradients)
 
     return Family("foreach", (steps, *_COMMON, *own), make)
 
@@ -104,4 +108,4 @@ def fused(name: str, lr: float, *own: Axis) -> Family:
             options["found_inf"] = tuple(step in p.found_inf for step in range(p.steps))
         return _call(p, name, options)
 
-    return Family("fused", (STEPS, *_COMMON, *_FUSED, *own), make)
+    return Family("fused", (_STEPS, *_COMMON, *_FUSED, *own), make)
