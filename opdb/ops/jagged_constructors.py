@@ -100,12 +100,12 @@ jagged_constructor_db = [
         "pickle",
         pickled,
         reference.unchanged,
-        samples.round_trip("pickle", "save", "weights-only"),
+        samples.pickle,
         without_checks=ONLY_EAGER,
         dtypes=_FEW_DTYPES,
     ),
     constructor(
-        "deepcopy", deepcopy, reference.unchanged, samples.round_trip(), without_checks=ONLY_EAGER, dtypes=_FEW_DTYPES
+        "deepcopy", deepcopy, reference.unchanged, samples.deepcopy, without_checks=ONLY_EAGER, dtypes=_FEW_DTYPES
     ),
     Op(
         "jagged.inference_mode",

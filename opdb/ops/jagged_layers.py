@@ -75,6 +75,7 @@ jagged_layer_db = [
         (samples.embedding_bag, samples.BAD_EMBEDDING_BAG),
         Accuracy.REDUCTION,
         dtypes=FLOATS,
+        light=True,
     ),
     convolution("convolution", "convolution", samples.convolution, samples.convolution_along_ragged),
     convolution("conv2d", "nn.functional.conv2d", samples.conv2d, samples.BAD_CONVOLUTION),

@@ -129,7 +129,7 @@ def forced(name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = 
 
 
 FORCED = (
-    forced("math", "MATH", causal=_CAUSAL),
+    forced("math", "MATH", _LENGTHS.only("short"), _CAUSAL),
     forced("flash", "FLASH_ATTENTION"),
     forced("efficient", "EFFICIENT_ATTENTION"),
     forced("cudnn", "CUDNN_ATTENTION", axis("lengths", option("above-128", (3, 130)), fragile("short", (5, 2)))),

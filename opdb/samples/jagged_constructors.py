@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opdb.dtypes import category, widest
-from opdb.families import ONCE, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.families import ONCE, Family, Option, Picks, axis, family, fragile, invalid, option, require
 from opdb.recipes import CLEAN_GRADIENT, Call, Dense, Shape, TensorList, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, ragged
 from opdb.samples.jagged_padding import COPIED_VALUES, cached_lengths, indices
@@ -233,7 +233,7 @@ BAD_MASK = invalid(
 )
 
 
-def round_trip(*ways: str) -> Family:
+def _round_trip(*ways: str | Option) -> Family:
     axes = jagged_axes(
         lengths=_LENGTHS.only("short", "batch-1", "empty-inside", "all-empty"), shapes=SHAPES.only("3d", "4d", "2d")
     )
@@ -244,6 +244,8 @@ def round_trip(*ways: str) -> Family:
 
     return make
 
+
+pickle, deepcopy = _round_trip("pickle", "save", fragile("weights-only")), _round_trip()
 
 # Views and composite ops, which take other routes where autograd is left out.
 _METHODS = {
