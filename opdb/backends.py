@@ -181,7 +181,7 @@ def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
 
 def _default_checks(kernel: Kernel) -> tuple[str, ...]:
     """Few kernels can be traced, and a raw one leaves it to its caller to refuse invalid input."""
-    return (*_EAGER_CHECKS, "fuzz", *([] if kernel.packed else ["errors"]))
+    return (*_EAGER_CHECKS, "fuzz", *([] if kernel.packed or kernel.tags else ["errors"]))
 
 
 def _check_has_samples(op: Op, kernel: Kernel) -> None:

@@ -102,8 +102,8 @@ class Kernel:
     def _is_selected(self, family: Family, sample: Sample) -> bool:
         if not sample.tags.isdisjoint(self.without) or (self.packed and not sample.tags.isdisjoint(_NOT_FOR_PACKED)):
             return False
-        if family.invalid:  # such calls have none of the picks that `tags` speaks of
-            return self.families is None or sample.call.overload in ("", *self.families)
+        if family.invalid:  # a kernel for some calls only is never asked to tell that another one is invalid
+            return not self.tags and (self.families is None or sample.call.overload in self.families)
         has_tags = all(not sample.tags.isdisjoint(either.split("|")) for either in self.tags)
         return has_tags and (self.families is None or family.name in self.families)
 

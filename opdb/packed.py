@@ -58,7 +58,7 @@ def _spread(args: Sequence[Any], kwargs: dict[str, Any], split: Function) -> tup
         return type(value)([split(item) or item for item in value]) if type(value) in (list, tuple) else value
 
     positional = [part for value in args for part in split(value) or (within(value),)]
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for name, value in kwargs.items():
         pair = split(value)
         keywords |= {name: pair[0], f"{name}_offsets": pair[1]} if pair else {name: within(value)}

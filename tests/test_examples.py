@@ -40,7 +40,7 @@ def test_triton_kernel(njt):
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="its known issues were seen on torch 2.13")
 def test_fbgemm_shows_its_known_faults_and_no_others(njt):
     copy(njt, "fbgemm_ops")
-    samples = "pad*,unpad,invalid*,softmax,binary:grad=all"
+    samples = "pad*,unpad,invalid,softmax,binary:grad=all"
     run = njt.run(
         "--njt-check=forward,errors,compile", "-k", "not compile or add", f"--njt-sample={samples}", subprocess=True
     )
@@ -67,7 +67,7 @@ def test_custom_op(njt):
 )
 def test_out_of_tree_device(njt):
     copy(njt, "out_of_tree_device")
-    plant(njt.path / "toy_device.py", "alias(-host,", "alias(-host - (host.dtype == torch.int64),")
+    plant(njt.path / "toy_device.py", "alias(-host,", "alias(-host - int(host.dtype == torch.int64),")
     run = njt.run("--njt-op=foreach.neg", "--njt-check=forward", subprocess=True)
     outcomes = {(case["device"], case["dtype"]): case["outcome"] for case in run.cases.values()}
     assert outcomes == {("toy", "int64"): "failed", ("toy", "bfloat16"): "passed", ("toy", "float32"): "passed"}

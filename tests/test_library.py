@@ -114,7 +114,8 @@ def test_cases_are_valid_calls_unless_the_invalid_ones_are_asked_for():
 USERS_TESTS = """
     import pytest, opdb
 
-    CASES = opdb.cases("foreach.neg", devices="cpu", dtypes="float32", tags="sizes=block|sizes=one-tensor|sizes=all-empty")
+    SIZES = "sizes=block|sizes=one-tensor|sizes=all-empty"
+    CASES = opdb.cases("foreach.neg", devices="cpu", dtypes="float32", tags=SIZES)
 
     def check(case):
         built = case.build()

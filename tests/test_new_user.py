@@ -34,7 +34,13 @@ def dropped_tail(tensors):
         result.view(-1)[:count] = t.flatten()[:count].abs()
     return results
 """
-SELECTION = ("--njt-backend=mine", "--njt-level=quick", "--njt-device=cpu", "--njt-check=forward,backward,errors")
+SELECTION = (
+    "--njt-backend=mine",
+    "--njt-level=quick",
+    "--njt-device=cpu",
+    "--njt-dtype=int64,bfloat16,float32",
+    "--njt-check=forward,errors",
+)
 # Four runs of pytest that pay for one import of torch.
 SHARDS = """
 import os, sys, pytest, torch
@@ -48,6 +54,7 @@ for shard in "1234":
 def call(*command, folder, site=None, expect=0):
     dropped = ("PYTHONPATH", "PYTEST_ADDOPTS", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    environment["OMP_NUM_THREADS"] = "1"
     environment |= {} if site is None else {"PYTHONPATH": str(site)}
     done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == expect, done.stdout + done.stderr

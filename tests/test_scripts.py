@@ -156,7 +156,7 @@ def test_a_script_has_the_smallest_tensor_that_fails(backend, tmp_path):
         return results
         """,
         options="dtypes='float32'",
-        small="'sizes=chunks' in sample.tags",
+        small="sample.call.elements > 60000",
     )
     script = script_of("forward", "wrong-value")
     assert script.count("torch.tensor(") == 1 and "[:65537]" in script and len(script) < 1200

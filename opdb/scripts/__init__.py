@@ -15,9 +15,10 @@ from opdb.scripts.search import Search, symptom
 __all__ = ["script_for", "write_scripts"]
 
 _MOST_PER_KIND = 3
+_DEFAULTS = Settings()
 
 
-def script_for(case: Case, finding: Finding, settings: Settings = Settings(), known: KnownIssues | None = None) -> str:
+def script_for(case: Case, finding: Finding, settings: Settings = _DEFAULTS, known: KnownIssues | None = None) -> str:
     """The script's text. The kernel runs only in child processes, so it may crash or hang.
 
     Shrinking steers clear of the samples that `known` explains otherwise: by default, the shipped issues.
@@ -29,7 +30,7 @@ def script_for(case: Case, finding: Finding, settings: Settings = Settings(), kn
 def write_scripts(
     directory: str | os.PathLike[str],
     result: CaseResult,
-    settings: Settings = Settings(),
+    settings: Settings = _DEFAULTS,
     known: KnownIssues | None = None,
 ) -> list[Path]:
     """Writes one script for the case's new findings that differ only in their numbers, and up to three of a kind."""
@@ -45,7 +46,7 @@ def write_scripts(
             except UsageError as error:  # the other scripts are still worth writing
                 warnings.warn(str(error), stacklevel=2)
                 continue
-            words = [settings.backend, case.op, check, case.device, case.dtype, kind, number > 1 and str(number)]
+            words = [settings.backend, case.op, check, case.device, case.dtype, kind, str(number) * (number > 1)]
             path = Path(directory, re.sub(r"\W", "_", "_".join(filter(None, words))) + ".py")
             # A backward or fuzz case that meets a forward bug would write the forward case's script again.
             if check != case.check:

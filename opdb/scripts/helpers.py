@@ -1,5 +1,8 @@
 """Functions that a script gets a copy of if it needs them. They use only torch and each other."""
 
+# `Tensor` declares none of a jagged tensor's methods.
+# mypy: disable-error-code="attr-defined"
+
 import torch
 
 

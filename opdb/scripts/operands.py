@@ -54,7 +54,8 @@ class OperandWriter:
     def write(self) -> "OperandWriter":
         self._memory: Iterator[Memory] = iter(self.built.memory)
         call = self.sample.call
-        for key, recipe in (*enumerate(call.args), *call.kwargs.items()):
+        recipes: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+        for key, recipe in recipes:
             name = key if isinstance(key, str) else "xyzw"[key] if key < 4 else f"arg{key}"
             self.arguments[key] = self._argument(key, self.prefix + name + "_" * hasattr(builtins, name), recipe)
         if "out" in self.written and "out" not in call.kwargs:
