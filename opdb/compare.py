@@ -17,7 +17,9 @@ from opdb.results import Finding
 from opdb.structure import Malformed, Pair, describe, leaves, pair_up
 from opdb.tolerance import Mask, Precision
 
+_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32}
 _NUDGES = 12
+_LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
 _GRADIENT_TERMS = 0.25  # output gradients are near 1, even where the true gradient is 0
 _MOST_ELEMENTS_IN_LANES = 50_000
@@ -31,8 +33,8 @@ def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-        tensor = tensor.view(torch.int16)
+    if tensor.dtype in _NOT_IN_NUMPY:
+        tensor = tensor.resolve_conj().resolve_neg().view(_NOT_IN_NUMPY[tensor.dtype])
     return tensor.numpy(force=True).ravel().view(np.uint8)
 
 
@@ -166,6 +168,7 @@ class Comparison:
         widened = allowed
         nudge = tolerance.nudge_size(self.accuracy, precision)
         keep_ties, break_ties = self.is_gradient and not self.ties, self.is_gradient and self.ties
+        nudge = max(nudge, _LEAST_TIE_BREAK * break_ties)
         for trial in range(_NUDGES):
             if not bad.any():
                 return None

@@ -64,7 +64,9 @@ class Covering(Generic[T]):
         self._sturdy = [[pick for pick in old if pick in usable] or old for old in self._sturdy]
         usual = [pick for pick in usable if pick not in self._once]
         steps = {
-            Strength.KEY_PAIRS: [pick for pick in usual if pick[0] in self._key_axes and MINOR not in self._traits(pick)],
+            Strength.KEY_PAIRS: [
+                pick for pick in usual if pick[0] in self._key_axes and MINOR not in self._traits(pick)
+            ],
             Strength.PAIRS: usual,
             Strength.EVERY_PAIR: [pick for pick in usable if self._traits(pick).isdisjoint({LARGE, RARE})],
         }

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from opdb.checks.base import Check
 from opdb.covering import Covering, Strength
+from opdb.dtypes import DTYPES
 from opdb.families import HUGE, RARE, Axis, Family, Option
 from opdb.op import Op
 from opdb.results import Settings
@@ -61,17 +62,26 @@ def _left_out(op: Op, dtype: str, level: str) -> set[str]:
     return {HUGE} if level == "default" and is_lead else {HUGE, RARE}
 
 
+def _thinned(samples: list[Sample], dtype: str) -> list[Sample]:
+    """Every kind of value, and a third of the rest: another third in each dtype."""
+    firsts = set({(sample.family, sample.values): sample for sample in reversed(samples)}.values())
+    turn = list(DTYPES).index(dtype)
+    return [sample for index, sample in enumerate(samples) if sample in firsts or (index + turn) % 3 == 0]
+
+
 def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
     """A level's samples. Each level holds those of the one below."""
     if check.choose is not None:
         return check.choose(op, dtype, level, seed)
     strength, left_out, axes = _strength(op, check, dtype, level), _left_out(op, dtype, level), check.axes(op)
-    return [
+    samples = [
         sample
         for family in families_for(op, check)
         for sample in _cover(family, check, axes, dtype, seed, strength)
         if sample.traits.isdisjoint(left_out) and (op.accepts is None or op.accepts(sample))
     ]
+    is_thinned = op.light and level != "full" and dtype != op.lead_dtype and not check.invalid
+    return _thinned(samples, dtype) if is_thinned else samples
 
 
 def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:

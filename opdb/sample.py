@@ -67,6 +67,12 @@ class Sample:
         dtypes = operand.dtypes if isinstance(operand, TensorList) else (operand.dtype,)
         return operand.differentiable and all((dtype or self.dtype) in INEXACT for dtype in dtypes)
 
+    @property
+    def _involves_complex(self) -> bool:
+        names = [self.dtype, *(operand.dtype for operand in self.call.operands if not isinstance(operand, TensorList))]
+        arguments = (*self.call.args, *self.call.kwargs.values())
+        return any("complex" in (name or "") for name in names) or any(isinstance(each, complex) for each in arguments)
+
     def _gradient_tags(self) -> Iterator[str]:
         chosen = [self.call.operands[index] for index in self.differentiated]
         for key, argument in (*enumerate(self.call.args), *self.call.kwargs.items()):
@@ -92,6 +98,8 @@ class Sample:
                 tags.update(_dense_tags(operand))
         if "grad" in self.picks:
             tags.update(self._gradient_tags())
+        if self._involves_complex:
+            tags.add("complex")
         first = next((operand for operand in self.call.operands if isinstance(operand, Jagged)), None)
         if first is not None:
             tags.add(f"ndim={first.ndim}")

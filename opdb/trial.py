@@ -133,7 +133,9 @@ class Trial:
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
         if op.accuracy is Accuracy.REDUCTION:
-            comparison.terms = max((sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0)
+            comparison.terms = max(
+                (sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0
+            )
         if self.is_tame:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, slow)
@@ -157,6 +159,8 @@ class Trial:
             return None
         # NumPy promotes by rules of its own, so it gets operands that need no promotion.
         whole = torch.float64 if is_inexact(dtypes.pop()) else torch.int64
+        if whole == torch.int64 and any(isinstance(argument, float | complex) for argument in self.sample.call.args):
+            return None  # torch rounds a scalar to the tensor's dtype before it compares them
         builder = Builder(self.sample, plain=True, borrow=lambda dtype: widest(dtype) if is_inexact(dtype) else whole)
         operands = builder.build()
         try:

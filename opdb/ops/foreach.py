@@ -183,11 +183,22 @@ def public_foreach(private: list[Op]) -> list[Op]:
     ops = []
     for op in private:
         name = op.name.removeprefix("foreach.")
-        call, inplace = (each if each.exists() else None for each in map(Torch, (f"foreach.{name}", f"foreach.{name}_")))
+        call, inplace = (
+            each if each.exists() else None for each in map(Torch, (f"foreach.{name}", f"foreach.{name}_"))
+        )
         if call or inplace:
             moved = _KEYWORD_ONLY.get(name)
             families = tuple(samples.with_keyword(each, *moved) if moved else each for each in op.families)
             fields: dict[str, Any] = {"call": call, "inplace": inplace, "out": None, "families": families}
             unchecked = ("backward", "meta", "compile", "path", "fuzz")
-            ops.append(replace(op, name=f"torch_foreach.{name}", light=True, dtypes=("float32",), without_checks=unchecked, **fields))
+            ops.append(
+                replace(
+                    op,
+                    name=f"torch_foreach.{name}",
+                    light=True,
+                    dtypes=("float32",),
+                    without_checks=unchecked,
+                    **fields,
+                )
+            )
     return ops

@@ -238,5 +238,5 @@ jagged_binary_db = [
     jagged("lerp", samples.ternary(Values("ordinary", (-0.5, 1.5)))),
     jagged("addcmul", samples.ternary(keyword="value")),
     jagged("addcdiv", samples.ternary(keyword="value")),
-    jagged("masked_fill", samples.masked_fill, accuracy=EXACT, light=False),
+    jagged("masked_fill", samples.masked_fill, accuracy=EXACT),
 ]  # fmt: skip

@@ -1,10 +1,12 @@
 """Sample families for pointwise ops on jagged tensors."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import dropwhile
 from typing import Any
 
-from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, option, require
+from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, once, option, require
 from opdb.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
 from opdb.samples.jagged import jagged, jagged_axes, plain_jagged
 from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, fitting_scalar, other_dtype
@@ -20,8 +22,26 @@ def arguments(**alternatives: Call) -> Axis:
 NO_ARGUMENTS = arguments(none=call())
 
 
+def _broadcast_labels(operands: Sequence[Any]) -> Iterator[str]:
+    """How the other operands line up with the jagged one, which decides the way that they are broadcast."""
+    first = next(operand for operand in operands if isinstance(operand, Jagged))
+    for other in operands:
+        if isinstance(other, Jagged) and other.regular != first.regular:
+            before = first.ragged_dim - 1
+            yield "broadcast-before-ragged" if other.regular[:before] != first.regular[:before] else "broadcast"
+        elif isinstance(other, Dense):
+            significant = len(list(dropwhile(lambda size: size == 1, other.shape)))
+            if significant > first.ndim - 2:
+                yield "dense-full-rank" if len(other.shape) == first.ndim else "dense-component-rank"
+            else:
+                yield "dense-all-ones" if other.shape and not significant else "dense-trailing"
+    if sum(isinstance(operand, Jagged | Dense | Same) for operand in operands) > 2:
+        yield "three-tensors"
+
+
 def _then(rest: Call, *operands: Any) -> Call:
-    return Call((*operands, *rest.args), rest.kwargs)
+    labels = tuple(_broadcast_labels([*operands, *rest.kwargs.values()]))
+    return Call((*operands, *rest.args), rest.kwargs, labels=labels)
 
 
 _unary_families: dict[tuple[Domain, int], Family] = {}
@@ -48,7 +68,7 @@ _DENSE_OTHERS = (
     "batch-only",
 )
 OTHERS = axis("other", *_JAGGED_OTHERS, *map(fragile, _DENSE_OTHERS), key=True)
-SIDES = axis("side", "left", fragile("right"))
+_ON_EITHER_SIDE = OTHERS.plus(*(fragile(f"left-{kind}") for kind in ("trailing", "zero-dim", "per-batch")))
 
 
 def other_operand(first: Jagged, kind: str, values: Values = Values(), dtype: str | None = None) -> Any:
@@ -87,18 +107,17 @@ def binary(
 ) -> tuple[Family, ...]:
     """With a tensor on either side, and with a Python scalar on the right."""
 
-    @family("binary", *jagged_axes(), VALUES, OTHERS, replace(OTHER_DTYPE, key=True), SIDES, rest)
+    @family("binary", *jagged_axes(), VALUES, _ON_EITHER_SIDE, replace(OTHER_DTYPE, key=True), rest)
     def with_tensor(p: Picks) -> Call:
         dtype = other_dtype(p.dtype, p.other_dtype)
         require(dtype is not None or p.other_dtype == "same")
         # The triples of these key axes add nothing to their pairs, and would be most of the samples.
         require(p.other_dtype == "same" or p.values == "ordinary")
-        if p.side == "left":
+        if not p.other.startswith("left-"):
             first = jagged(p, values=left)
             return _then(p.args, first, other_operand(first, p.other, right, dtype))
-        require(p.other not in ("itself", "jagged"))
         second = jagged(p, values=right)
-        return _then(p.args, other_operand(second, p.other, left, dtype), second)
+        return _then(p.args, other_operand(second, p.other.removeprefix("left-"), left, dtype), second)
 
     @family("scalar", *jagged_axes(), VALUES, scalars or SCALARS, rest)
     def with_scalar(p: Picks) -> Call:
@@ -125,7 +144,15 @@ def _mismatches() -> dict[str, Call]:
 
 MISMATCHED = invalid("invalid", _mismatches())
 
-_BOUNDS = ("scalar", "absent", fragile("jagged"), fragile("trailing"), fragile("zero-dim"))
+# "min+max". Torch takes two scalars or two tensors, not one of each.
+_BOUNDS = axis(
+    "bounds",
+    "scalar+scalar",
+    "scalar+absent",
+    "absent+scalar",
+    *(fragile(f"{kind}+absent") for kind in ("jagged", "trailing", "zero-dim")),
+    *map(once, ("absent+jagged", "absent+trailing", "jagged+jagged", "trailing+zero-dim")),
+)
 
 
 def _bound(p: Picks, first: Jagged, kind: str, scalar: float) -> Any:
@@ -134,13 +161,11 @@ def _bound(p: Picks, first: Jagged, kind: str, scalar: float) -> Any:
     return other_operand(first, kind)
 
 
-@family("bounds", *jagged_axes(), VALUES, axis("min", *_BOUNDS, key=True), axis("max", *_BOUNDS, key=True))
+@family("clamp", *jagged_axes(), VALUES, _BOUNDS)
 def clamp(p: Picks) -> Call:
-    kinds = {p.min, p.max} - {"absent"}
-    require(kinds and (kinds == {"scalar"} or "scalar" not in kinds))
-    first = jagged(p)
-    bounds = {"min": _bound(p, first, p.min, -1.5), "max": _bound(p, first, p.max, 2.5)}
-    return call(first, **{name: bound for name, bound in bounds.items() if bound is not None})
+    first, (lower, upper) = jagged(p), p.bounds.split("+")
+    bounds = {"min": _bound(p, first, lower, -1.5), "max": _bound(p, first, upper, 2.5)}
+    return _then(call(**{name: bound for name, bound in bounds.items() if bound is not None}), first)
 
 
 _FURTHER = ("jagged", fragile("trailing"), fragile("zero-dim"), fragile("per-batch"))
@@ -156,7 +181,7 @@ def ternary(last: Values = ORDINARY, *, keyword: str | None = None) -> Family:
         first = jagged(p)
         operands = [first, other_operand(first, p.other, ORDINARY)]
         operands.append((0.8 if p.factor else 0.3) if p.third == "scalar" else other_operand(first, p.third, last))
-        return call(*operands, **({keyword: fitting_scalar(p.dtype)} if keyword and p.factor else {}))
+        return _then(call(**({keyword: fitting_scalar(p.dtype)} if keyword and p.factor else {})), *operands)
 
     return make
 
@@ -164,8 +189,8 @@ def ternary(last: Values = ORDINARY, *, keyword: str | None = None) -> Family:
 _FILLS = axis("fill", "scalar", fragile("zero-dim"), option("zero"), fragile("neg-inf", dtypes=("float16", "float32")))
 
 
-@family("mask", *jagged_axes(), VALUES, OTHERS.without("itself", "cpu-zero-dim"), _FILLS)
+@family("mask", *jagged_axes(), VALUES, replace(OTHERS.without("itself", "cpu-zero-dim"), key=False), _FILLS)
 def masked_fill(p: Picks) -> Call:
     first = jagged(p)
     fill = {"scalar": fitting_scalar(p.dtype), "zero-dim": Dense(()), "zero": 0, "neg-inf": float("-inf")}[p.fill]
-    return call(first, other_operand(first, p.other, ORDINARY, "bool"), fill)
+    return _then(call(), first, other_operand(first, p.other, ORDINARY, "bool"), fill)

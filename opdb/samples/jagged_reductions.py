@@ -21,7 +21,10 @@ ONE_DIM = axis(
 )
 ONE_DIM_OR_NONE = ONE_DIM.plus(option("none"))
 SEVERAL_DIMS = ONE_DIM_OR_NONE.plus(
-    *(option(roles, ..., MINOR) for roles in ("batch+ragged", "last+first", "batch+last+ragged", "all", "listed-ragged")),
+    *(
+        option(roles, ..., MINOR)
+        for roles in ("batch+ragged", "last+first", "batch+last+ragged", "all", "listed-ragged")
+    ),
     *map(once, ("ragged+last", "batch+last")),
 )
 KEEPDIM = axis("keepdim", None, False, True)

@@ -1,0 +1,1 @@
+"""Measurements of what the suite catches and how fast it runs. Not installed with the package."""
