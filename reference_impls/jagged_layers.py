@@ -62,7 +62,8 @@ def convolution(function: Callable[..., Tensor]) -> Callable[..., Components]:
 
 
 def mask_decoder(points: Components, labels: Components, images: Tensor, **weights: Sequence[Tensor]) -> Components:
-    return Components(_decode(*one, **weights) for one in zip(points, labels, images, strict=True))
+    per_image = zip(points, labels, images, strict=True)
+    return Components(_decode(where, what, image, **weights) for where, what, image in per_image)
 
 
 def _attention(queries: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def _decode(
     prompts, (height, width, channels) = len(points), image.shape
 
     def normalized(x: Tensor) -> Tensor:
-        return functional.layer_norm(x, (channels,), *norm)
+        return functional.layer_norm(x, (channels,), norm[0], norm[1])
 
     tokens = torch.cat([mask_tokens.expand(prompts, -1, -1), (points @ frequencies.T).sin() + label_table[labels]], 1)
     pixels = image.flatten(0, 1).expand(prompts, -1, -1)

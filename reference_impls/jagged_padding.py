@@ -12,7 +12,7 @@ from reference_impls.components import Components
 def _stack_padded(components: Sequence[Tensor], size: Sequence[int], padding: float) -> Tensor:
     padded = components[0].new_full(tuple(size), padding)
     for index, component in enumerate(components):
-        padded[(index, *map(slice, component.shape))] = component
+        padded[index][tuple(slice(size) for size in component.shape)] = component
     return padded
 
 

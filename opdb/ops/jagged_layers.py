@@ -40,7 +40,7 @@ def mask_decoder(
         return functional.linear(heads.transpose(2, 3).contiguous().flatten(3), weights[3])
 
     def normalized(x: torch.Tensor) -> torch.Tensor:
-        return functional.layer_norm(x, (channels,), *norm)
+        return functional.layer_norm(x, (channels,), norm[0], norm[1])
 
     embedded = functional.linear(points, frequencies).sin() + functional.embedding(labels, label_table)
     per_prompt = torch.zeros_like(embedded.detach().narrow(2, 0, 1))
@@ -56,7 +56,7 @@ def mask_decoder(
     grid = pixels.transpose(2, 3).unflatten(-1, (height, width)).values()
     upscaled = functional.gelu(functional.conv_transpose2d(grid, upscaling, stride=2)).flatten(2)
     filters = functional.linear(tokens.values().narrow(1, 0, mask_tokens.shape[0]), hypernetwork)
-    return torch.nested.nested_tensor_from_jagged(filters @ upscaled, points.offsets())
+    return torch.nested.nested_tensor_from_jagged(filters @ upscaled, points.offsets())  # type: ignore[attr-defined]
 
 
 jagged_layer_db = [
