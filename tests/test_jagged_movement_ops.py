@@ -36,7 +36,9 @@ def spoil(result):
     if isinstance(result, tuple) and isinstance(result[0], int):
         return result[0], result[1] + 1, result[2]
     for tensor in [tensor for tensor in leaves(to_plain(result)) if tensor.numel()][-1:]:
-        tensor.data[(-1,) * tensor.dim()] = 77 if tensor.dtype != torch.bool else ~tensor[(-1,) * tensor.dim()]
+        last = (-1,) * tensor.dim()
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data[last] = ~tensor[last] if tensor.dtype == torch.bool else 77
     return result
 
 
