@@ -42,7 +42,12 @@ def test_fbgemm_shows_its_known_faults_and_no_others(njt):
     copy(njt, "fbgemm_ops")
     samples = "pad*,unpad,invalid,softmax,binary:grad=all"
     run = njt.run(
-        "--njt-check=forward,errors,compile", "-k", "not compile or add", f"--njt-sample={samples}", subprocess=True
+        "--njt-level=quick",
+        "--njt-check=forward,errors,compile",
+        "-k",
+        "not compile or add",
+        f"--njt-sample={samples}",
+        subprocess=True,
     )
     assert run.ret == 0, run.output
     assert {finding["known"] for finding in run.findings} == {

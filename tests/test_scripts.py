@@ -31,8 +31,7 @@ MINE = opdb.Settings(backend="mine")
 SMALL = "sample.call.elements < 500 and 'launch-boundary' not in sample.tags"
 MODULE = """
 import ctypes, time
-import torch
-import opdb
+import torch, opdb
 
 BUG = True
 UNRELATED = "not needed"
@@ -63,6 +62,25 @@ class Exp(torch.autograd.Function):
 @opdb.implements({name!r}, backend="mine", accepts=lambda sample: {small}, {options})
 def kernel({parameters}):
 {body}
+
+
+for UNRELATED_OP in opdb.list_ops(backend="mine"):
+    print(UNRELATED_OP, UNRELATED)
+"""
+CUSTOM_OP = """
+from typing import List
+import torch
+import opdb
+from plain_kernels import wrong
+
+@opdb.implements("foreach.neg", backend="mine", dtypes="float32", layouts="contiguous", tags="sizes=small")
+@torch.library.custom_op("scripts_test::neg", mutates_args=())
+def neg(tensors: List[torch.Tensor]) -> List[torch.Tensor]:
+    return [wrong(tensor) for tensor in tensors]
+
+@neg.register_fake
+def _(tensors):
+    return [torch.empty_like(tensor) for tensor in tensors]
 """
 
 
@@ -87,6 +105,8 @@ def outcome(script, folder):
     assert {name.partition(".")[0] for name in imported} <= {"torch", *sys.stdlib_module_names}
     assert "did not fail" not in script and "UNRELATED" not in script
     (folder / "script.py").write_text(script)
+    if "use_deterministic_algorithms" in script or "custom_op" in script:
+        importlib.import_module("torch._dynamo")  # once, and not in each fork
     (folder / "raised").unlink(missing_ok=True)
     if (pid := os.fork()) == 0:
         try:
@@ -109,7 +129,7 @@ def assert_shows(script, folder, reason):
 
 
 def script_of(check, kind):
-    [result] = run(check)
+    [result] = run(check, samples=["list", "list:tensors=fake"] if check == "meta" else ())
     finding = next(each for each in result.findings if (each.check, each.kind) == (check, kind))
     return opdb.scripts.script_for(result.case, finding, MINE)
 
@@ -134,6 +154,7 @@ BUGS = {
     "jagged-gradient": ("jagged.neg", "return Doubled.apply(values)", PACKED, "backward", "wrong-value", "AssertionError: expected"),
     "second-order": ("foreach.exp", "return [Exp.apply(t) for t in tensors]", {"options": "second_order=True"}, "backward", "wrong-value", "AssertionError: expected"),
     "meta": ("foreach.neg", "return [(-t).double() if BUG and t.is_meta else -t for t in tensors]", {}, "meta", "wrong-metadata", "has dtype torch.float64; the real one: torch.float32"),
+    "fake": ("foreach.neg", "return [(-t).double() if BUG and type(t) is not torch.Tensor else -t for t in tensors]", {}, "meta", "wrong-metadata", "has dtype torch.float64; the real one"),
     "compiled": ("foreach.neg", "return [t + 1 if BUG and torch.compiler.is_compiling() else -t for t in tensors]", {}, "compile", "wrong-value", "AssertionError: expected"),
 }  # fmt: skip
 
@@ -192,6 +213,32 @@ def test_a_pytorch_bug_gets_a_script_in_plain_torch(tmp_path):
     script = opdb.scripts.script_for(result.case, result.findings[0], known=KnownIssues())
     assert "torch.Tensor.sin_(x)" in script
     assert "wrote outside the tensor" in outcome(script, tmp_path)
+
+
+def test_a_script_tells_the_slow_route_from_the_fast_one(tmp_path):
+    # The CPU has only the slow route, so it stands in for a device that should have taken the fast one.
+    finding = opdb.Finding("wrong-path", "took the slow route, but it meets every condition", "path", "list")
+    script = opdb.scripts.script_for(opdb.Case("foreach.neg", "path"), finding)
+    assert "took the slow route" in outcome(script, tmp_path)
+    assert (
+        outcome(script.replace("torch._foreach_neg(x)", "torch.cat([t.flatten() for t in x]).neg()"), tmp_path) is None
+    )
+
+
+def test_a_module_without_opdb_is_imported_and_a_custom_op_is_copied_whole(tmp_path, monkeypatch):
+    (tmp_path / "plain_kernels.py").write_text("def wrong(tensor):\n    return tensor.abs()\n")
+    (tmp_path / "wrapping.py").write_text(CUSTOM_OP)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("plain_kernels", "wrapping"):
+        monkeypatch.setitem(sys.modules, name, None)  # so that it is forgotten afterwards
+        del sys.modules[name]
+    importlib.import_module("wrapping")
+    script = script_of("forward", "wrong-value")
+    assert f"sys.path.insert(0, {str(tmp_path)!r})" in script and "from plain_kernels import wrong" in script
+    assert "@torch.library.custom_op(" in script and "register_fake" in script
+    script = script.replace("from plain_kernels import wrong", "wrong = torch.abs")
+    assert "AssertionError: expected" in outcome(script, tmp_path)
+    assert outcome(script.replace("torch.abs", "torch.neg"), tmp_path) is None
 
 
 def test_a_closure_is_copied_with_its_values(tmp_path):

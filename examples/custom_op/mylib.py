@@ -1,10 +1,12 @@
 """A custom op on a list of tensors: x * sigmoid(x)."""
 
+from typing import List  # noqa: UP035  Torch 2.6 reads no other spelling.
+
 import torch
 
 
 @torch.library.custom_op("mylib::swish", mutates_args=())
-def swish(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def swish(tensors: List[torch.Tensor]) -> List[torch.Tensor]:  # noqa: UP006
     return [torch.div(tensor, 1 + torch.exp(-tensor), out=torch.empty_like(tensor)) for tensor in tensors]
 
 

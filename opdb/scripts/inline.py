@@ -8,7 +8,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,6 +17,18 @@ from opdb.scripts.literals import literal
 
 _OURS = ("opdb", "reference_impls", "pytest_njt")
 _REGISTERS = re.compile(r"register|library|\.impl\b|custom_op")  # such a definition acts without being named
+_SETS_UP = re.compile(rf"{_REGISTERS.pattern}|\.define\(|\bload|environ|sys\.path|\.config\.|torch\.backends")
+
+
+def _is_text(node: ast.stmt) -> bool:
+    return isinstance(getattr(node, "value", None), ast.Constant) and isinstance(node, ast.Expr)
+
+
+def _one_module_each(node: ast.stmt) -> list[ast.stmt]:
+    """`import torch, opdb` as two statements."""
+    if not isinstance(node, ast.Import) or len(node.names) == 1:
+        return [node]
+    return [ast.copy_location(ast.Import([alias]), node) for alias in node.names]
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -59,9 +71,20 @@ class _Module:
     tree: ast.Module
     harness: set[str]  # the names that it has from opdb and pytest
 
+    @cached_property
+    def tainted(self) -> set[str]:
+        """Those, and whatever is computed from them."""
+        names = set(self.harness)
+        for node in map(self.bare, self.tree.body):
+            names |= _defines(node) if _names(node) & names else set()
+        return names
+
     def is_registration(self, decorator: ast.expr) -> bool:
         """`@opdb.implements(...)`, also behind a function or a partial of the user's own."""
-        aliases = [node for node in self.tree.body if _defines(node) & _names(decorator)]
+        definitions = [node for node in self.tree.body if _defines(node) & _names(decorator)]
+        aliases = [
+            part for node in definitions for part in (node.body if isinstance(node, ast.FunctionDef) else [node])
+        ]
         is_alias = any("implements" in ast.unparse(node) and _names(node) & self.harness for node in aliases)
         return is_alias or bool(_names(decorator) & self.harness)
 
@@ -73,25 +96,26 @@ class _Module:
 
     def text(self, node: ast.stmt) -> str:
         decorators = "".join(f"@{ast.unparse(each)}\n" for each in getattr(node, "decorator_list", ()))
+        if sum(each.lineno == node.lineno for each in self.tree.body) > 1:  # it shares its line
+            return ast.unparse(node)
         return decorators + textwrap.dedent("".join(self.lines[node.lineno - 1 : node.end_lineno])).rstrip()
 
     def acts(self, node: ast.stmt) -> bool:
         """Whether a statement is there for its effect: it loads a library, registers an op or sets a variable."""
-        if _is_ours(self.module.__name__) or _names(node) & self.harness:
+        if _is_ours(self.module.__name__) or _names(node) & self.tainted:
             return False
         if isinstance(node, ast.Import | ast.ImportFrom):
             return not _defines(node) & (_names(self.tree) | self.harness)
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             return any(_REGISTERS.search(ast.unparse(each)) for each in node.decorator_list)
-        if isinstance(node, ast.Expr | ast.If):  # a docstring, or what a module does when it is run
-            return not isinstance(getattr(node, "value", None), ast.Constant) and "__name__" not in _names(node)
-        return not _defines(node) or bool(_REGISTERS.search(ast.unparse(node)))
+        return "__name__" not in _names(node) and bool(_SETS_UP.search(ast.unparse(node))) and not _is_text(node)
 
 
 @cache
 def _parsed(module: ModuleType) -> _Module:
     source = inspect.getsource(module)
     tree = ast.parse(source)
+    tree.body = [each for node in tree.body for each in _one_module_each(node)]
     imports = [n for n in tree.body if any(_is_ours(name) or name == "pytest" for name in _imported(n, module))]
     return _Module(module, source.splitlines(keepends=True), tree, {name for n in imports for name in _defines(n)})
 
@@ -136,7 +160,7 @@ class Inliner:
                     continue
                 self._add(ast.unparse(ast.ImportFrom(sources[0], aliases, 0)))
             else:
-                self._add(parsed.text(node))
+                self._add(ast.unparse(node) if isinstance(node, ast.Import) else parsed.text(node))
             for name in sources:
                 self._locate(name)
 

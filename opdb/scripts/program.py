@@ -1,8 +1,10 @@
 """Puts a script together: the kernel, the operands, the call and the assertion."""
 
 import re
+import sys
 import textwrap
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ from opdb.trial import REFUSALS, Trial
 from reference_impls import components
 
 _WATCHDOG_SECONDS = 30
+_MODULE = "_opdb_script"
 _PLAIN = """
 def plain(value):
     if isinstance(value, list | tuple):
@@ -64,7 +67,12 @@ class Script:
     def run(self) -> None:
         """With the kernel that is loaded: its module may not bear being run twice."""
         source = "\n".join([*self._own_blocks(), *self.body])
-        exec(compile(source, "<script>", "exec"), {"__name__": "script", "torch": torch, **self.live})
+        module = sys.modules[_MODULE] = ModuleType(_MODULE)  # Dynamo imports the module of what it traces
+        vars(module).update(self.live, torch=torch)
+        try:
+            exec(compile(source, "<script>", "exec", dont_inherit=True), vars(module))
+        finally:
+            del sys.modules[_MODULE]
 
     def text(self, note: str = "") -> str:
         header = "\n".join(f"# {line}".rstrip() for line in "\n".join(filter(None, [self.title, note])).splitlines())

@@ -154,7 +154,7 @@ class Search:
                     shown = "".join(traceback.format_exception(error))
                     raised = re.search(r"(\w+(?:Error|Exception)|Unsupported)\w*:", finding.message)
                     return (raised[1] if raised else "Recompile" * ("recompiled" in finding.message)) in shown
-                is_own = len(traceback.extract_tb(error.__traceback__)) == 3  # this frame, `run`, and the script
+                is_own = traceback.extract_tb(error.__traceback__)[-1].filename == "<script>"
                 return isinstance(error, AssertionError) and is_own and finding.kind not in FATAL
             finally:
                 if self.check.name == "compile":
