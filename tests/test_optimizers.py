@@ -1,4 +1,4 @@
-"""The fused kernels and the optimizers: PyTorch's own bugs are found, and so are planted ones, in bfloat16."""
+"""The fused kernels and the optimizers: a wrong or missing update is caught, even in bfloat16."""
 
 import pytest
 import torch
