@@ -60,7 +60,11 @@ class Block:
         copy, tensors = self._lent.get(dtype, (None, []))
         if copy is None or torch_private.version(copy):
             copy = self.pristine.to(dtype, copy=True).data
-            tensors = [slot.view(copy) for slot in self.slots]
+            # Negating after the conversion would make -0.0 of an integer's 0.
+            tensors = [
+                slot.view(self.pristine).resolve_neg().to(dtype) if slot.layout == "negative" else slot.view(copy)
+                for slot in self.slots
+            ]
             if self._is_small:
                 self._lent[dtype] = copy, tensors
         return list(tensors)
