@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernels import own_registry  # noqa: F401
 from torch.utils import backend_registration
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -59,7 +60,7 @@ def test_fbgemm_shows_its_known_faults_and_no_others(njt):
 
 def test_custom_op(njt):
     copy(njt, "custom_op")
-    run = njt.run(".", "--njt-device=cpu", subprocess=True)
+    run = njt.run(".", "--njt-device=cpu")
     assert run.ret == 0, run.output
     passed = {case["check"] for case in run.cases.values() if case["outcome"] == "passed"}
     assert passed >= {"forward", "backward", "meta", "compile", "fuzz"}

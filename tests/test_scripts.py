@@ -15,15 +15,16 @@ import traceback
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kernels import own_registry, run  # noqa: F401
 
 import opdb
 from opdb.dtypes import DTYPES
 from opdb.known.model import KnownIssues
-from opdb.scripts import search
+from opdb.scripts import helpers, search
 from opdb.scripts.literals import tensor_literal
+from opdb.scripts.operands import Fidelity, OperandWriter
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="scripts are run in a fork")
 
@@ -270,3 +271,16 @@ def test_a_literal_gives_back_the_tensor(dtype, shape, seed):
     tensor = (elements[:3].repeat(count) if seed % 2 else elements)[:count].view(shape)
     rebuilt = eval(tensor_literal(tensor), {"torch": torch, "base64": base64})
     torch.testing.assert_close(rebuilt, tensor, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["foreach.addcmul", "jagged.clamp", "jagged.cat", "jagged.add"])
+@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data(), fidelity=st.sampled_from(Fidelity), dtype=st.sampled_from(["int8", "bfloat16", "complex64"]))
+def test_a_scripts_operands_are_the_samples(name, data, fidelity, dtype):
+    sample = data.draw(opdb.strategies.samples(name, dtype))
+    built = sample.build()
+    writer = OperandWriter(sample, sample.build(), "cpu", fidelity, ()).write()
+    names = {**vars(helpers), "base64": base64}
+    exec("\n".join(writer.lines), names)
+    written = [eval(source, names) for source in writer.arguments.values()]
+    opdb.assert_close(written, [*built.args, *built.kwargs.values()], rtol=0, atol=0)

@@ -90,7 +90,7 @@ class OperandWriter:
         return self.needs_grad is not None and self.needs_grad(len(self.operands), index)
 
     def _tensor(self, memory: Memory, device: str) -> str:
-        [slot], buffer = memory.block.slots, memory.block.pristine
+        [slot], buffer = memory.block.slots, memory.buffer
         if self.fidelity is Fidelity.PLAIN:
             source = strided_literal(buffer.as_strided(slot.shape, slot.strides, slot.offset), device)
         else:
