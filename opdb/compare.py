@@ -165,13 +165,21 @@ class Comparison:
             for other in self._other_loops(group):
                 room = tolerance.allowance(other, true, self.accuracy, precision)
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
+        bad, allowed = self._with_spread(group, got, slow, true, allowed, bad)
+        return group.finding(bad, true, allowed) if bad.any() else None
+
+    def _with_spread(
+        self, group: Group, got: NDArray, slow: NDArray, true: NDArray, allowed: NDArray, bad: Mask
+    ) -> tuple[Mask, NDArray]:
+        """What is still bad, and what is allowed, once the effect of rounding the inputs is added."""
+        precision = self._precision(group.got.dtype)
         widened = allowed
         nudge = tolerance.nudge_size(self.accuracy, precision)
         keep_ties, break_ties = self.is_gradient and not self.ties, self.is_gradient and self.ties
         nudge = max(nudge, _LEAST_TIE_BREAK * break_ties)
         for trial in range(_NUDGES):
             if not bad.any():
-                return None
+                break
             if trial >= 4 and not (np.abs(got - true)[bad] < _HOPELESS * widened[bad]).all():
                 break
             nudged = self._run(group, Rendering("cpu", True, nudge, trial, keep_ties, break_ties))
@@ -179,7 +187,7 @@ class Comparison:
                 break
             widened = np.maximum(widened, allowed + tolerance.SPREAD_FACTOR * tolerance.finite_distance(nudged, true))
             bad &= ~tolerance.acceptable(got, slow, true, widened, precision)
-        return group.finding(bad, true, widened) if bad.any() else None
+        return bad, widened
 
     def _against_opinions(self, group: Group) -> Finding | None:
         dtype = group.got.dtype
@@ -197,6 +205,8 @@ class Comparison:
                 if self.accuracy in (Accuracy.REDUCTION, Accuracy.MATMUL):
                     allowed = allowed + tolerance.loose_allowance(np.array(tolerance.typical_size(opinion)), precision)
                 bad = ~tolerance.acceptable(got, opinion, opinion, allowed, precision)
+                if bad.any() and (true := self._run(group, Rendering(wide=True))) is not None:
+                    bad, allowed = self._with_spread(group, got, opinion, true, allowed, bad)
             else:
                 bad = got != opinion
             if bad.any():

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -106,8 +106,13 @@ def comparable(device: str) -> Iterator[None]:
         )
         torch_private.set_deterministic(True, warn_only=True)
         for generator in generators(device):
-            stack.callback(generator.set_state, generator.get_state())
+            stack.push(partial(_restore, generator, generator.get_state()))
         yield
+
+
+def _restore(generator: torch.Generator, state: torch.Tensor, error_type: type | None, *_: object) -> None:
+    if error_type is not DeviceLost:  # a lost device would raise again, and hide that it is lost
+        generator.set_state(state)
 
 
 @cache

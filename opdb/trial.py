@@ -139,7 +139,7 @@ class Trial:
         if self.is_tame:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, slow)
-            if self.device != "cpu":
+            if self.device != "cpu" and SPECIAL not in self.sample.traits:  # the CPU has its own bugs there
                 comparison.opinions["the CPU"] = lambda: self.expected(Rendering())
         return comparison
 

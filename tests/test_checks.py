@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import opdb
-from opdb import planning, runner, torch_private
+from opdb import devices, planning, runner, torch_private
 from opdb.checks import CHECKS
+from opdb.errors import DeviceLost
 
 
 def findings(op, check="forward", sample=None, dtype="float32", **changes):
@@ -232,3 +233,16 @@ def test_a_backward_node_that_no_profiled_forward_op_made():
 
     assert kinds("jagged.sin", "backward", "unary:profiled=True") == []
     assert kinds("jagged.sin", "backward", "unary:profiled=True", call=sin) == ["wrong-metadata"]
+
+
+def test_putting_the_rng_back_does_not_hide_that_the_device_is_lost(monkeypatch):
+    class LostGenerator:  # as CUDA's is after an assert
+        def get_state(self):
+            return None
+
+        def set_state(self, state):
+            raise RuntimeError("device-side assert triggered")
+
+    monkeypatch.setattr(devices, "generators", lambda device: [LostGenerator()])
+    with pytest.raises(DeviceLost), devices.comparable("cpu"):
+        raise DeviceLost

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import FLOATS, INEXACT, category, dtype_name, widest
-from opdb.families import SPECIAL, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.dtypes import INEXACT, category, dtype_name, widest
+from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
 from opdb.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
-from opdb.samples.lists import MIXTURES, RELATIONS, list_axes, related_list, sizes, tensor_list
+from opdb.samples.lists import RELATIONS, WITH_COMPLEX128_SCALAR_LIST, list_axes, related_list, tensor_list
 from opdb.samples.numbers import (
     OTHER_DTYPE,
     SCALARS,
@@ -18,8 +18,8 @@ from opdb.samples.numbers import (
     VALUES,
     Scalar,
     constant,
-    fitting_scalar,
     other_dtype,
+    scaled,
 )
 
 ABSENT = option("absent", None)
@@ -31,7 +31,10 @@ ASSORTED = fragile("assorted", None)
 def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
     scalars = [*args, *kwargs.values(), *(args[-1] if isinstance(args[-1], list) else ())]
     is_special = any(isinstance(each, int | float) and not (each == 0 or 1e-3 < abs(each) < 1e3) for each in scalars)
-    return Call(args, kwargs, overload, ("special-argument",) * is_special)
+    # A kernel for complex128 scalar lists has room for fewer tensors than the others.
+    tensors = sum(math.prod(shape) > 0 for shape in p.sizes)
+    beyond = [f"over-{limit}-tensors" for limit in WITH_COMPLEX128_SCALAR_LIST.values() if tensors > limit]
+    return Call(args, kwargs, overload, (*["special-argument"] * is_special, *beyond))
 
 
 def _alpha(p: Picks) -> dict[str, Scalar]:
@@ -86,7 +89,7 @@ def with_list(*, alpha: bool = False, values: Values = Values(), other: Values =
     @family("List", *list_axes(2), VALUES, RELATIONS, *[ALPHAS] * alpha)
     def make(p: Picks) -> Call:
         first = tensor_list(p, values)
-        return _call(p, "List", first, _further(p, first, other), **_alpha(p))
+        return _call(p, "List", first, _further(p, first, scaled(p, other) if _alpha(p) else other), **_alpha(p))
 
     return make
 
@@ -203,6 +206,8 @@ def norm(*, finite_orders: bool = False) -> Family:
     @family("Scalar", *list_axes(), SUMMED_VALUES, orders, _RESULT_DTYPES)
     def make(p: Picks) -> Call:
         require(p.result != "float32" or not p.dtype.is_complex)
+        # Whether their powers underflow depends on the width of the accumulator, which is the kernel's choice.
+        require(p.values != "subnormal" or p.ord in (0, 1, math.inf, -math.inf))
         dtype = getattr(torch, other_dtype(p.dtype, p.result) or dtype_name(p.dtype), None)
         kwargs = {} if p.result == "absent" else {"dtype": dtype}
         return Call((tensor_list(p), *([] if p.ord is None else [p.ord])), kwargs, "Scalar")

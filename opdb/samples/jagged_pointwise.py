@@ -9,7 +9,7 @@ from typing import Any
 from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, once, option, require
 from opdb.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
 from opdb.samples.jagged import jagged, jagged_axes, plain_jagged
-from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, fitting_scalar, other_dtype
+from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, fitting_scalar, other_dtype, scaled
 
 Domain = tuple[float, float] | None
 
@@ -113,10 +113,11 @@ def binary(
         require(dtype is not None or p.other_dtype == "same")
         # The triples of these key axes add nothing to their pairs, and would be most of the samples.
         require(p.other_dtype == "same" or p.values == "ordinary")
+        second_values = scaled(p, right) if "alpha" in p.args.kwargs else right
         if not p.other.startswith("left-"):
             first = jagged(p, values=left)
-            return _then(p.args, first, other_operand(first, p.other, right, dtype))
-        second = jagged(p, values=right)
+            return _then(p.args, first, other_operand(first, p.other, second_values, dtype))
+        second = jagged(p, values=second_values)
         return _then(p.args, other_operand(second, p.other.removeprefix("left-"), left, dtype), second)
 
     @family("scalar", *jagged_axes(), VALUES, scalars or SCALARS, rest)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
-from opdb.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name
-from opdb.families import SPECIAL, axis, fragile, once, option
+from opdb.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name, is_inexact
+from opdb.families import SPECIAL, Picks, axis, fragile, once, option
+from opdb.recipes import Values
 
 Scalar = bool | int | float | complex
 
@@ -31,6 +33,12 @@ VALUES = axis(
 # Whether a sum of the largest floats overflows depends on the order of its terms, so it has no one right answer.
 SUMMED_VALUES = VALUES.without("extreme").plus(fragile("extreme", ..., SPECIAL, dtypes=INTEGRAL[1:]))
 ORDINARY_VALUES = VALUES.only("ordinary", "ties")
+
+
+def scaled(p: Picks, values: Values) -> Values:
+    """For an operand that is scaled and then added: whether its largest floats overflow depends on a fused multiply."""
+    return replace(values, kind="ordinary") if p.values == "extreme" and is_inexact(p.dtype) else values
+
 
 _FITTING: dict[str, Scalar] = {"bool": True, "int": 3, "float": 1.7, "complex": 1.7 - 0.6j}
 

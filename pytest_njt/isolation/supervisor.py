@@ -113,6 +113,8 @@ class Supervisor:
                 return Outcome(reply, fatal=fatal, notices=notices)
             if isinstance(reply, Raised):
                 self._ran_a_case = True
+                if case.device != "cpu":  # whatever it was may have left the device unusable
+                    self.close()
                 return _broken(case, "unexpected-error", reply.traceback, fatal)
             if case.check not in _STEERED_BY_FINDINGS:
                 safe |= dict.fromkeys(child.read_trail(), _NOT_RUN)
