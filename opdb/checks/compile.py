@@ -121,11 +121,14 @@ def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exce
 
     # The graph has one backward for all of its calls.
     tracked = [i for i, call in enumerate(calls) if call.member.differentiation and not verdicts[i] and call.is_tracked]
-    outputs, cotangents, inputs = [], [], []
+    outputs: list[Any] = []
+    cotangents: list[Any] = []
     for call in (calls[index] for index in tracked):
         assert call.member.differentiation is not None
         used, live, _ = call.member.differentiation.output_gradients(call.result)
-        outputs, cotangents, inputs = [*outputs, *used], [*cotangents, *live], [*inputs, *call.inputs]
+        outputs += used
+        cotangents += live
+    inputs = [each for index in tracked for each in calls[index].inputs]
     gradients, error = attempt(lambda: differentiate(outputs, cotangents, inputs))
     if error is not None:
         return _failure(error, "the compiled backward "), error

@@ -12,7 +12,7 @@ from opdb.builder import Operands
 from opdb.checks.base import Check, variant_axis
 from opdb.checks.call import is_writable, operands_for, plain_call
 from opdb.checks.sparing import Chooser, distinct
-from opdb.families import LARGE, axis
+from opdb.families import LARGE, Axis, Family, axis
 from opdb.op import Op
 from opdb.renderings import Rendering
 from opdb.results import Finding
@@ -167,7 +167,7 @@ def _chosen(chooser: Chooser, level: str) -> Iterator[Sample | None]:
     if is_brief:
         return
     for family in chooser.families[:1]:
-        yield chooser.sample(family, {"tensors": "symbolic"}, chooser.row(family, 1) | _views(family))
+        yield chooser.sample(family, {"tensors": "symbolic"}, {**chooser.row(family, 1), **_views(family)})
     for kind, count in _FURTHER_SAMPLES["default" if op.light else level].items():
         further = (
             chooser.sample(family, {**picks, "tensors": kind}, {**wishes, "variant": op.variants[n % len(op.variants)]})
@@ -176,11 +176,11 @@ def _chosen(chooser: Chooser, level: str) -> Iterator[Sample | None]:
         yield from islice(distinct(further), count)
 
 
-def _views(family: Any) -> dict[str, str]:
+def _views(family: Family) -> dict[str, str]:
     return {each.name: "view" for each in family.axes if each.find("view")}
 
 
-def _axes(op: Op) -> tuple[Any, ...]:
+def _axes(op: Op) -> tuple[Axis, ...]:
     # Fake tensors have a device, and their ragged sizes are symbols. On symbolic ones every size is.
     return variant_axis(op, "functional", "inplace", "out"), axis("tensors", "meta", "fake", "symbolic")
 
