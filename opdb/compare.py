@@ -183,9 +183,11 @@ class Comparison:
             if trial >= 4 and not (np.abs(got - true)[bad] < _HOPELESS * widened[bad]).all():
                 break
             nudged = self._run(group, Rendering("cpu", True, nudge, trial, keep_ties, break_ties))
-            if nudged is None:
+            unnudged = self._run(group, Rendering(wide=True))
+            if nudged is None or unnudged is None:
                 break
-            widened = np.maximum(widened, allowed + tolerance.SPREAD_FACTOR * tolerance.finite_distance(nudged, true))
+            spread = tolerance.finite_distance(nudged, unnudged)
+            widened = np.maximum(widened, allowed + tolerance.SPREAD_FACTOR * spread)
             bad &= ~tolerance.acceptable(got, slow, true, widened, precision)
         return bad, widened
 
@@ -205,8 +207,7 @@ class Comparison:
                 if self.accuracy in (Accuracy.REDUCTION, Accuracy.MATMUL):
                     allowed = allowed + tolerance.loose_allowance(np.array(tolerance.typical_size(opinion)), precision)
                 bad = ~tolerance.acceptable(got, opinion, opinion, allowed, precision)
-                if bad.any() and (true := self._run(group, Rendering(wide=True))) is not None:
-                    bad, allowed = self._with_spread(group, got, opinion, true, allowed, bad)
+                bad, allowed = self._with_spread(group, got, opinion, opinion, allowed, bad)
             else:
                 bad = got != opinion
             if bad.any():

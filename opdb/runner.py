@@ -160,7 +160,8 @@ class _Run:
         for issue, rules in by_issue.items():
             selected = _selected(rules, check, samples)
             if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
-                selected = [sample for sample in selected if sample not in self.refused]  # they had no result to get wrong
+                # A call that has no right answer can't show a wrong one.
+                selected = [sample for sample in selected if sample not in self.refused]
             if not selected or any(self.ask(check, sample) for sample in selected):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.

@@ -41,19 +41,31 @@ def _choose(draw: Draw, choices: Sequence[T]) -> T:
     return choices[index % len(choices)]
 
 
-def _ints(draw: Draw) -> tuple[int, ...]:
-    return tuple(_choose(draw, _SIZES) for _ in range(_choose(draw, range(1, 9))))
+@st.composite
+def _size(draw: Draw) -> int:
+    return _choose(draw, _SIZES)
 
 
+@st.composite
 def _shape(draw: Draw) -> Shape:
     ndim = _choose(draw, (1, 2, 0, 3))
     return tuple(_choose(draw, _SMALL if dim else _SIZES) for dim in range(ndim))
 
 
-_FREE: dict[str, Callable[[Draw], Any]] = {
-    "int": lambda draw: _choose(draw, _SIZES) or 1,
-    "ints": _ints,
-    "shapes": lambda draw: tuple(_shape(draw) for _ in range(_choose(draw, range(1, 5)))),
+def lengths() -> st.SearchStrategy[tuple[int, ...]]:
+    """The component lengths of a jagged tensor: mostly short, some empty, some around a power of two."""
+    return st.lists(_size(), min_size=1, max_size=8).map(tuple)
+
+
+def shapes() -> st.SearchStrategy[tuple[Shape, ...]]:
+    """The shapes of the tensors in a list."""
+    return st.lists(_shape(), min_size=1, max_size=5).map(tuple)
+
+
+_FREE: dict[str, st.SearchStrategy[Any]] = {
+    "int": _size().map(lambda size: size or 1),
+    "ints": lengths(),
+    "shapes": shapes(),
 }
 
 
@@ -62,7 +74,7 @@ def _pick(draw: Draw, axis: Axis, dtype: str, without: frozenset[str]) -> Option
     if not usable:
         reject()
     if axis.free is not None and draw(_BIT):
-        value = _FREE[axis.free](draw)
+        value = draw(_FREE[axis.free])
         return Option(label_of(value), value)
     # Half of the picks are plain, or hardly a sample would get past the op's refusals.
     return _choose(draw, usable) if len(usable) > 1 and draw(_BIT) else usable[0]
@@ -93,15 +105,3 @@ def samples(
     if not CHECKS[name].suits(found):
         raise UsageError(f"the {name} check doesn't apply to {found.name}")
     return checked_samples(found, [CHECKS[name]], dtype_name(dtype), seed).map(lambda drawn: drawn[1])
-
-
-@st.composite
-def lengths(draw: Draw) -> tuple[int, ...]:
-    """The component lengths of a jagged tensor: mostly short, some empty, some around a power of two."""
-    return _ints(draw)
-
-
-@st.composite
-def shapes(draw: Draw) -> tuple[Shape, ...]:
-    """The shapes of the tensors in a list."""
-    return _FREE["shapes"](draw)

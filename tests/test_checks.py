@@ -1,5 +1,6 @@
 """Each thing that the eager checks look at: a bug is planted there, and has to be reported as its kind."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -225,11 +226,8 @@ def test_a_forward_bug_is_blamed_on_the_forward_check():
 
 def test_a_backward_node_that_no_profiled_forward_op_made():
     def sin(x):
-        torch.autograd._enable_record_function(False)
-        try:
-            return x.sin().mul(1).mul(1)
-        finally:
-            torch.autograd._enable_record_function(True)
+        with ThreadPoolExecutor() as other_thread:  # which the profiler doesn't see, and which has its own numbers
+            return other_thread.submit(torch.sin, x).result()
 
     assert kinds("jagged.sin", "backward", "unary:profiled=True") == []
     assert kinds("jagged.sin", "backward", "unary:profiled=True", call=sin) == ["wrong-metadata"]

@@ -17,7 +17,7 @@ def test_a_failure_shrinks_to_a_sample_that_its_command_reruns(njt):
 
 
 def test_a_known_bug_does_not_stop_the_search(njt):
-    njt.plant("_foreach_neg", "if not args[0][0].is_contiguous():\n    raise RuntimeError\n" + WRONG_AT_SIX)
+    njt.plant("_foreach_neg", "if len(args[0]) == 4:\n    raise RuntimeError\n" + WRONG_AT_SIX)
     known = njt.write(
         "known.toml",
         'format = 1\n[[issue]]\nid = "planted"\ntitle = "t"\nops = ["foreach.neg"]\nkinds = ["unexpected-error"]',

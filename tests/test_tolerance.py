@@ -1,4 +1,4 @@
-"""The tolerance rule lets through kernels that round differently, and no kernel that is less precise than it has to be."""
+"""The tolerance rule passes kernels that round differently, and none that is less precise than it has to be."""
 
 from dataclasses import replace
 

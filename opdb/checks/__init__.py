@@ -8,4 +8,6 @@ from opdb.checks.fuzz import FUZZ
 from opdb.checks.meta import META
 from opdb.checks.path import PATH
 
-CHECKS: dict[str, Check] = {check.name: check for check in (FORWARD, INPLACE, BACKWARD, ERRORS, META, COMPILE, PATH, FUZZ)}
+CHECKS: dict[str, Check] = {
+    check.name: check for check in (FORWARD, INPLACE, BACKWARD, ERRORS, META, COMPILE, PATH, FUZZ)
+}

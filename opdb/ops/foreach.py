@@ -97,8 +97,15 @@ foreach_unary_db = [
     unary("sinh", np.sinh),
     unary("cosh", np.cosh),
     unary("tanh", np.tanh),
-    foreach("zero", samples.unary(None), samples.misuse(""), dense=reference.zero, accuracy=EXACT,
-            call=Torch("ops.aten._foreach_zero.default"), routing=ANY_DTYPE),
+    foreach(
+        "zero",
+        samples.unary(None),
+        samples.misuse(""),
+        dense=reference.zero,
+        accuracy=EXACT,
+        call=Torch("ops.aten._foreach_zero.default"),
+        routing=ANY_DTYPE,
+    ),
     unary("asin", np.arcsin, UNIT),
     unary("acos", np.arccos, UNIT),
     unary("sqrt", np.sqrt, POSITIVE),
@@ -108,9 +115,15 @@ foreach_unary_db = [
     unary("log10", np.log10, POSITIVE),
     unary("log1p", np.log1p, POSITIVE),
     unary("lgamma", None, POSITIVE),
-    foreach("clone", samples.clone, samples.misuse(""), has_inplace=False, accuracy=EXACT,
-            routing=Routing(unsettled=routes.changes_memory_format)),
-]  # fmt: skip
+    foreach(
+        "clone",
+        samples.clone,
+        samples.misuse(""),
+        has_inplace=False,
+        accuracy=EXACT,
+        routing=Routing(unsettled=routes.changes_memory_format),
+    ),
+]
 
 foreach_binary_db = [
     binary("add", with_numpy.add, alpha=True, tensor=True, routing=ADDS),
@@ -168,12 +181,25 @@ foreach_pointwise_db = [
 ]
 
 foreach_reduce_db = [
-    reduction("norm", samples.norm(), "Scalar", dense=reference.norm, numpy=with_numpy.norm, accuracy=REDUCTION,
-              routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routes.counts_nonzeros)),
-    reduction("powsum", samples.norm(finite_orders=True), "Scalar", dense=reference.powsum, accuracy=REDUCTION,
-              routing=Routing(FLOATS, orders=(1, 2))),
+    reduction(
+        "norm",
+        samples.norm(),
+        "Scalar",
+        dense=reference.norm,
+        numpy=with_numpy.norm,
+        accuracy=REDUCTION,
+        routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routes.counts_nonzeros),
+    ),
+    reduction(
+        "powsum",
+        samples.norm(finite_orders=True),
+        "Scalar",
+        dense=reference.powsum,
+        accuracy=REDUCTION,
+        routing=Routing(FLOATS, orders=(1, 2)),
+    ),
     reduction("max", samples.unary(None), "", numpy=np.max, accuracy=EXACT, ties=True, routing=ANY_DTYPE),
-]  # fmt: skip
+]
 
 _KEYWORD_ONLY = {"addcmul": (3, "value"), "addcdiv": (3, "value"), "norm": (1, "ord"), "copy": (2, "non_blocking")}
 

@@ -143,7 +143,11 @@ jagged_unary_db = [
     predicate("signbit", np.signbit),
     unary("frexp", accuracy=EXACT),
     unary("round", rest=arguments(none=call(), decimals=call(decimals=1)), accuracy=EXACT),
-    unary("nan_to_num", rest=arguments(none=call(), nan=call(2.0), all=call(nan=-1.0, posinf=7.0, neginf=-9.0)), accuracy=EXACT),
+    unary(
+        "nan_to_num",
+        rest=arguments(none=call(), nan=call(2.0), all=call(nan=-1.0, posinf=7.0, neginf=-9.0)),
+        accuracy=EXACT,
+    ),
     unary("asin", np.arcsin, UNIT),
     unary("acos", np.arccos, UNIT),
     unary("atanh", np.arctanh, UNIT),
@@ -183,7 +187,7 @@ jagged_unary_db = [
     special("entr", POSITIVE),
     special("ndtri", PROBABILITY),
     unary("mvlgamma", domain=ABOVE_ONE, rest=arguments(two=call(2)), dtypes=FLOATS),
-]  # fmt: skip
+]
 
 jagged_binary_db = [
     binary("add", with_numpy.add, rest=_ALPHA, light=False),
@@ -191,7 +195,11 @@ jagged_binary_db = [
     binary("rsub", rest=_ALPHA),
     binary("mul", np.multiply, light=False),
     binary("true_divide", np.true_divide),
-    binary("div", right=_DIVISOR, rest=arguments(none=call(), floor=call(rounding_mode="floor"), trunc=call(rounding_mode="trunc"))),
+    binary(
+        "div",
+        right=_DIVISOR,
+        rest=arguments(none=call(), floor=call(rounding_mode="floor"), trunc=call(rounding_mode="trunc")),
+    ),
     binary("floor_divide", right=_DIVISOR, without_checks=NO_GRADIENT),
     binary("fmod", right=_DIVISOR),
     binary("remainder", right=_DIVISOR),
@@ -207,9 +215,19 @@ jagged_binary_db = [
     binary("ldexp", right=_SHIFTS, scalars=None),
     binary("xlogy", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS),
     binary("special.xlog1py", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS),
-    binary("igamma", left=Values("ordinary", POSITIVE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS),
-    binary("igammac", left=Values("ordinary", POSITIVE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS),
-    binary("special.zeta", left=Values("ordinary", ABOVE_ONE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS),
+    binary(
+        "igamma", left=Values("ordinary", POSITIVE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS
+    ),
+    binary(
+        "igammac", left=Values("ordinary", POSITIVE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS
+    ),
+    binary(
+        "special.zeta",
+        left=Values("ordinary", ABOVE_ONE),
+        right=Values("ordinary", POSITIVE),
+        scalars=None,
+        dtypes=FLOATS,
+    ),
     binary("maximum", np.maximum, scalars=None, accuracy=EXACT, ties=True),
     binary("minimum", np.minimum, scalars=None, accuracy=EXACT, ties=True),
     binary("fmax", np.fmax, scalars=None, accuracy=EXACT, ties=True),
@@ -233,10 +251,12 @@ jagged_binary_db = [
     bitwise("gcd", None, scalars=None),
     bitwise("lcm", None, scalars=None),
     *(polynomial(f"{shifted}chebyshev_polynomial_{kind}") for shifted in ("", "shifted_") for kind in "tuvw"),
-    *map(polynomial, ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p")),
+    *map(
+        polynomial, ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p")
+    ),
     jagged("clamp", samples.clamp, accuracy=EXACT, ties=True, light=False),
     jagged("lerp", samples.ternary(Values("ordinary", (-0.5, 1.5)))),
     jagged("addcmul", samples.ternary(keyword="value")),
     jagged("addcdiv", samples.ternary(keyword="value")),
     jagged("masked_fill", samples.masked_fill, accuracy=EXACT),
-]  # fmt: skip
+]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import INEXACT, category, dtype_name, widest
+from opdb.dtypes import INEXACT, INTEGRAL, category, dtype_name, widest
 from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
 from opdb.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
 from opdb.samples.lists import RELATIONS, WITH_COMPLEX128_SCALAR_LIST, list_axes, related_list, tensor_list
@@ -236,6 +236,10 @@ _SOURCE_DTYPES = axis("source", "same", *map(fragile, (*INEXACT, "int64", "uint8
 _SOURCES = RELATIONS.without("wider", "narrower", "float32", "int32", "bool").plus(fragile("cpu"))
 
 
+def _holds(p: Picks, tensors: TensorList, dtypes: tuple[str, ...]) -> bool:
+    return any((dtype or dtype_name(p.dtype)) in dtypes for dtype in tensors.dtypes)
+
+
 @family("List", *list_axes(2), VALUES, _SOURCES, _SOURCE_DTYPES, axis("non_blocking", None, False, True))
 def copy(p: Picks) -> Call:
     target = tensor_list(p, ORDINARY)
@@ -244,10 +248,9 @@ def copy(p: Picks) -> Call:
         require(isinstance(source, TensorList) and "negative" not in source.layouts)
         assert isinstance(source, TensorList)
         source = replace(source, dtypes=("float32", "float16", "float64") if p.source == "assorted" else (p.source,))
-    if isinstance(source, TensorList) and {*source.dtypes} & {*INEXACT, *[None] * (dtype_name(p.dtype) in INEXACT)}:
+    if isinstance(source, TensorList) and _holds(p, source, INEXACT) and _holds(p, target, INTEGRAL[1:]):
         # C++ leaves the cast of a float undefined where the integer can't hold it.
-        if any((dtype or dtype_name(p.dtype)) not in (*INEXACT, "bool") for dtype in target.dtypes):
-            source = replace(source, values=Values("ordinary", (0, 100)))
+        source = replace(source, values=Values("ordinary", (0, 100)))
     return Call((target, source, *([] if p.non_blocking is None else [p.non_blocking])))
 
 
