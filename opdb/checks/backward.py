@@ -258,7 +258,7 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
     return [
         Finding("wrong-metadata", f"{event.name} has sequence number {event.sequence_nr}, which no forward op has")
         for event in backward.function_events or ()
-        if event.name.startswith("autograd::engine::") and event.sequence_nr >= 0 and event.sequence_nr not in numbers
+        if event.sequence_nr >= 0 and event.sequence_nr not in numbers
     ][:1]
 
 
