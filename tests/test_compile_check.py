@@ -127,8 +127,7 @@ def test_each_overload_is_traced_at_the_default_level():
     case = Case("foreach.addcmul", "compile")
     traced = {(sample.call.overload, sample.picks["variant"]) for sample in selection.samples_of(case)}
     assert len(traced) == 9
-    [rule] = [rule for rule in known.load().rules(case, (2, 13)) if "compile" in rule.selector.checks]
-    assert rule.issue.id == "foreach-scalar-tensor-does-not-trace"
+    assert {overload for overload, _ in traced} == {"Scalar", "ScalarList", "Tensor"}
 
 
 def test_the_full_level_gives_inductor_an_operand_computed_from_the_target():
