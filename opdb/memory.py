@@ -15,7 +15,7 @@ from opdb.recipes import Dense, Jagged, Shape, Values
 from opdb.values import draw, filler
 
 GUARD = 16  # elements; a multiple of every vector width, so a tensor is aligned unless its recipe says otherwise
-_CACHE_BYTES = 40 << 20
+_CACHE_BYTES = 32 << 20
 _SLOT_BYTES = 600  # what Python needs to describe one tensor, and to lend it
 _MOST_ELEMENTS_LENT = 2048
 

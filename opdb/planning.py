@@ -30,7 +30,7 @@ def make_sample(
     return sample if sample is not None and _fits(sample, family, check) else None
 
 
-@lru_cache(maxsize=200)  # ops that share a family are neighbours in a run
+@lru_cache(maxsize=64)  # ops that share a family are neighbours in a run
 def _cover(
     family: Family, check: Check, check_axes: tuple[Axis, ...], dtype: str, seed: int, strength: Strength
 ) -> list[Sample]:

@@ -13,6 +13,8 @@ from opdb.op import Op
 from opdb.results import LEVELS, Case, Settings
 from opdb.sample import Sample
 
+_NEIGHBOURS = 16
+
 
 def _ops(globs: Iterable[str], backend: str | None) -> list[Op]:
     everything = registry.ops(backend)
@@ -91,7 +93,15 @@ def select_cases(
         asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
         words = ", ".join(f"{what} {' or '.join(names)}" for what, names in asked.items() if names)
         raise UsageError(f"the selection matches no case: nothing has {words or 'a check to run'}")
+    cases = _in_running_order(cases, chosen_ops)
     return _with_samples(cases, settings) if settings.samples else cases
+
+
+def _in_running_order(cases: list[Case], ops: list[Op]) -> list[Case]:
+    """Neighbouring ops share samples, so they take turns at each check and dtype while its operands are cached."""
+    group = {op.name: index // _NEIGHBOURS for index, op in enumerate(ops)}
+    checks, dtypes = list(CHECKS), list(DTYPES)
+    return sorted(cases, key=lambda c: (group[c.op], checks.index(c.check), c.device != "cpu", dtypes.index(c.dtype)))
 
 
 def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:

@@ -27,7 +27,7 @@ def _run(source, sender):
     torch.set_num_threads(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
-        exec(compile(source, "<repro>", "exec"), {"__name__": "repro"})
+        exec(compile(source, "<repro>", "exec"), {"__name__": "__main__"})
     except TYPOS as error:
         sender.send(f"typo: {error!r}")
     except Exception:

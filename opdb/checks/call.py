@@ -201,6 +201,7 @@ INPLACE = Check(
     applies=lambda op: op.variants != ("functional",),
     axes=lambda op: (variant_axis(op, "inplace", "out"),),
     accepts=is_writable,
+    in_pairs=lambda op: not op.routed or op.call is None,  # both variants run one kernel, which `forward` gives pairs
 )
 # A version counter that wasn't bumped is no reason to leave further questions unasked.
 _INPLACE_RESULTS = replace(INPLACE, run=partial(check_call, versions=False))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from opdb.checks.backward import BACKWARD
-from opdb.checks.base import QUICK_DTYPES, Check
+from opdb.checks.base import Check
 from opdb.checks.call import FORWARD, INPLACE, check_call
 from opdb.dtypes import DTYPES
 from opdb.op import Op
@@ -62,6 +62,7 @@ def search(
 FUZZ = Check(
     "fuzz",
     check_call,
-    level_dtypes=lambda level: {"quick": ("float32",), "default": QUICK_DTYPES}.get(level, tuple(DTYPES)),
-    seconds=0.04,
+    level_dtypes=lambda level: tuple(DTYPES) if level == "full" else ("float32",),
+    has_case=lambda op, level: level != "quick" or not op.light,
+    seconds=0.08,
 )

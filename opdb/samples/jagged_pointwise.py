@@ -107,12 +107,11 @@ def binary(
 ) -> tuple[Family, ...]:
     """With a tensor on either side, and with a Python scalar on the right."""
 
-    @family("binary", *jagged_axes(), VALUES, _ON_EITHER_SIDE, replace(OTHER_DTYPE, key=True), rest)
+    @family("binary", *jagged_axes(), replace(VALUES, key=False), _ON_EITHER_SIDE, replace(OTHER_DTYPE, key=True), rest)
     def with_tensor(p: Picks) -> Call:
         dtype = other_dtype(p.dtype, p.other_dtype)
         require(dtype is not None or p.other_dtype == "same")
-        # The triples of these key axes add nothing to their pairs, and would be most of the samples.
-        require(p.other_dtype == "same" or p.values == "ordinary")
+        require(p.other_dtype == "same" or p.values == "ordinary")  # a kind of value is made for one dtype
         second_values = scaled(p, right) if "alpha" in p.args.kwargs else right
         if not p.other.startswith("left-"):
             first = jagged(p, values=left)
