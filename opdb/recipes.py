@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -50,10 +50,8 @@ class TensorList:
     first_twice: bool = False  # the last element is the first one again
 
     def __iter__(self) -> Iterator[Dense]:
-        for index, shape in enumerate(self.shapes):
-            dtype, layout, offset, on_cpu = (
-                cycle[index % len(cycle)] for cycle in (self.dtypes, self.layouts, self.offsets, self.on_cpu)
-            )
+        repeating = cycle(self.dtypes), cycle(self.layouts), cycle(self.offsets), cycle(self.on_cpu)
+        for shape, dtype, layout, offset, on_cpu in zip(self.shapes, *repeating, strict=False):
             yield Dense(shape, dtype, layout, offset, self.values, on_cpu, self.differentiable)
 
 

@@ -131,9 +131,10 @@ class _Run:
                 raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
             verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
             verdicts.add(verdict)
-            if verdict != "unsupported" and (listed := replace(finding, known=rule and rule.issue.id)) not in (
-                self.result.findings if finding.check != check.name else ()
-            ):
+            listed = replace(finding, known=None if rule is None else rule.issue.id)
+            # Several samples can be blamed on one plain call.
+            is_repeat = finding.check != check.name and listed in self.result.findings
+            if verdict != "unsupported" and not is_repeat:
                 self.result.findings.append(listed)
         worst = next((verdict for verdict in ("failed", "known", "unsupported") if verdict in verdicts), "passed")
         self.result.samples[worst] += 1

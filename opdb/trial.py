@@ -60,7 +60,9 @@ class Trial:
 
     @cached_property
     def written(self) -> tuple[int | str, ...]:
-        return {"inplace": self.op.mutates, "out": ("out",)}.get(self.variant, ())
+        if self.variant == "out":
+            return ("out",)
+        return self.op.mutates if self.variant == "inplace" else ()
 
     @property
     def function(self) -> Function:

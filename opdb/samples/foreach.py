@@ -306,7 +306,8 @@ def misuse(*forms: str, lists: int = 1) -> Family:
     for form in forms:
         count = lists + (form == "List")
         packed = Dense((3,), "float32", on_cpu=True, values=Values(literal=(1, 2, 3)))
-        tail = {"Scalar": [2], "ScalarList": [[1, 2, 3]], "Tensor": [packed if lists > 1 else Dense(())]}.get(form, [])
+        last = {"Scalar": 2, "ScalarList": [1, 2, 3], "Tensor": packed if lists > 1 else Dense(())}.get(form)
+        tail = [] if last is None else [last]
         prefix = form and form + "-"
         calls[f"{prefix}no-tensors"] = Call((*[TensorList(())] * count, *tail), {}, form, (CONVENTION,))
         for position in range(1, count):
