@@ -52,6 +52,8 @@ def few_samples(op, check):
     dtype = op.lead_dtype if op.dtypes is None or op.lead_dtype in op.dtypes else op.dtypes[0]
     for sample in planning.curated(op, check, dtype, "quick", 0) if check.suits(op) and dtype in check.dtypes else ():
         picks = {(sample.family, *pick) for pick in sample.picks.items() if pick[0] not in data_axes}
+        if op.pointwise:  # their arguments don't change which overload is called
+            picks = {(sample.family, sample.picks.get("variant"))}
         picks.add(sample.family)
         if LARGE not in sample.traits and not picks <= seen:
             seen |= picks
@@ -70,13 +72,13 @@ def reached():
 
     with pytest.MonkeyPatch.context() as patch, devices.comparable("cpu"):
         patch.setattr(jagged_ops, "lookup_jagged", recording_lookup)
-        for op in (op for op in opdb.list_ops() if op.missing() is None):
+        for op in (op for op in opdb.list_ops() if op.missing() is None and not op.name.startswith("optim.")):
             for check in (CHECKS[name] for name in ("forward", "inplace", "backward")):
                 for sample in few_samples(op, check):
                     if crashes(op, check, sample, issues) or (op.routed and check.name == "backward"):
                         continue
                     trial = Trial(op, sample)
-                    with ForeachCalls(overloads) if op.routed else contextlib.nullcontext():
+                    with ForeachCalls(overloads) if op.name.startswith("foreach.") else contextlib.nullcontext():
                         check.run(trial)
                     compared[op.name, sample.family] |= not trial.refused
     return overloads, compared

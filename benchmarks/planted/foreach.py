@@ -246,7 +246,7 @@ def expm1_is_exp_minus_one(correct: Kernel, tensors: Tensors) -> Tensors:
     lambda: torch._foreach_clamp_min([torch.tensor([torch.nan])], 0.0),
 )
 def nan_loses_the_comparison(correct: Kernel, tensors: Tensors, scalar: Any) -> Tensors:
-    return [r.masked_fill(r.isnan(), scalar) if r.is_floating_point() else r for r in correct(tensors, scalar)]
+    return [r.masked_fill_(r.isnan(), scalar) if r.is_floating_point() else r for r in correct(tensors, scalar)]
 
 
 @bug("foreach.max", "_foreach_max", "special value", lambda: torch._foreach_max([torch.tensor([-torch.inf])]))
@@ -295,9 +295,15 @@ def adding_zero_returns_the_input(correct: Kernel, tensors: Tensors, scalar: Any
     return [t if scalar == 0 and t.dtype == r.dtype else r for t, r in pairs]
 
 
-@bug("foreach.minimum", "_foreach_minimum.List", "missing error", lambda: torch._foreach_minimum(ones(1), ones(1, 1)))
-def longer_second_list_is_cut(correct: Kernel, tensors: Tensors, others: Tensors) -> Tensors:
-    return correct(tensors, others[: len(tensors)])
+@bug("foreach.minimum", "_foreach_minimum.List", "missing error", lambda: torch._foreach_minimum(ones(2), ones(3)))
+def larger_operand_is_cut_to_fit(correct: Kernel, tensors: Tensors, others: Tensors) -> Tensors:
+    if len(tensors) == len(others):
+        pairs = zip(tensors, others, strict=True)
+        others = [
+            o.flatten()[: t.numel()].view(t.shape) if o.dim() == t.dim() and o.numel() > t.numel() else o
+            for t, o in pairs
+        ]
+    return correct(tensors, others)
 
 
 def gradient_of(function: Kernel, *more: Any) -> Tensors:

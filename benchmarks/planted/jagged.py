@@ -148,7 +148,7 @@ def integers_are_padded_with_zero(correct: Kernel, x: Any, padding: float, *args
     "jagged.index_put",
     "index_put_",
     "ignored argument",
-    lambda: jagged(2, 1).index_put_([torch.tensor([0]), torch.tensor([1])], torch.ones(1, 2), True),
+    lambda: jagged(2, 1).index_put_([torch.tensor([0]), torch.tensor([0])], torch.ones(1, 2), True),
 )
 def accumulate_is_ignored(correct: Kernel, x: Any, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
     return correct(x, indices, values)
