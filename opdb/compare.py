@@ -22,7 +22,7 @@ _NUDGES = 12
 _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
 _GRADIENT_TERMS = 0.25  # output gradients are near 1, even where the true gradient is 0
-_MOST_ELEMENTS_IN_LANES = 50_000
+_MOST_ELEMENTS_IN_LANES = 150_000
 
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -59,7 +59,8 @@ def _left_out(op: Op, dtype: str, level: str) -> set[str]:
     is_lead = dtype == op.lead_dtype
     if level == "full":
         return set() if is_lead else {HUGE}
-    return {HUGE} if level == "default" and is_lead else {HUGE, RARE}
+    shares_its_kernel = op.light and op.pointwise  # the ops that stand for it get the rare sizes
+    return {HUGE} if level == "default" and is_lead and not shares_its_kernel else {HUGE, RARE}
 
 
 def _thinned(samples: list[Sample], dtype: str) -> list[Sample]:

@@ -1,5 +1,6 @@
 """The `backward` check: gradients under random output gradients, against the reference's."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -26,6 +27,7 @@ from opdb.trial import REFUSALS, Trial, describe_error, unexpected
 from opdb.values import draw, filler
 
 _DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64")
+_DERIVATIVE = re.compile(r"\w+Backward\d*")  # as opposed to the nodes that autograd adds by itself
 _POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
@@ -248,8 +250,8 @@ def _coarsest(dtypes: list[torch.dtype]) -> torch.dtype:
 
 def _profiler_findings(trial: Trial) -> list[Finding]:
     """Profilers tie each backward node to the forward op that has its sequence number."""
-    operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
     with profiler_legacy.profile() as forward:
+        operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
         outputs = [output for output in leaves(trial.call(operands)) if output.requires_grad]
     gradients = [torch.ones_like(output.detach()) for output in outputs]
     with profiler_legacy.profile() as backward:
@@ -258,7 +260,7 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
     return [
         Finding("wrong-metadata", f"{event.name} has sequence number {event.sequence_nr}, which no forward op has")
         for event in backward.function_events or ()
-        if event.sequence_nr >= 0 and event.sequence_nr not in numbers
+        if _DERIVATIVE.fullmatch(event.name) and event.sequence_nr not in numbers
     ][:1]
 
 
