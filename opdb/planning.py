@@ -7,7 +7,7 @@ from functools import lru_cache
 from opdb.checks.base import Check
 from opdb.covering import Covering, Strength
 from opdb.dtypes import DTYPES
-from opdb.families import HUGE, RARE, Axis, Family, Option
+from opdb.families import FRAGILE, HUGE, LARGE, ONCE, RARE, Axis, Family, Option
 from opdb.op import Op
 from opdb.results import Settings
 from opdb.sample import Sample
@@ -83,6 +83,18 @@ def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sam
     ]
     is_thinned = op.light and level != "full" and dtype != op.lead_dtype and not check.invalid
     return _thinned(samples, dtype) if is_thinned else samples
+
+
+def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:
+    """About how many samples `curated` gives, without making them."""
+    in_pairs, left_out = _strength(op, check, dtype, level) >= Strength.PAIRS, _left_out(op, dtype, level)
+    count = 0.0
+    for family in families_for(op, check):
+        options = [option for axis in family.axes for option in axis.usable(dtype, check.without | left_out)]
+        alone = sum(not option.traits.isdisjoint((FRAGILE, ONCE, LARGE)) for option in options)
+        fragile = sum(FRAGILE in option.traits for option in options)
+        count += alone + 10 + in_pairs * (fragile**2 / 2 + 8 * fragile)
+    return count / 2 if op.light and dtype != op.lead_dtype else count
 
 
 def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:

@@ -14,6 +14,7 @@ from opdb.results import LEVELS, Case, Settings
 from opdb.sample import Sample
 
 _NEIGHBOURS = 16
+_USUAL_SAMPLES = 10  # what a check's `seconds` pay for
 
 
 def _ops(globs: Iterable[str], backend: str | None) -> list[Op]:
@@ -124,10 +125,9 @@ def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
     op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
-    if check.choose is not None or check is fuzz.FUZZ or check.invalid:
+    if check is fuzz.FUZZ or check.invalid:
         return check.seconds
-    in_pairs = settings.level == "full" or (
-        settings.level == "default" and case.dtype == op.lead_dtype and not op.light
-    )
-    size = 1 + DTYPES[case.dtype].itemsize / 32
-    return check.seconds * len(planning.families_for(op, check)) * size * (8 if in_pairs else 1)
+    families = planning.families_for(op, check)
+    if check.choose is not None:  # a few traces for each family
+        return check.seconds * (0.5 if op.light else 1 + len(families))
+    return check.seconds * planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
