@@ -92,7 +92,7 @@ def comparable(device: str) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)  # attention logs why each kernel declined, and a compiler what it raises
+        logging.disable(logging.WARNING)  # attention logs why each kernel declined; errors stay, for a failing case
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(default_dtype(torch.float32))
         stack.enter_context(torch.enable_grad())

@@ -151,11 +151,11 @@ def test_cases_parametrize_a_users_test_with_ids_and_markers(njt):
     njt.write("known.toml", KNOWN)
     plain = njt.run("-v", report=False)
     outcomes = plain.result.parseoutcomes()
-    assert set(outcomes) == {"passed", "failed"}
+    assert set(outcomes) - {"warnings"} == {"passed", "failed"}
     for name in ("decorated", "parametrized"):
         assert f"test_{name}[foreach.neg-cpu-float32-list:sizes=block" in plain.output
     marked = njt.run("-rx", "--njt-known=known.toml", report=False)
-    assert set(marked.result.parseoutcomes()) == {"passed", "xfailed"}
+    assert set(marked.result.parseoutcomes()) - {"warnings"} == {"passed", "xfailed"}
     assert "blocks: wrong on blocks" in marked.output
     assert "[NOTRUN] fatal: crashes on nothing" in marked.output
 

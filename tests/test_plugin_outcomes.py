@@ -84,14 +84,14 @@ def test_a_known_bug_does_not_hide_a_new_one(njt):
 
 
 def test_a_stale_entry_fails_its_case(njt):
-    njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK))
+    njt.write("known.toml", known_file(kind="wrong-value", sample="list"))
     run = njt.run(*WHOLE_CASE, "--njt-known=known.toml")
     run.assert_outcomes(failed=1)
     run.result.stdout.fnmatch_lines(["*XPASS(strict)* known issue planted *", "*remove it in *known.toml"])
 
 
 def test_an_entry_for_another_release_that_does_not_show_is_a_notice(njt):
-    entry = known_file(kind="wrong-value", sample=BLOCK, more='versions = ["2.0"]\n[measured]\ncpu = ["2.0"]')
+    entry = known_file(kind="wrong-value", sample="list", more='versions = ["2.0"]\n[measured]\ncpu = ["2.0"]')
     njt.write("known.toml", entry)
     run = njt.run(*WHOLE_CASE, "--njt-known=known.toml")
     run.assert_outcomes(passed=1)

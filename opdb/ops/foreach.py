@@ -8,7 +8,7 @@ import torch
 
 from opdb import routes
 from opdb.dtypes import FLOATS, INEXACT, REALS
-from opdb.families import Family
+from opdb.families import LARGE, Family
 from opdb.op import Accuracy, Function, Op, Torch
 from opdb.recipes import Values
 from opdb.routes import Routing
@@ -216,6 +216,7 @@ def public_foreach(private: list[Op]) -> list[Op]:
             moved = _KEYWORD_ONLY.get(name)
             families = tuple(samples.with_keyword(each, *moved) if moved else each for each in op.families)
             fields: dict[str, Any] = {"call": call, "inplace": inplace, "out": None, "families": families}
+            fields["accepts"] = lambda sample: LARGE not in sample.traits
             unchecked = ("backward", "meta", "compile", "path", "fuzz")
             ops.append(
                 replace(
