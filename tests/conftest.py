@@ -191,3 +191,15 @@ def njt_either_way(request, njt):
     if request.param == "bare-checkout":
         njt.make_bare_checkout()
     return njt
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fit_to_fork():
+    """Autograd starts its device threads at the first backward, and no fork can use it after that.
+
+    In a CUDA build without a GPU, fake tensors make up a device. So the first backward has to come before them.
+    """
+    import torch
+
+    if torch.cuda.device_count() == 0:
+        torch.ones((), requires_grad=True).clone().backward()
