@@ -18,7 +18,7 @@ from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, INEXACT, is_inexact
 from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
 from opdb.op import Accuracy, Op
-from opdb.recipes import CLEAN_GRADIENT, TensorList, Values
+from opdb.recipes import CLEAN_GRADIENT, MAY_REFUSE, TensorList, Values
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -265,6 +265,9 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
 
 
 def check_backward(trial: Trial) -> list[Finding]:
+    if MAY_REFUSE in trial.sample.call.labels and trial.sample.picks.get("order") == "2":
+        trial.refused = True  # it would differentiate by the output gradient of a result that is undefined
+        return []
     findings = gradient_findings(trial)
     if not findings and trial.sample.picks.get("profiled") == "True":
         # An error here is one that the reference shares, or it would be among the findings.
