@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class Operands:
     structures: dict[Ragged, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(slots=True)
 class Builder:
     """Builds one sample once."""
 
@@ -62,26 +63,22 @@ class Builder:
         return self.built
 
     def argument(self, key: int | str, recipe: Any) -> Any:
+        if isinstance(recipe, Operand):
+            is_nested = isinstance(recipe, Jagged) and not self.plain
+            value = self._jagged(key, recipe) if is_nested else self._strided(key, recipe)  # type: ignore[arg-type]
+            self.built.tensors.append(value)
+            return value
         if isinstance(recipe, list | tuple):
             return type(recipe)([self.argument(key, item) for item in recipe])
-        if isinstance(recipe, Same):
-            return self.built.args[recipe.position]
-        if not isinstance(recipe, Dense | TensorList | Jagged):
-            return recipe
-        if isinstance(recipe, Jagged) and not self.plain:
-            value = self._jagged(key, recipe)
-        else:
-            value = self._strided(key, recipe)
-        self.built.tensors.append(value)
-        return value
+        return self.built.args[recipe.position] if isinstance(recipe, Same) else recipe
 
     def _draw(self, recipe: Dense | Jagged, *part: int) -> Draw:
         seed = (self.sample.seed % 2**64, len(self.built.tensors), *part)
         return Draw(recipe.dtype or self.sample.dtype, recipe.values.kind or self.sample.values, seed)
 
-    def _components(self, recipe: Jagged) -> list[Block]:
-        how = self._draw(recipe)
-        return _blocks.get((recipe.shapes, recipe.values, how), lambda: [component_block(recipe, how)])
+    def _components(self, recipe: Jagged, how: Draw) -> list[Block]:
+        key = recipe.ragged.lengths, recipe.regular, recipe.ragged_dim, recipe.values, how
+        return _blocks.get(key, lambda: [component_block(recipe, how)])
 
     def _list_blocks(self, recipe: TensorList) -> list[Block]:
         def make() -> list[Block]:
@@ -93,20 +90,23 @@ class Builder:
         sample = self.sample
         return _blocks.get((recipe, sample.dtype, sample.values, sample.seed, len(self.built.tensors)), make)
 
+    def _copy(self, shared: torch.Tensor, *, on_cpu: bool = False) -> torch.Tensor:
+        return shared.clone() if on_cpu or self.device == "cpu" else shared.to(self.device)
+
     def _hand_out(self, key: int | str, block: Block, *, on_cpu: bool = False) -> torch.Tensor:
-        buffer = block.pristine.clone() if on_cpu or self.device == "cpu" else block.pristine.to(self.device)
+        buffer = self._copy(block.pristine, on_cpu=on_cpu)
         self.built.memory.append(Memory(key, block, buffer))
         return buffer
 
     def _strided(self, key: int | str, recipe: Operand) -> Any:
         if isinstance(recipe, Jagged):
-            blocks, on_cpu = self._components(recipe), (False,)
+            blocks, on_cpu = self._components(recipe, self._draw(recipe)), (False,)
         elif isinstance(recipe, TensorList):
             blocks, on_cpu = self._list_blocks(recipe), recipe.on_cpu  # type: ignore[assignment]
         else:
             how = self._draw(recipe)
             blocks, on_cpu = _blocks.get((recipe, how), lambda: [dense_block([recipe], how)]), (recipe.on_cpu,)
-        if self.separate:
+        if self.separate and isinstance(recipe, TensorList):
             blocks = [part for block in blocks for part in split_block(block)]
         tensors = []
         for index, block in enumerate(blocks):
@@ -142,12 +142,12 @@ class Builder:
         return [tensor.clone() for tensor in tensors] if leaves and key in self.written else tensors
 
     def _jagged(self, key: int | str, recipe: Jagged) -> torch.Tensor:
-        poison = key not in self.written
+        ragged, how, poison = recipe.ragged, self._draw(recipe), key not in self.written
+        place = ragged.lengths, ragged.gaps, ragged.start, recipe.regular, recipe.ragged_dim, recipe.layout
         [block] = _blocks.get(
-            (recipe, self._draw(recipe), poison),
-            lambda: [jagged_block(recipe, self._components(recipe)[0], poison=poison)],
+            (place, recipe.values, how, poison),
+            lambda: [jagged_block(recipe, self._components(recipe, how)[0], poison=poison)],
         )
-        ragged = recipe.ragged
         parts = torch_private.JaggedParts(
             block.slots[0].view(self._hand_out(key, block)).data,
             *self._structure(ragged),
@@ -166,12 +166,18 @@ class Builder:
         return tensor.clone() if key in self.written else tensor
 
     def _structure(self, ragged: Ragged) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if ragged not in self.built.structures:
-            dtype = DTYPES[ragged.index_dtype]
-            offsets = torch.tensor(ragged.offsets, dtype=dtype, device=self.device)
-            lengths = None if ragged.gaps is None else torch.tensor(ragged.lengths, dtype=dtype, device=self.device)
-            self.built.structures[ragged] = offsets, lengths
-        return self.built.structures[ragged]
+        structure = self.built.structures.get(ragged)
+        if structure is None:
+            offsets = self._copy(_index_tensor(ragged.offsets, ragged.index_dtype))
+            lengths = None if ragged.gaps is None else self._copy(_index_tensor(ragged.lengths, ragged.index_dtype))
+            structure = self.built.structures[ragged] = offsets, lengths
+        return structure
+
+
+@lru_cache(maxsize=256)
+def _index_tensor(numbers: tuple[int, ...], dtype: str) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=DTYPES[dtype], device="cpu")
 
 
 def build(sample: Sample, device: str | torch.device = "cpu") -> Operands:

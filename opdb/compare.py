@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from opdb import tolerance, torch_private
-from opdb.dtypes import is_inexact, widest
+from opdb.dtypes import as_bits, is_inexact, widest
 from opdb.op import Accuracy
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.structure import Malformed, Pair, describe, leaves, pair_up
 from opdb.tolerance import Mask, Precision
 
-_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32}
 _NUDGES = 12
 _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
@@ -33,14 +32,17 @@ def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    if tensor.dtype in _NOT_IN_NUMPY:
-        tensor = tensor.resolve_conj().resolve_neg().view(_NOT_IN_NUMPY[tensor.dtype])
-    return tensor.numpy(force=True).ravel().view(np.uint8)
+    return as_bits(flat([tensor.detach()])).ravel().view(np.uint8)
+
+
+def same_bits(a: NDArray, b: NDArray) -> bool:
+    if a.size < 1 << 16:
+        return a.tobytes() == b.tobytes()
+    return bool(np.array_equal(a.ravel().view(np.uint8), b.ravel().view(np.uint8)))
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = raw_bytes(a), raw_bytes(b)
-    return first.tobytes() == second.tobytes() if first.size < 1 << 16 else bool(np.array_equal(first, second))
+    return same_bits(raw_bytes(a), raw_bytes(b))
 
 
 def _array(tensor: torch.Tensor, dtype: torch.dtype) -> NDArray:

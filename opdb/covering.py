@@ -40,19 +40,23 @@ class Covering(Generic[T]):
         self._key_axes = key_axes
         self._make = make
         self._random = random.Random(zlib.crc32(salt.encode())).random
-        self._covered: set[Goal] = set()
-        picks = [(a, o) for a, options in enumerate(axes) for o in range(len(options))]
-        self._once = {pick for pick in picks if self._traits(pick) & {ONCE, LARGE}}
-        self._fragile = self._once | {pick for pick in picks if FRAGILE in self._traits(pick)}
+        self._picks = [(a, o) for a, options in enumerate(axes) for o in range(len(options))]
+        # Sets of picks are bit masks here: planning would otherwise cost a tenth of a run.
+        self._bit = {pick: 1 << number for number, pick in enumerate(self._picks)}
+        self._met = dict.fromkeys(self._picks, 0)  # the picks that each has been covered with; itself, if alone
+        self._once = {pick for pick in self._picks if self._traits(pick) & {ONCE, LARGE}}
+        self._fragile = self._once | {pick for pick in self._picks if FRAGILE in self._traits(pick)}
         self._sturdy = [
             [(a, o) for o in range(len(options)) if (a, o) not in self._fragile] or [(a, 0)]
             for a, options in enumerate(axes)
         ]
         self._fragile -= {sturdy[0] for sturdy in self._sturdy}
-        self._picks = picks
 
     def _traits(self, pick: Pick) -> frozenset[str]:
         return self._axes[pick[0]][pick[1]].traits
+
+    def _is_covered(self, goal: Goal) -> int:
+        return self._met[goal[0]] & self._bit[goal[-1]]
 
     def rows(self, strength: Strength) -> Iterator[T]:
         plainest = self._try([sturdy[0] for sturdy in self._sturdy])
@@ -60,7 +64,7 @@ class Covering(Generic[T]):
             yield plainest
         yield from self._reach([(pick,) for pick in self._picks])
         # An option that went with nothing so far would only waste attempts in every pair.
-        usable = [pick for pick in self._picks if (pick,) in self._covered]
+        usable = [pick for pick in self._picks if self._is_covered((pick,))]
         self._sturdy = [[pick for pick in old if pick in usable] or old for old in self._sturdy]
         usual = [pick for pick in usable if pick not in self._once]
         steps = {
@@ -79,34 +83,44 @@ class Covering(Generic[T]):
     def _reach(self, goals: Sequence[Goal]) -> Iterator[T]:
         for goal in goals:
             for attempt in range(_ATTEMPTS):
-                if goal in self._covered:
+                if self._is_covered(goal):
                     break
                 made = self._try(self._fill(goal, attempt))
                 if made is not None:
                     yield made
 
     def _fill(self, goal: Goal, attempt: int) -> list[Pick]:
-        row = list(goal)
-        taken = {a for a, _ in goal}
+        bit, met, draw = self._bit, self._met, self._random
+        given = {pick[0]: pick for pick in goal}
+        chosen = bit[goal[0]] | bit[goal[-1]]
         plain_keys = attempt == 0 and not self._once.isdisjoint(goal)
+        row = []
         for a, sturdy in enumerate(self._sturdy):
-            if a in taken:
-                continue
-            if attempt == _PLAIN_ATTEMPT or len(sturdy) == 1 or (plain_keys and a in self._key_axes):
-                row.append(sturdy[0])
-            else:
-                row.append(max(sturdy, key=lambda pick: (0 if attempt else self._gain(pick, row)) + self._random()))
-        return sorted(row)
-
-    def _gain(self, pick: Pick, row: list[Pick]) -> int:
-        covered = self._covered
-        new_pairs = sum(((pick, other) if pick < other else (other, pick)) not in covered for other in row)
-        return new_pairs + 100 * ((pick,) not in covered)
+            best = given.get(a) or sturdy[0]
+            if not (a in given or attempt == _PLAIN_ATTEMPT or len(sturdy) == 1 or (plain_keys and a in self._key_axes)):
+                most = -1.0
+                for pick in sturdy:
+                    gain = draw()
+                    if not attempt:
+                        gain += (chosen & ~met[pick]).bit_count() + (0 if met[pick] & bit[pick] else 100)
+                    if gain > most:
+                        best, most = pick, gain
+            row.append(best)
+            chosen |= bit[best]
+        return row
 
     def _try(self, row: list[Pick]) -> T | None:
         made = self._make([self._axes[a][o] for a, o in row])
-        if made is not None:
-            fragile = self._fragile.intersection(row)
-            goals: list[Goal] = [*((pick,) for pick in row), *combinations(row, 2)]
-            self._covered.update(goal for goal in goals if fragile.issubset(goal))
+        if made is None:
+            return None
+        # A row with fragile picks vouches only for the goals that hold all of them.
+        bit, met = self._bit, self._met
+        fragile = [pick for pick in row if pick in self._fragile]
+        if len(fragile) == 2:
+            met[fragile[0]] |= bit[fragile[1]]
+            met[fragile[1]] |= bit[fragile[0]]
+        elif len(fragile) < 2:
+            everything = sum([bit[pick] for pick in row])
+            for pick in row:
+                met[pick] |= bit[fragile[0]] if fragile and pick != fragile[0] else everything
         return made

@@ -1,6 +1,7 @@
 """The twelve dtypes, and their names."""
 
 import torch
+from numpy.typing import NDArray
 
 from opdb.errors import unknown_name
 
@@ -10,6 +11,8 @@ INEXACT = tuple(name for name, dtype in DTYPES.items() if dtype.is_floating_poin
 FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.is_floating_point)
 REALS = tuple(name for name, dtype in DTYPES.items() if not dtype.is_complex)
 INTEGRAL = tuple(name for name in DTYPES if name not in INEXACT)
+
+_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32}
 
 _ALIASES = {
     "float16": "half fp16 f16",
@@ -50,3 +53,14 @@ def category(dtype: torch.dtype) -> str:
     if is_inexact(dtype):
         return "complex" if dtype.is_complex else "float"
     return "bool" if dtype == torch.bool else "int"
+
+
+def as_bits(tensor: torch.Tensor) -> NDArray:
+    """A plain CPU tensor's memory. It is for copying and comparing: a dtype that NumPy lacks comes as integers."""
+    stand_in = _NOT_IN_NUMPY.get(tensor.dtype)
+    return (tensor if stand_in is None else tensor.view(stand_in)).numpy()
+
+
+def from_bits(bits: NDArray, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_numpy(bits)
+    return tensor.view(dtype) if dtype in _NOT_IN_NUMPY else tensor

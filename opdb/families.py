@@ -23,6 +23,9 @@ RARE = "rare"  # with FRAGILE, ONCE or LARGE: below the full level, tried in one
 HUGE = "huge"  # with LARGE: tried only at the full level, and there in one dtype
 
 
+_NO_TRAITS: frozenset[str] = frozenset()
+
+
 class Incompatible(Exception):
     """The picks don't go together."""
 
@@ -131,15 +134,20 @@ class Family:
         self, picked: Sequence[Option], dtype: str, seed: int = 0, check_axes: Sequence[Axis] = ()
     ) -> Sample | None:
         """The sample for one option per axis: the family's axes, then the check's."""
-        pairs = list(zip((*self.axes, *check_axes), picked, strict=True))
+        values: dict[str, Any] = {"dtype": DTYPES[dtype]}
+        picks, words, traits = {}, [self.name], _NO_TRAITS
+        for each, pick in zip((*self.axes, *check_axes), picked, strict=True):
+            name = each.name
+            values[name], picks[name] = pick.value, pick.label
+            if pick.label != each.options[0].label:
+                words.append(f"{name}={pick.label}")
+            if pick.traits:
+                traits = traits | pick.traits if traits else pick.traits
         try:
-            made = self.make(Picks(dtype=DTYPES[dtype], **{each.name: pick.value for each, pick in pairs}))
+            made = self.make(Picks(**values))
         except Incompatible:
             return None
-        unusual = [f"{each.name}={pick.label}" for each, pick in pairs if pick.label != each.options[0].label]
-        picks = {each.name: pick.label for each, pick in pairs}
-        traits = frozenset().union(*(pick.traits for pick in picked))
-        return Sample(":".join([self.name, *unusual]), self.name, made, dtype, picks, traits, seed)
+        return Sample(":".join(words), self.name, made, dtype, picks, traits, seed)
 
     def with_labels(
         self, labels: Mapping[str, str], dtype: str, seed: int = 0, check_axes: Sequence[Axis] = ()

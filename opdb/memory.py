@@ -3,14 +3,17 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from opdb import torch_private
-from opdb.dtypes import DTYPES
+from opdb.dtypes import DTYPES, as_bits, from_bits
 from opdb.recipes import Dense, Jagged, Shape, Values
 from opdb.values import draw, filler
 
@@ -29,10 +32,16 @@ class Slot(NamedTuple):
     layout: str = "contiguous"
 
     def view(self, buffer: torch.Tensor) -> torch.Tensor:
-        tensor = buffer.as_strided(self.shape, self.strides, self.offset)
-        if self.layout == "conjugate":
+        shape, strides, offset, layout = self
+        tensor = buffer.as_strided(shape, strides, offset)
+        if layout == "conjugate":
             return tensor.conj()
-        return torch_private.negative_view(tensor) if self.layout == "negative" else tensor
+        return torch_private.negative_view(tensor) if layout == "negative" else tensor
+
+    def array(self, buffer: NDArray) -> NDArray:
+        """NumPy makes and copies small views several times faster than torch."""
+        width = buffer.itemsize
+        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * width, [step * width for step in self.strides])
 
     def once(self) -> "Slot":
         """Without the repeats of an expanded dim, so that it can be written."""
@@ -46,44 +55,45 @@ class Slot(NamedTuple):
         return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     """A buffer as it is before the call. Shared between samples, so never written."""
 
     pristine: torch.Tensor
-    slots: list[Slot]
-    live: list[Slot]  # the memory that an in-place op may write: a jagged buffer's components, without its holes
+    bits: NDArray  # the same memory
+    slots: Sequence[Slot]
+    live: Sequence[Slot]  # the memory that an in-place op may write: a jagged buffer's components, without its holes
     _lent: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor]]] = field(default_factory=dict, init=False)
+    _guards: NDArray[np.bool_] | None = field(default=None, init=False)
 
     def lend(self, dtype: torch.dtype) -> list[torch.Tensor]:
         """Its tensors in a dtype, for a reference to read. They are made anew if a borrower wrote to them."""
-        copy, tensors = self._lent.get(dtype, (None, []))
-        if copy is None or torch_private.version(copy):
-            copy = self.pristine.to(dtype, copy=True).data
+        lent = self._lent.get(dtype)
+        if lent is None or torch_private.version(lent[0]):
+            copy = self.pristine.to(dtype=dtype, copy=True).data
             # Negating after the conversion would make -0.0 of an integer's 0.
             tensors = [
                 slot.view(self.pristine).resolve_neg().to(dtype) if slot.layout == "negative" else slot.view(copy)
                 for slot in self.slots
             ]
-            if self._is_small:
-                self._lent[dtype] = copy, tensors
-        return list(tensors)
+            lent = copy, tensors
+            if len(self.bits) <= _MOST_ELEMENTS_LENT:
+                self._lent[dtype] = lent
+        return list(lent[1])
 
     @property
-    def _is_small(self) -> bool:
-        return len(self.pristine) <= _MOST_ELEMENTS_LENT
-
-    @cached_property
-    def guards(self) -> torch.Tensor:
-        mask = torch.ones(len(self.pristine), dtype=torch.bool)
-        for slot in self.live:
-            mask.as_strided(slot.once().shape, slot.strides, slot.offset).fill_(False)
-        return mask
+    def guards(self) -> NDArray[np.bool_]:
+        if self._guards is None:
+            self._guards = np.ones(len(self.bits), dtype=bool)
+            for slot in self.live:
+                if 0 not in slot.shape:
+                    slot.array(self._guards)[...] = False
+        return self._guards
 
     @property
     def weight(self) -> int:
-        copies = 4 if self._is_small else 1
-        return copies * self.pristine.nbytes + len(self.pristine) + _SLOT_BYTES * len(self.live)
+        copies = 4 if len(self.bits) <= _MOST_ELEMENTS_LENT else 1
+        return copies * self.bits.nbytes + len(self.bits) + _SLOT_BYTES * (len(self.slots) + 2)
 
 
 class Draw(NamedTuple):
@@ -93,9 +103,8 @@ class Draw(NamedTuple):
     kind: str
     seed: tuple[int, ...]
 
-    def elements(self, values: Values, shapes: Sequence[Shape]) -> tuple[torch.Tensor, ...]:
-        sizes = [math.prod(shape) for shape in shapes]
-        return draw(values, self.kind, DTYPES[self.dtype], sizes, self.seed).split(sizes) if sizes else ()
+    def elements(self, values: Values, sizes: Sequence[int]) -> torch.Tensor:
+        return draw(values, self.kind, DTYPES[self.dtype], sizes, self.seed)
 
 
 def _strides(shape: Shape, outermost_first: Sequence[int], step: int = 1) -> Shape:
@@ -106,6 +115,7 @@ def _strides(shape: Shape, outermost_first: Sequence[int], step: int = 1) -> Sha
     return tuple(strides)
 
 
+@lru_cache(maxsize=1024)
 def strides_for(shape: Shape, layout: str) -> Shape:
     dims = list(range(len(shape)))
     if layout == "transposed":
@@ -128,45 +138,76 @@ def dense_block(items: Sequence[Dense], how: Draw) -> Block:
     for item in items:
         slots.append(Slot(item.shape, strides_for(item.shape, item.layout), end + item.offset, item.layout))
         end = _with_guard(slots[-1].end)
-    buffer = filler(DTYPES[how.dtype], end, poison=False)
+    dtype = DTYPES[how.dtype]
+    bits = filler(dtype, end, poison=False)
+    buffer = from_bits(bits, dtype)
     writable = [slot.once() if slot.layout == "expanded" else slot for slot in slots]
-    values = items[0].values if items else Values()
-    for slot, elements in zip(writable, how.elements(values, [slot.shape for slot in writable]), strict=True):
-        slot.view(buffer).copy_(elements.view(slot.shape))
-    return Block(buffer, slots, slots)
+    sizes = [math.prod(slot.shape) for slot in writable]
+    elements = how.elements(items[0].values, sizes)
+    source, start = as_bits(elements), 0
+    for slot, size in zip(writable, sizes, strict=True):
+        if slot.layout in ("conjugate", "negative"):
+            slot.view(buffer).copy_(elements[start : start + size].view(slot.shape))
+        elif size:
+            slot.array(bits)[...] = source[start : start + size].reshape(slot.shape)
+        start += size
+    return Block(buffer, bits, slots, slots)
+
+
+@lru_cache(maxsize=1024)
+def _packed(shapes: tuple[Shape, ...]) -> tuple[list[Slot], list[int]]:
+    sizes = [math.prod(shape) for shape in shapes]
+    starts = accumulate(sizes, initial=0)
+    return [Slot(s, strides_for(s, "contiguous"), start) for s, start in zip(shapes, starts, strict=False)], sizes
 
 
 def component_block(operand: Jagged, how: Draw) -> Block:
-    """A jagged operand's components as plain tensors: the source that its buffer is filled from."""
-    return dense_block([Dense(shape, values=operand.values) for shape in operand.shapes], how)
+    """A jagged operand's components as plain tensors, end to end: the source that its buffer is filled from."""
+    slots, sizes = _packed(operand.shapes)
+    elements = how.elements(operand.values, sizes)
+    return Block(elements, as_bits(elements), slots, slots)
+
+
+@lru_cache(maxsize=1024)
+def _jagged_slots(
+    shapes: tuple[Shape, ...], offsets: tuple[int, ...], shape: Shape, row_dim: int, layout: str
+) -> tuple[list[Slot], list[Slot], int]:
+    """The buffer's slot, those of its components, and the length with guards."""
+    if layout == "transposed":
+        order = list(range(len(shape)))
+        order[0], order[row_dim] = row_dim, 0
+        whole = Slot(shape, _strides(shape, order), GUARD)
+    else:
+        whole = Slot(shape, strides_for(shape, layout), GUARD)
+    step = whole.strides[row_dim]
+    live = [Slot(each, whole.strides, GUARD + start * step) for each, start in zip(shapes, offsets, strict=False)]
+    return [whole], live, _with_guard(whole.end)
 
 
 def jagged_block(operand: Jagged, components: Block, *, poison: bool) -> Block:
     offsets, row_dim = operand.ragged.offsets, operand.ragged_dim - 1
     shape = operand.shape_with(offsets[-1])
-    if operand.layout == "transposed":
-        order = list(range(len(shape)))
-        order[0], order[row_dim] = row_dim, 0
-        whole = Slot(shape, _strides(shape, order), GUARD)
+    slots, live, length = _jagged_slots(operand.shapes, offsets, shape, row_dim, operand.layout)
+    dtype, source = components.pristine.dtype, components.bits
+    bits = filler(dtype, length, poison=poison)
+    whole = slots[0].array(bits)
+    if row_dim == 0 and whole.size == source.size:
+        whole[...] = source.reshape(shape)
     else:
-        whole = Slot(shape, strides_for(shape, operand.layout), GUARD)
-    buffer = filler(components.pristine.dtype, _with_guard(whole.end), poison=poison)
-    live = [
-        Slot(source.shape, whole.strides, GUARD + start * whole.strides[row_dim])
-        for source, start in zip(components.slots, offsets, strict=False)
-    ]
-    for slot, source in zip(live, components.slots, strict=True):
-        slot.view(buffer).copy_(source.view(components.pristine))
-    return Block(buffer, [whole], live)
+        before = (slice(None),) * row_dim
+        for slot, start in zip(components.slots, offsets, strict=False):
+            rows = whole[(*before, slice(start, start + slot.shape[row_dim]))]
+            rows[...] = source[slot.offset : slot.offset + rows.size].reshape(slot.shape)
+    return Block(from_bits(bits, dtype), bits, slots, live)
 
 
 def split_block(block: Block) -> list[Block]:
     """The same tensors, each in a buffer of its own."""
     blocks = []
     for slot in block.slots:
-        start = slot.offset // GUARD * GUARD - GUARD
-        own = [slot._replace(offset=slot.offset - start)]
-        blocks.append(replace(block, pristine=block.pristine[start : _with_guard(slot.end)], slots=own, live=own))
+        span = slice(slot.offset // GUARD * GUARD - GUARD, _with_guard(slot.end))
+        own = [slot._replace(offset=slot.offset - span.start)]
+        blocks.append(Block(block.pristine[span], block.bits[span], own, own))
     return blocks
 
 
@@ -182,9 +223,11 @@ class BlockCache:
         if entry is not None:
             self._entries.move_to_end(key)
             return entry[0]
-        with torch.inference_mode(False):
-            blocks = make()
-        weight = sum(block.weight + 2 * _SLOT_BYTES for block in blocks)
+        if torch.is_inference_mode_enabled():  # such tensors could not serve later calls outside it
+            with torch.inference_mode(False):
+                return self.get(key, make)
+        blocks = make()
+        weight = sum([block.weight for block in blocks])
         if weight <= _CACHE_BYTES // 4:
             self._entries[key] = blocks, weight
             self._bytes += weight

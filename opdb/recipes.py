@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, cycle
+from operator import add
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -68,8 +69,8 @@ class Ragged:
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        gaps = self.gaps or (0,) * len(self.lengths)
-        return tuple(accumulate(map(sum, zip(self.lengths, gaps, strict=True)), initial=self.start))
+        rows = self.lengths if self.gaps is None else map(add, self.lengths, self.gaps)
+        return tuple(accumulate(rows, initial=self.start))
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,12 @@ class Jagged:
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        return tuple(self.shape_with(length) for length in self.ragged.lengths)
+        return _shapes(self.ragged.lengths, self.regular, self.ragged_dim - 1)
+
+
+@lru_cache(maxsize=1024)
+def _shapes(lengths: tuple[int, ...], regular: Shape, split: int) -> tuple[Shape, ...]:
+    return tuple([(*regular[:split], length, *regular[split:]) for length in lengths])
 
 
 @dataclass(frozen=True)

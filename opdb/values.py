@@ -1,37 +1,59 @@
 """The numbers that fill an operand."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb.dtypes import is_inexact
+from opdb.dtypes import as_bits, is_inexact
 from opdb.recipes import Values
 
-Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
 
 KINDS = ("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset")
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
 _OFFSETS = {torch.bfloat16: 24.0, torch.float16: 200.0, torch.float32: 1e4, torch.float64: 1e9}
+# The kinds that change every element of an ordinary draw. The others sprinkle special values over it.
+_TRANSFORMS: dict[str, Callable[[Floats, torch.dtype], Floats]] = {
+    "ordinary": lambda data, dtype: data,
+    "ties": lambda data, dtype: np.rint(data * 2) / 2,
+    "negative": lambda data, dtype: -np.abs(data),
+    "large": lambda data, dtype: 8000 + np.abs(data) * 2000,  # a few overflow a float16 sum, any of them an exp
+    "offset": lambda data, dtype: _OFFSETS[dtype] + data,
+}
 
 
-def draw(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], seed: Sequence[int]) -> torch.Tensor:
+def draw(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], seed: tuple[int, ...]) -> torch.Tensor:
     """The elements of tensors with so many `sizes`, end to end, on the CPU."""
-    count = sum(sizes)
     if values.literal is not None:
+        count = sum(sizes)
         repeats = -(-count // max(len(values.literal), 1))
         return torch.tensor(values.literal, dtype=dtype).repeat(repeats)[:count]
-    random = np.random.default_rng(list(seed))
+    random, start = _generator(seed, threading.get_ident())
+    random.bit_generator.state = start
     if not is_inexact(dtype):
-        return torch.from_numpy(_integers(values, kind, dtype, sizes, random)).to(dtype)
+        return _as_tensor(_integers(values, kind, dtype, sizes, random), dtype)
+    if not dtype.is_complex:
+        return _as_tensor(_floats(values, kind, dtype, sizes, random), dtype)
     real = dtype.to_real()
-    parts = [torch.from_numpy(_floats(values, kind, real, sizes, random)).to(real) for _ in range(1 + dtype.is_complex)]
-    return torch.complex(*parts) if dtype.is_complex else parts[0]
+    return torch.complex(*(_as_tensor(_floats(values, kind, real, sizes, random), real) for _ in range(2)))
+
+
+@lru_cache(maxsize=64)
+def _generator(seed: tuple[int, ...], thread: int) -> tuple[np.random.Generator, Any]:
+    """With its first state: going back to that costs a tenth of seeding a new one."""
+    random = np.random.default_rng(list(seed))
+    return random, random.bit_generator.state
+
+
+def _as_tensor(data: NDArray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(data).to(dtype=dtype)
 
 
 def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], random: np.random.Generator) -> Floats:
@@ -39,16 +61,14 @@ def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int],
     data = random.uniform(low, high, sum(sizes))
     if values.domain is None:
         data += np.copysign(0.125, data)  # near zero, quotients and their gradients would dwarf everything else
+    if kind in _TRANSFORMS:
+        return _TRANSFORMS[kind](data, dtype)
+    return _sprinkle(data, _special_floats(kind, dtype), sizes, random)
+
+
+@cache
+def _special_floats(kind: str, dtype: torch.dtype) -> Floats:
     info = torch.finfo(dtype)
-    whole: dict[str, Callable[[], Floats]] = {
-        "ordinary": lambda: data,
-        "ties": lambda: np.round(data * 2) / 2,
-        "negative": lambda: -np.abs(data),
-        "large": lambda: 8000 + np.abs(data) * 2000,  # a few of these overflow a float16 sum, any of them an exp
-        "offset": lambda: _OFFSETS[dtype] + data,
-    }
-    if kind in whole:
-        return whole[kind]()
     specials = {
         "zeros": [0.0, -0.0],
         "nan": [math.nan],
@@ -56,8 +76,8 @@ def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int],
         "subnormal": [info.tiny / 4, -info.tiny / 2, info.tiny * info.eps, info.tiny, info.eps / 8, -info.eps / 64],
         "extreme": [info.min, info.max, info.max / 2, math.sqrt(info.max) * 2, -math.sqrt(info.tiny) / 2],
         "big": [1 / info.eps + 1, 0.5 / info.eps + 0.5, -2 / info.eps, 0.5 - info.eps / 4, 20.5, -17.0, 90.0, -110.0],
-    }[kind]
-    return _sprinkle(data, np.array(specials), sizes, random)
+    }
+    return np.array(specials[kind])
 
 
 def _integers(
@@ -94,26 +114,26 @@ def _sprinkle(data: NDArray, specials: NDArray, sizes: Sequence[int], random: np
         start += size
         if turn % 4 == 0:
             chosen = random.permutation(size)[: max(size // 2, 1)]
-            part[chosen] = np.resize(random.permutation(specials), len(chosen))
+            part[chosen] = specials[random.permutation(len(specials))[np.arange(len(chosen)) % len(specials)]]
         elif turn % 4 == 1:
-            part[random.integers(size)] = random.choice(specials)
+            part[random.integers(size)] = specials[random.integers(len(specials))]
         elif turn % 4 == 2:
             part[:] = specials[turn // 4 % len(specials)]
     return data
 
 
-def filler(dtype: torch.dtype, count: int, *, poison: bool) -> torch.Tensor:
-    """What lies in the memory that belongs to no tensor.
+def filler(dtype: torch.dtype, count: int, *, poison: bool) -> NDArray:
+    """The bits that lie in the memory that belongs to no tensor.
 
     Poison shows a stray read. A stray write needs finite numbers, since most ops turn NaN into NaN.
     """
-    if poison and is_inexact(dtype):
-        return torch.full((count,), math.nan, dtype=dtype)
-    pattern = _pattern(dtype)
-    return pattern[:count].clone() if count <= len(pattern) else pattern.repeat(-(-count // len(pattern)))[:count]
+    pattern = _pattern(dtype, poison and is_inexact(dtype))
+    return pattern[:count].copy() if count <= len(pattern) else np.resize(pattern, count)
 
 
 @cache
-def _pattern(dtype: torch.dtype) -> torch.Tensor:
+def _pattern(dtype: torch.dtype, poison: bool) -> NDArray:
+    if poison:
+        return as_bits(torch.full((10_000,), math.nan, dtype=dtype))
     numbers = [-77.7, 0.4, 53.3, -0.6, 2.7] if is_inexact(dtype) else [101, -77, 1, 53, -102]
-    return torch.tensor([1, 0, 1] if dtype == torch.bool else numbers).to(dtype).repeat(1000)
+    return as_bits(torch.tensor([1, 0, 1] if dtype == torch.bool else numbers).to(dtype).repeat(2000))

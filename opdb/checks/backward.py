@@ -15,7 +15,7 @@ from opdb.checks import side_effects
 from opdb.checks.base import Check, NotApplicable, variant_axis
 from opdb.checks.call import eager_cause, is_writable, may_refuse
 from opdb.compare import Comparison
-from opdb.dtypes import DTYPES, INEXACT, is_inexact
+from opdb.dtypes import DTYPES, INEXACT, from_bits, is_inexact
 from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
 from opdb.op import Accuracy, Op
 from opdb.recipes import CLEAN_GRADIENT, MAY_REFUSE, TensorList, Values
@@ -45,7 +45,7 @@ def gradient_plan(sample: Sample) -> NeedsGrad | None:
 
 @cache
 def _pool(dtype: torch.dtype, seed: int) -> torch.Tensor:
-    return draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], [seed % 2**64, _POOL]).repeat(2)
+    return draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)).repeat(2)
 
 
 def _lay_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
@@ -89,7 +89,7 @@ class Differentiation:
             first = next(part for part in wanted if part.numel())
             buffer = first[(0,) * first.dim()].to(like.device).expand(like.shape)
             return torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
-        unused = filler(like.dtype, like.numel(), poison=True)
+        unused = from_bits(filler(like.dtype, like.numel(), poison=True), like.dtype)
         if CLEAN_GRADIENT in self.trial.sample.call.labels:
             unused.zero_()
         buffer = _lay_out(unused.view(like.shape).to(like.device), layout)

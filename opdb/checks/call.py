@@ -9,6 +9,7 @@ from opdb import torch_private
 from opdb.builder import Operands
 from opdb.checks import side_effects
 from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
+from opdb.compare import same_bytes
 from opdb.dtypes import DTYPES, dtype_name
 from opdb.op import Op
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
@@ -116,7 +117,7 @@ def _version_findings(trial: Trial, before: list[int], operands: Operands) -> It
     tensors, originals = leaves(targets), leaves(fresh)
     for index in stale:
         if not all(
-            side_effects.same_bytes(now.cpu(), then.cpu())
+            same_bytes(now.cpu(), then.cpu())
             for now, then in zip(leaves(to_plain(tensors[index])), leaves(to_plain(originals[index])), strict=True)
         ):
             yield Finding("wrong-metadata", f"wrote tensor {index} of the target without bumping its version counter")

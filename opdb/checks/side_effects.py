@@ -3,29 +3,31 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
-
 from opdb import torch_private
 from opdb.builder import Memory, Operands
-from opdb.compare import raw_bytes, same_bytes
+from opdb.compare import same_bits
+from opdb.dtypes import as_bits
 from opdb.results import Finding
 from opdb.structure import Malformed, leaves, to_plain
+from opdb.tolerance import Mask
 
 
 def _name(argument: int | str) -> str:
     return f"argument {argument}" if isinstance(argument, int) else f"argument {argument!r}"
 
 
-def _changed(memory: Memory) -> torch.Tensor | None:
+def _changed(memory: Memory) -> Mask | None:
     """Which elements of a buffer differ from what they were, if any do."""
-    now, before = memory.buffer.cpu(), memory.block.pristine
-    if same_bytes(now, before):
+    now, before = as_bits(memory.buffer.cpu()), memory.block.bits
+    if same_bits(now, before):
         return None
-    return torch.from_numpy((raw_bytes(now) != raw_bytes(before)).reshape(len(before), -1).any(1))
+    words = f"u{min(now.itemsize, 8)}"
+    changed = now.view(words) != before.view(words)
+    return changed if len(changed) == len(now) else changed[::2] | changed[1::2]
 
 
-def _stray_write(memory: Memory, where: torch.Tensor) -> Finding:
-    first = int(where.nonzero()[0])
+def _stray_write(memory: Memory, where: Mask) -> Finding:
+    first = int(where.argmax())
     before = [index for index, slot in enumerate(memory.block.live) if slot.offset <= first]
     place = f"{first - memory.block.live[before[-1]].offset} past the start of tensor {before[-1]}" if before else ""
     return Finding(
@@ -62,7 +64,7 @@ def changed_tensors(operands: Operands) -> set[tuple[int | str, int]]:
         counts[memory.argument] = first + len(memory.block.live)
         if changed is not None:
             for index, slot in enumerate(memory.block.live, first):
-                if changed.as_strided(slot.shape, slot.strides, slot.offset).any():
+                if 0 not in slot.shape and slot.array(changed).any():
                     found.add((memory.argument, index))
     return found
 

@@ -69,7 +69,7 @@ def jagged_axes(
 def ragged(p: Picks, lengths: tuple[int, ...] | None = None) -> Ragged:
     lengths = p.lengths if lengths is None else lengths
     has_holes = p.layout in ("holes", "holes-transposed")
-    gaps = tuple((2, 0, 1, 3)[index % 4] for index in range(len(lengths))) if has_holes else None
+    gaps = ((2, 0, 1, 3) * (len(lengths) // 4 + 1))[: len(lengths)] if has_holes else None
     return Ragged(
         lengths,
         gaps=(0,) * len(lengths) if p.layout == "lengths" else gaps,
@@ -101,7 +101,7 @@ def jagged(p: Picks, regular: tuple[int, ...] | None = None, values: Values = Va
         values=values,
         view=p.make == "view",
     )
-    return replace(made, **fields)
+    return replace(made, **fields) if fields else made
 
 
 SPELLINGS = axis("spelling", "positive", "negative")
