@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from opdb import torch_private
-from opdb.structure import Malformed, components_of, describe
+from opdb.structure import Malformed, Path, components_of, describe
 from reference_impls.components import Components
-
-Path = tuple[Any, ...]
 
 
 def assert_close(

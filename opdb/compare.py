@@ -1,6 +1,6 @@
 """Compares a result's values with a reference's, as cheaply as the result allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -14,7 +14,7 @@ from opdb.dtypes import as_bits, is_inexact, widest
 from opdb.op import Accuracy
 from opdb.renderings import Rendering
 from opdb.results import Finding
-from opdb.structure import Malformed, Pair, describe, leaves, pair_up
+from opdb.structure import Malformed, Pairs, describe, leaves, pair_up
 from opdb.tolerance import Mask, Precision
 
 _NUDGES = 12
@@ -25,14 +25,15 @@ _MOST_ELEMENTS_IN_LANES = 150_000
 
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
-    joined = tensors[0].reshape(-1) if len(tensors) == 1 else torch_private.flatten_all(tensors)
+    """Their elements end to end, in a plain CPU tensor."""
+    joined = torch_private.flatten_all([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
     if joined.is_conj() or joined.is_neg():
         joined = joined.resolve_conj().resolve_neg()
     return joined if joined.is_cpu else joined.cpu()
 
 
 def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    return as_bits(flat([tensor.detach()])).ravel().view(np.uint8)
+    return as_bits(flat([tensor])).ravel().view(np.uint8)
 
 
 def same_bits(a: NDArray, b: NDArray) -> bool:
@@ -46,51 +47,55 @@ def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _array(tensor: torch.Tensor, dtype: torch.dtype) -> NDArray:
-    return tensor.to(widest(dtype)).numpy()
+    wide = widest(dtype)
+    return (tensor if tensor.dtype is wide else tensor.to(dtype=wide)).numpy()
 
 
-@dataclass
+@dataclass(slots=True)
 class Group:
     """The tensors of a result that have one dtype and device, end to end."""
 
-    indices: list[int]
-    pairs: list[Pair]
+    pairs: Pairs
+    indices: Sequence[int]
     got: torch.Tensor
     slow: torch.Tensor
 
-    def take(self, tensors: list[torch.Tensor]) -> NDArray:
+    def take(self, tensors: list[torch.Tensor], *, lanes: bool = False) -> NDArray:
         """The same elements of another run of the reference."""
         chosen = [tensors[index] for index in self.indices]
-        chosen = [t[..., 0] if t.dim() > pair.expected.dim() else t for t, pair in zip(chosen, self.pairs, strict=True)]
-        joined = flat(chosen)
-        return _array(joined if is_inexact(self.got.dtype) else joined.to(self.got.dtype), self.got.dtype)
+        if lanes:
+            ranks = [self.pairs.expected[index].dim() for index in self.indices]
+            chosen = [each[..., 0] if each.dim() > rank else each for each, rank in zip(chosen, ranks, strict=True)]
+        joined, dtype = flat(chosen), self.got.dtype
+        return _array(joined if is_inexact(dtype) else joined.to(dtype=dtype), dtype)
 
     def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = "") -> Finding:
         got = _array(self.got, self.got.dtype)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
-        ends = list(accumulate(pair.got.numel() for pair in self.pairs))
+        ends = list(accumulate(self.pairs.got[index].numel() for index in self.indices))
         which = next(index for index, end in enumerate(ends) if worst < end)
-        pair = self.pairs[which]
-        index = tuple(map(int, np.unravel_index(worst - ends[which] + pair.got.numel(), pair.got.shape)))
+        tensor, path = self.pairs.got[self.indices[which]], self.pairs.path(self.indices[which])
+        index = tuple(map(int, np.unravel_index(worst - ends[which] + tensor.numel(), tensor.shape)))
         room = "exactly" if allowed is None else f"allowed error {allowed[worst]:.3g}"
         return Finding(
             "wrong-value",
-            f"{describe(pair.path)} at index {index}: got {got[worst].item()!r}, expected {expected[worst].item()!r}"
+            f"{describe(path)} at index {index}: got {got[worst].item()!r}, expected {expected[worst].item()!r}"
             f" ({room}); {int(bad.sum())} of {bad.size} elements are wrong{remark}",
         )
 
 
-def groups(pairs: list[Pair]) -> Iterator[Group]:
-    by_type: dict[tuple[torch.dtype, torch.device], list[int]] = {}
-    for index, pair in enumerate(pairs):
-        by_type.setdefault((pair.got.dtype, pair.got.device), []).append(index)
-    for indices in by_type.values():
-        members = [pairs[index] for index in indices]
-        yield Group(indices, members, flat([pair.got for pair in members]), flat([pair.expected for pair in members]))
+def groups(pairs: Pairs) -> Iterator[Group]:
+    types = pairs.types
+    if types and types.count(types[0]) == len(types):
+        yield Group(pairs, range(len(types)), flat(pairs.got), flat(pairs.expected))
+        return
+    for wanted in dict.fromkeys(types):
+        indices = [index for index, each in enumerate(types) if each == wanted]
+        yield Group(pairs, indices, flat([pairs.got[i] for i in indices]), flat([pairs.expected[i] for i in indices]))
 
 
-@dataclass
+@dataclass(slots=True)
 class Comparison:
     """Holds a plain result to a reference. A result with the slow path's very bits needs no float64 run."""
 
@@ -111,28 +116,26 @@ class Comparison:
             pairs = pair_up(got, slow, (self.name,))
         except Malformed as malformed:
             return [Finding("wrong-metadata", str(malformed))]
-        with torch.no_grad():
-            for group in groups(pairs):
-                finding = None if same_bytes(group.got, group.slow) else self._against_slow_path(group)
-                finding = finding or self._against_opinions(group)
-                if finding is not None:
-                    return [finding]
+        for group in groups(pairs):
+            finding = None if same_bits(as_bits(group.got), as_bits(group.slow)) else self._against_slow_path(group)
+            finding = finding or self._against_opinions(group)
+            if finding is not None:
+                return [finding]
         return []
 
     def _run(self, group: Group, rendering: Rendering) -> NDArray | None:
         if rendering not in self._runs:
-            with torch.enable_grad():
-                result = self.evaluate(rendering)
+            result = self.evaluate(rendering)
             self._runs[rendering] = None if result is None else leaves(result)
         tensors = self._runs[rendering]
-        return None if tensors is None else group.take(tensors)
+        return None if tensors is None else group.take(tensors, lanes=rendering.loop is not None)
 
     def _precision(self, dtype: torch.dtype) -> Precision:
         own = Precision.of(dtype)
         return own if self.coarsest is None else max(own, Precision.of(self.coarsest)._replace(max=own.max))
 
     def _other_loops(self, group: Group) -> Iterator[NDArray]:
-        if self.pointwise and group.pairs[0].got.is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
+        if self.pointwise and group.pairs.got[group.indices[0]].is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
             runs = (self._run(group, Rendering(loop=loop)) for loop in ("vector", "scalar"))
             yield from (run for run in runs if run is not None)
 
@@ -203,9 +206,9 @@ class Comparison:
             allowed = None
             if is_inexact(dtype):
                 precision = self._precision(dtype)
-                allowed = tolerance.loose_allowance(opinion, precision)
-                if (np.abs(got - opinion) <= allowed).all():
+                if tolerance.loosely_agree(got, opinion, precision):
                     continue
+                allowed = tolerance.loose_allowance(opinion, precision)
                 if self.accuracy in (Accuracy.REDUCTION, Accuracy.MATMUL):
                     allowed = allowed + tolerance.loose_allowance(np.array(tolerance.typical_size(opinion)), precision)
                 bad = ~tolerance.acceptable(got, opinion, opinion, allowed, precision)

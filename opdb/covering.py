@@ -97,7 +97,8 @@ class Covering(Generic[T]):
         row = []
         for a, sturdy in enumerate(self._sturdy):
             best = given.get(a) or sturdy[0]
-            if not (a in given or attempt == _PLAIN_ATTEMPT or len(sturdy) == 1 or (plain_keys and a in self._key_axes)):
+            is_plain = attempt == _PLAIN_ATTEMPT or (plain_keys and a in self._key_axes)
+            if a not in given and len(sturdy) > 1 and not is_plain:
                 most = -1.0
                 for pick in sturdy:
                     gain = draw()

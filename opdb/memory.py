@@ -40,8 +40,8 @@ class Slot(NamedTuple):
 
     def array(self, buffer: NDArray) -> NDArray:
         """NumPy makes and copies small views several times faster than torch."""
-        width = buffer.itemsize
-        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * width, [step * width for step in self.strides])
+        steps = [stride * buffer.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * buffer.itemsize, steps)
 
     def once(self) -> "Slot":
         """Without the repeats of an expanded dim, so that it can be written."""

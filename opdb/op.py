@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ class Accuracy(Enum):
     MATMUL = "matmul"  # and whatever else mixes many inputs into each output through rounded steps
 
 
+@cache
+def _getter(path: str, overload: str) -> Function:
+    return attrgetter(path.format(overload=overload, overload_=overload and overload + "_"))
+
+
 @dataclass(frozen=True)
 class Torch:
     """Something in the `torch` namespace, looked up at each call so that a patch or a plugin is what runs."""
@@ -31,8 +37,7 @@ class Torch:
     path: str  # after "torch."; "{overload}" stands for the sample's
 
     def resolve(self, overload: str = "") -> Any:
-        path = self.path.format(overload=overload, overload_=overload and overload + "_")
-        return reduce(getattr, path.split("."), torch)
+        return _getter(self.path, overload)(torch)
 
     def exists(self) -> bool:
         try:

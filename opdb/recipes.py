@@ -115,12 +115,10 @@ class Same:
 Operand = Dense | TensorList | Jagged
 
 
-def operands_in(argument: Any) -> Iterator[Operand]:
-    if isinstance(argument, Dense | TensorList | Jagged):
-        yield argument
-    elif isinstance(argument, list | tuple):
-        for item in argument:
-            yield from operands_in(item)
+def operands_in(argument: Any) -> list[Operand]:
+    if isinstance(argument, Operand):
+        return [argument]
+    return [each for item in argument for each in operands_in(item)] if isinstance(argument, list | tuple) else []
 
 
 def shapes_of(operand: Operand) -> tuple[Shape, ...]:

@@ -19,6 +19,8 @@ from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding, Settings
 from opdb.sample import Sample
 from opdb.trial import Trial
 
+_WORST_FIRST = ("failed", "known", "unsupported", "passed")
+
 
 @cache
 def torch_release() -> Release:
@@ -35,7 +37,7 @@ def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
 
 
 def _step_key(check: Check, samples: list[Sample]) -> str:
-    names = " ".join(sample.name for sample in samples)
+    names = " ".join([sample.name for sample in samples])
     return f"{check.name} {names if len(names) < 2000 else hashlib.sha256(names.encode()).hexdigest()}"
 
 
@@ -65,9 +67,10 @@ class _Run:
         return None
 
     def ask(self, check: Check, sample: Sample) -> list[Finding]:
-        if (check.name, sample) not in self.asked:
-            self._note(check, sample, self._presupposed_findings(check, sample) or self._findings(check, sample))
-        return self.asked[check.name, sample]
+        findings = self.asked.get((check.name, sample))
+        if findings is None:
+            return self._note(check, sample, self._presupposed_findings(check, sample) or self._findings(check, sample))
+        return findings
 
     def _findings(self, check: Check, sample: Sample) -> list[Finding]:
         fatal = self.step(check, [sample])
@@ -87,11 +90,12 @@ class _Run:
                     return findings
         return []
 
-    def _note(self, check: Check, sample: Sample, findings: list[Finding]) -> None:
-        self.asked[check.name, sample] = [
+    def _note(self, check: Check, sample: Sample, findings: list[Finding]) -> list[Finding]:
+        noted = self.asked[check.name, sample] = [
             f if f.check else replace(f, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
             for f in findings
         ]
+        return noted
 
     def _ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
         groups: dict[Hashable, list[Sample]] = {}
@@ -123,7 +127,7 @@ class _Run:
         return explaining_rule(finding, self.rules) is None
 
     def record(self, check: Check, sample: Sample) -> None:
-        verdicts = set()
+        verdicts = {"passed"}
         for finding in self.ask(check, sample):
             rule = explaining_rule(finding, self.rules)
             if rule is None and self.settings.debug:
@@ -136,8 +140,7 @@ class _Run:
             is_repeat = finding.check != check.name and listed in self.result.findings
             if verdict != "unsupported" and not is_repeat:
                 self.result.findings.append(listed)
-        worst = next((verdict for verdict in ("failed", "known", "unsupported") if verdict in verdicts), "passed")
-        self.result.samples[worst] += 1
+        self.result.samples[min(verdicts, key=_WORST_FIRST.index)] += 1
 
     def curated(self, check: Check) -> None:
         samples = planning.planned(self.op, check, self.result.case.dtype, self.settings)
@@ -158,7 +161,10 @@ class _Run:
         for rule in self.rules:
             if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
+        failing = [sample for sample in samples if self.ask(check, sample) and sample not in self.refused]
         for issue, rules in by_issue.items():
+            if _selected(rules, check, failing):
+                continue
             selected = _selected(rules, check, samples)
             if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
                 # A call that has no right answer can't show a wrong one.

@@ -33,7 +33,7 @@ class Sample:
         return isinstance(other, Sample) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.name)
 
     def __repr__(self) -> str:
         return f"Sample({self.name!r}, {self.dtype})"

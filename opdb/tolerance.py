@@ -6,6 +6,7 @@ The last term is measured, by running the float64 reference on nudged inputs. It
 just the elements that suffer from it, and needs no knowledge of the op.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +30,11 @@ class Precision(NamedTuple):
     tiny: float
     max: float
 
-    @classmethod
-    def of(cls, dtype: torch.dtype) -> "Precision":
+    @staticmethod
+    @cache
+    def of(dtype: torch.dtype) -> "Precision":
         info = torch.finfo(dtype)
-        return cls(info.eps, info.tiny, info.max)
+        return Precision(info.eps, info.tiny, info.max)
 
     @property
     def step(self) -> float:
@@ -98,3 +100,9 @@ def loose_allowance(opinion: NDArray, precision: Precision) -> NDArray:
     """For holding a result to NumPy or to another device, whose functions are approximated differently."""
     size = np.where(np.isfinite(opinion), np.abs(opinion), 0.0)
     return SECOND_OPINION_ULPS * precision.step * (size + 1)
+
+
+def loosely_agree(got: NDArray, opinion: NDArray, precision: Precision) -> bool:
+    """A quick way to see that every element is within the loose allowance, or is the same NaN or infinity."""
+    near = np.abs(got - opinion) / (np.abs(opinion) + 1) <= SECOND_OPINION_ULPS * precision.step
+    return bool(near.all() or (near | identical(got, opinion)).all())

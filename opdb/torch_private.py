@@ -1,7 +1,6 @@
 """Every private torch API that opdb uses. When a torch release moves one, this is the file to change."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,15 +24,24 @@ def is_jagged(value: object) -> bool:
 
 
 def jagged_parts(tensor: Any) -> JaggedParts:
-    cached = [tensor._metadata_cache.get(name) for name in ("min_seqlen", "max_seqlen")]
-    shortest, longest = (None if holder is None else holder.shape[0] for holder in cached)
-    return JaggedParts(tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx, shortest, longest)
+    shortest, longest = tensor._metadata_cache.get("min_seqlen"), tensor._metadata_cache.get("max_seqlen")
+    return JaggedParts(
+        tensor._values,
+        tensor._offsets,
+        tensor._lengths,
+        tensor._ragged_idx,
+        None if shortest is None else shortest.shape[0],
+        None if longest is None else longest.shape[0],
+    )
 
 
 def make_jagged(parts: JaggedParts, *, requires_grad: bool = False) -> torch.Tensor:
     """A jagged tensor that is no view of its buffer. Several times cheaper than the public constructor."""
-    extremes = {"min_seqlen": parts.min_length, "max_seqlen": parts.max_length}
-    cache = {name: torch.zeros(length, 0) for name, length in extremes.items() if length is not None}
+    cache = {}
+    if parts.min_length is not None:
+        cache["min_seqlen"] = torch.empty((parts.min_length, 0))
+    if parts.max_length is not None:
+        cache["max_seqlen"] = torch.empty((parts.max_length, 0))
     return NestedTensor(
         parts.values,
         parts.offsets,
@@ -48,11 +56,9 @@ def jagged_shape(tensor: Any) -> tuple[Any, ...]:
     return tuple(tensor._size)
 
 
-@contextmanager
-def plain_attributes() -> Iterator[None]:
-    """Read a subclass's attributes without the round trip through its `__torch_function__`."""
-    with torch._C.DisableTorchFunctionSubclass():
-        yield
+def plain_attributes() -> Any:
+    """A context manager: read a subclass's attributes without the round trip through its `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -63,9 +69,9 @@ def negative_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
 
 
-def flatten_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def flatten_all(tensors: list[torch.Tensor]) -> torch.Tensor:
     """`cat` of the flattened tensors, with the loop in C++."""
-    return torch._C._nn.flatten_dense_tensors(list(tensors))
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def set_deterministic(enabled: bool, *, warn_only: bool) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +44,11 @@ def is_missing_kernel(error: Exception) -> bool:
     return "not implemented for" in str(error)
 
 
-@dataclass
+_slow_path = cache(Rendering)
+_WIDE = Rendering(wide=True)
+
+
+@dataclass(slots=True)
 class Trial:
     op: Op
     sample: Sample
@@ -53,16 +57,16 @@ class Trial:
     debug: bool = False
     refused: bool = False  # set by a check when the slow path has no answer, so that nothing was compared
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
+    variant: str = field(init=False)
+    written: tuple[int | str, ...] = field(init=False)  # the arguments that the call writes
 
-    @cached_property
-    def variant(self) -> str:
-        return self.sample.picks.get("variant", self.op.variants[0])
+    def __post_init__(self) -> None:
+        self.variant = self.sample.picks.get("variant") or self.op.variants[0]
+        self.written = self.op.mutates if self.variant == "inplace" else ("out",) if self.variant == "out" else ()
 
-    @cached_property
-    def written(self) -> tuple[int | str, ...]:
-        if self.variant == "out":
-            return ("out",)
-        return self.op.mutates if self.variant == "inplace" else ()
+    @property
+    def slow_path(self) -> Rendering:
+        return _slow_path(self.device)
 
     @property
     def function(self) -> Function:
@@ -130,6 +134,9 @@ class Trial:
         result, error = self.attempt(lambda: self.call_reference(self.plain(rendering), rendering), REFUSALS)
         return None if error else self.observed(result, rendering)
 
+    def slow_result(self) -> Outcome:
+        return self.attempt(lambda: self.call_reference(self.plain(self.slow_path), self.slow_path), REFUSALS)
+
     def comparison(self, slow: Any) -> Comparison:
         op = self.op
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
@@ -171,7 +178,7 @@ class Trial:
             return None
         if whole == torch.int64 and any(is_inexact(leaf.dtype) for leaf in leaves(result)):
             return None  # a float scalar, which torch truncates for an integer op
-        return self.observed(result, Rendering(wide=True))
+        return self.observed(result, _WIDE)
 
     def report(self, findings: list[Finding], cause: Exception | None = None) -> list[Finding]:
         """Checks pass their findings through here, so that a debugger stops where the tensors are."""

@@ -29,12 +29,12 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def over_components(*args: Any, **kwargs: Any) -> Any:
         jagged = next(each for each in (*args, *kwargs.values()) if isinstance(each, Components))
-        columns = [_parts(arg, jagged) for arg in args]
-        keywords = {name: _parts(arg, jagged) for name, arg in kwargs.items()}
-        results = [
-            function(*row, **{name: parts[index] for name, parts in keywords.items()})
-            for index, row in enumerate(zip(*columns, strict=True))
-        ]
+        rows = zip(*[_parts(arg, jagged) for arg in args], strict=True)
+        keywords: list[dict[str, Any]] = [{} for _ in jagged]
+        for name, arg in kwargs.items():
+            for own, part in zip(keywords, _parts(arg, jagged), strict=True):
+                own[name] = part
+        results = [function(*row, **own) for row, own in zip(rows, keywords, strict=True)]
         if isinstance(results[0], tuple):
             return tuple(jagged.like(output) for output in zip(*results, strict=True))
         return jagged.like(results)
@@ -45,7 +45,7 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
 def _parts(operand: Any, jagged: Components) -> list[Any]:
     if operand is jagged:
         return jagged
+    first = broadcast_part(operand, 0, jagged)  # which refuses an operand that doesn't fit
     if isinstance(operand, Components):
-        broadcast_part(operand, 0, jagged)
         return operand
-    return [broadcast_part(operand, index, jagged) for index in range(len(jagged))]
+    return [first] * len(jagged) if first is operand else list(operand.expand(len(jagged), *first.shape).unbind())

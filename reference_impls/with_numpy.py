@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 Function = Callable[..., Any]
 
 
+def _array(argument: Any) -> Any:
+    return argument.numpy(force=True) if isinstance(argument, torch.Tensor) else argument
+
+
 def on_tensors(function: Function) -> Function:
     def wrapped(*args: Any, **kwargs: Any) -> torch.Tensor:
-        arrays = [arg.numpy(force=True) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        keywords = {
-            name: arg.numpy(force=True) if isinstance(arg, torch.Tensor) else arg for name, arg in kwargs.items()
-        }
-        return torch.from_numpy(np.asarray(function(*arrays, **keywords)))
+        for name, arg in kwargs.items():
+            kwargs[name] = _array(arg)
+        return torch.from_numpy(np.asarray(function(*map(_array, args), **kwargs)))
 
     return wrapped
 

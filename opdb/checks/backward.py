@@ -153,7 +153,7 @@ class Differentiation:
 
     def slow_path(self) -> tuple[Any, Any] | None:
         """The reference's result and gradients, if it has both."""
-        trial, rendering = self.trial, Rendering(self.trial.device)
+        trial, rendering = self.trial, self.trial.slow_path
         plain = trial.plain(rendering, needs_grad=self.needs_grad)
         slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
         if refused or not _requires_grad(slow):
@@ -166,7 +166,7 @@ class Differentiation:
         if op.replay is not None:  # the gradient has to follow the random choices of this very call
             op = replace(op, reference=partial(op.replay, to_plain(result)), replay=None)
             replayed = replace(self, trial=replace(self.trial, op=op))
-            return replayed.findings(gradients, slow, replayed.expected(Rendering(self.trial.device)))
+            return replayed.findings(gradients, slow, replayed.expected(self.trial.slow_path))
         try:
             got = to_plain(gradients, ("gradient",))
         except Malformed as malformed:
@@ -207,7 +207,7 @@ def gradient_findings(trial: Trial) -> list[Finding]:
     if expected is None:
         trial.refused = True
         return []
-    slow, rendering = expected[0], Rendering(trial.device)
+    slow, rendering = expected[0], trial.slow_path
 
     operands = trial.builder(needs_grad=needs_grad).build()
     result, error = trial.attempt(lambda: trial.call(operands))

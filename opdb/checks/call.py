@@ -13,7 +13,6 @@ from opdb.compare import same_bytes
 from opdb.dtypes import DTYPES, dtype_name
 from opdb.op import Op
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
-from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.structure import Malformed, leaves, pair_up, to_plain
@@ -21,7 +20,7 @@ from opdb.trial import REFUSALS, Outcome, Trial, describe_error, is_missing_kern
 
 
 def check_call(trial: Trial, *, versions: bool = True) -> list[Finding]:
-    rendering = Rendering(trial.device)
+    rendering = trial.slow_path
     plain = trial.plain(rendering)
     slow = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
     operands = operands_for(trial, plain.args[0] if slow.error and trial.variant == "out" else slow.value)
@@ -70,7 +69,7 @@ def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) ->
             pair_up(got, slow)
     except Malformed as malformed:
         return [Finding("wrong-metadata", str(malformed))]
-    rendering = Rendering(trial.device)
+    rendering = trial.slow_path
     findings = trial.comparison(slow).findings(trial.observed(got, rendering), trial.observed(slow, rendering))
     if trial.written or any(finding.kind == "wrong-metadata" for finding in findings):
         return findings

@@ -21,12 +21,11 @@ from opdb.checks.sparing import Chooser
 from opdb.families import LARGE
 from opdb.op import Function, Op
 from opdb.recipes import Jagged
-from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.strict_dynamo import strict_dynamo
 from opdb.structure import leaves
-from opdb.trial import REFUSALS, Trial, unexpected
+from opdb.trial import Trial, unexpected
 
 
 @dataclass
@@ -47,8 +46,7 @@ class _Member:
             differentiation = Differentiation(trial, needs_grad)
             if (expected := differentiation.slow_path()) is not None:
                 return cls(trial, expected[0], differentiation, expected[1])
-        rendering = Rendering(trial.device)
-        slow, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
+        slow, refused = trial.slow_result()
         asked.refused = refused is not None
         return None if refused else cls(trial, slow)
 

@@ -14,7 +14,6 @@ from opdb.checks.call import is_writable, operands_for, plain_call
 from opdb.checks.sparing import Chooser, distinct
 from opdb.families import LARGE, Axis, Family, axis
 from opdb.op import Op
-from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.structure import describe, leaves
@@ -129,8 +128,7 @@ def _agree(got: Any, real: Any) -> bool:
 def check_meta(trial: Trial) -> list[Finding]:
     like = None
     if trial.variant == "out":
-        rendering = Rendering(trial.device)
-        like, refused = trial.attempt(lambda: trial.call_reference(trial.plain(rendering), rendering), REFUSALS)
+        like, refused = trial.slow_result()
         if refused:
             trial.refused = True
             return []
