@@ -82,10 +82,9 @@ class Builder:
 
     def _list_blocks(self, recipe: TensorList) -> list[Block]:
         def make() -> list[Block]:
-            items = list(recipe)
-            if len(recipe.dtypes) == len(recipe.on_cpu) == 1:
-                return [dense_block(items, self._draw(items[0]))] if items else []
-            return [dense_block([item], self._draw(item, index)) for index, item in enumerate(items)]
+            if recipe.shapes and len(recipe.dtypes) == len(recipe.on_cpu) == 1:
+                return [dense_block(recipe, self._draw(next(iter(recipe))))]
+            return [dense_block(item, self._draw(item, index)) for index, item in enumerate(recipe)]
 
         sample = self.sample
         return _blocks.get((recipe, sample.dtype, sample.values, sample.seed, len(self.built.tensors)), make)
@@ -105,7 +104,7 @@ class Builder:
             blocks, on_cpu = self._list_blocks(recipe), recipe.on_cpu  # type: ignore[assignment]
         else:
             how = self._draw(recipe)
-            blocks, on_cpu = _blocks.get((recipe, how), lambda: [dense_block([recipe], how)]), (recipe.on_cpu,)
+            blocks, on_cpu = _blocks.get((recipe, how), lambda: [dense_block(recipe, how)]), (recipe.on_cpu,)
         if self.separate and isinstance(recipe, TensorList):
             blocks = [part for block in blocks for part in split_block(block)]
         tensors = []
@@ -114,7 +113,7 @@ class Builder:
                 tensors += block.lend(self.borrow(block.pristine.dtype))
                 continue
             buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
-            views = [slot.view(buffer) for slot in block.slots]
+            views = block.views(buffer)
             # `.data` is no view: it has a version counter and an autograd history of its own.
             tensors += [view.data for view in views] if self.written or self.needs_grad or self.separate else views
         if self.convert is not None:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from opdb import torch_private
 from opdb.dtypes import DTYPES, as_bits, from_bits
-from opdb.recipes import Dense, Jagged, Shape, Values
+from opdb.recipes import Dense, Jagged, Shape, TensorList, Values
 from opdb.values import draw, filler
 
 GUARD = 16  # elements; a multiple of every vector width, so a tensor is aligned unless its recipe says otherwise
 _CACHE_BYTES = 32 << 20
 _SLOT_BYTES = 600  # what Python needs to describe one tensor, and to lend it
 _MOST_ELEMENTS_LENT = 2048
+_LAZY = ("conjugate", "negative")  # the layouts whose elements differ from what is in memory
 
 
 class Slot(NamedTuple):
@@ -66,16 +67,20 @@ class Block:
     _lent: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor]]] = field(default_factory=dict, init=False)
     _guards: NDArray[np.bool_] | None = field(default=None, init=False)
 
+    def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        """Its tensors in a copy of the buffer."""
+        strided = buffer.as_strided
+        return [slot.view(buffer) if slot.layout in _LAZY else strided(*slot[:3]) for slot in self.slots]
+
     def lend(self, dtype: torch.dtype) -> list[torch.Tensor]:
         """Its tensors in a dtype, for a reference to read. They are made anew if a borrower wrote to them."""
         lent = self._lent.get(dtype)
         if lent is None or torch_private.version(lent[0]):
             copy = self.pristine.to(dtype=dtype, copy=True).data
-            # Negating after the conversion would make -0.0 of an integer's 0.
-            tensors = [
-                slot.view(self.pristine).resolve_neg().to(dtype) if slot.layout == "negative" else slot.view(copy)
-                for slot in self.slots
-            ]
+            tensors = self.views(copy)
+            for index, slot in enumerate(self.slots):
+                if slot.layout == "negative":  # negating after the conversion would make -0.0 of an integer's 0
+                    tensors[index] = slot.view(self.pristine).resolve_neg().to(dtype)
             lent = copy, tensors
             if len(self.bits) <= _MOST_ELEMENTS_LENT:
                 self._lent[dtype] = lent
@@ -131,23 +136,36 @@ def _with_guard(end: int) -> int:
     return -(-end // GUARD) * GUARD + GUARD
 
 
-def dense_block(items: Sequence[Dense], how: Draw) -> Block:
-    """Tensors of one dtype in one buffer."""
+@lru_cache(maxsize=256)
+def _dense_slots(
+    shapes: tuple[Shape, ...], layouts: tuple[str, ...], offsets: tuple[int, ...]
+) -> tuple[list[Slot], list[Slot], list[int], int]:
+    """The tensors' slots, the same without repeats, how many elements those have, and the length with guards."""
     slots = []
     end = GUARD
-    for item in items:
-        slots.append(Slot(item.shape, strides_for(item.shape, item.layout), end + item.offset, item.layout))
+    for shape, layout, offset in zip(shapes, cycle(layouts), cycle(offsets), strict=False):
+        slots.append(Slot(shape, strides_for(shape, layout), end + offset, layout))
         end = _with_guard(slots[-1].end)
-    dtype = DTYPES[how.dtype]
-    bits = filler(dtype, end, poison=False)
-    buffer = from_bits(bits, dtype)
     writable = [slot.once() if slot.layout == "expanded" else slot for slot in slots]
-    sizes = [math.prod(slot.shape) for slot in writable]
-    elements = how.elements(items[0].values, sizes)
+    return slots, writable, [math.prod(slot.shape) for slot in writable], end
+
+
+def dense_block(operand: Dense | TensorList, how: Draw) -> Block:
+    """Tensors of one dtype in one buffer."""
+    if isinstance(operand, Dense):
+        slots, writable, sizes, length = _dense_slots((operand.shape,), (operand.layout,), (operand.offset,))
+    else:
+        slots, writable, sizes, length = _dense_slots(operand.shapes, operand.layouts, operand.offsets)
+    dtype = DTYPES[how.dtype]
+    bits = filler(dtype, length, poison=False)
+    buffer = from_bits(bits, dtype)
+    elements = how.elements(operand.values, sizes)
     source, start = as_bits(elements), 0
     for slot, size in zip(writable, sizes, strict=True):
-        if slot.layout in ("conjugate", "negative"):
+        if slot.layout in _LAZY:
             slot.view(buffer).copy_(elements[start : start + size].view(slot.shape))
+        elif slot.strides == (1,):
+            bits[slot.offset : slot.offset + size] = source[start : start + size]
         elif size:
             slot.array(bits)[...] = source[start : start + size].reshape(slot.shape)
         start += size

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -29,10 +30,10 @@ ASSORTED = fragile("assorted", None)
 
 
 def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
-    scalars = [*args, *kwargs.values(), *(args[-1] if isinstance(args[-1], list) else ())]
+    scalars = [*args, *kwargs.values(), *(set(args[-1]) if isinstance(args[-1], list) else ())]
     is_special = any(isinstance(each, int | float) and not (each == 0 or 1e-3 < abs(each) < 1e3) for each in scalars)
     # A kernel for complex128 scalar lists has room for fewer tensors than the others.
-    tensors = sum(math.prod(shape) > 0 for shape in p.sizes)
+    tensors = sum(map(all, p.sizes))
     beyond = [f"over-{limit}-tensors" for limit in WITH_COMPLEX128_SCALAR_LIST.values() if tensors > limit]
     return Call(args, kwargs, overload, (*["special-argument"] * is_special, *beyond))
 
@@ -47,10 +48,9 @@ def _scalar_list(p: Picks, count: int) -> list[Scalar]:
     if p.scalar is None:
         return [(2, -1.5, True, 0.5 + 1j)[index % (4 if p.dtype.is_complex else 3)] for index in range(count)]
     first = p.scalar(p.dtype)
-    if isinstance(first, bool):
-        return [first ^ (index % 13 % 2 == 1) for index in range(count)]
     step = 1 if isinstance(first, int) else 0.125
-    return [first + step * (index % 13) for index in range(count)]
+    period = [first ^ (n % 2 == 1) if isinstance(first, bool) else first + step * n for n in range(13)]
+    return list(islice(cycle(period), count))
 
 
 def _further(p: Picks, first: TensorList, values: Values) -> TensorList | Same:

@@ -121,7 +121,7 @@ def tensor_list(p: Picks, values: Values = Values()) -> TensorList:
     shapes, count = p.sizes, len(p.sizes)
     layouts = _only_last(count, "contiguous", "strided") if p.layout == "last-strided" else p.layout
     fewest_dims = {"transposed": 2, "channels-last": 3}.get(layouts[0], 0)
-    require(any(len(shape) >= fewest_dims for shape in shapes))
+    require(max(map(len, shapes), default=-1) >= fewest_dims)
     made = TensorList(shapes, layouts=layouts, offsets=p.align, values=values)
     if p.mix == "first-twice":
         require(count > 1)
