@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from operator import attrgetter
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from opdb.results import Case
 from opdb.runner import torch_release
 from opdb.trial import Trial
 
-# Entries of the jagged table that compute nothing that a sample could get wrong.
+# Jagged kernels that no sample reaches, and why.
 NOT_SAMPLED = {
     "they read metadata, on nearly every call": """
         prim.layout dim size numel sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous is_contiguous
@@ -25,8 +26,23 @@ NOT_SAMPLED = {
     """,
     "they concern an accelerator's streams and pinned memory, not values": "record_stream _pin_memory is_pinned",
     "only autograd's own assertions call them": "_is_all_true _is_any_true",
+    "torch's functions wrap the scalar, and call the Tensor overload": """
+        div.Scalar_mode div_.Scalar div_.Scalar_mode mul_.Scalar sub_.Scalar
+    """,
+    "only complex input gets there, and this test runs each op in one real dtype": "_conj_physical.default",
 }
 EXCUSED = {name for names in NOT_SAMPLED.values() for name in names.split()}
+
+
+def takes_the_fallback(overload):
+    """It has room for two tensors and refuses `out=`, and autograd decomposes a composite op before it gets there."""
+    arguments = overload._schema.arguments
+    return (
+        torch.Tag.pointwise in overload.tags
+        and sum(isinstance(each.type, torch.TensorType) for each in arguments) <= 2
+        and not any(each.is_out for each in arguments)
+        and not overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    )
 
 
 class ForeachCalls(TorchDispatchMode):
@@ -52,8 +68,8 @@ def few_samples(op, check):
     dtype = op.lead_dtype if op.dtypes is None or op.lead_dtype in op.dtypes else op.dtypes[0]
     for sample in planning.curated(op, check, dtype, "quick", 0) if check.suits(op) and dtype in check.dtypes else ():
         picks = {(sample.family, *pick) for pick in sample.picks.items() if pick[0] not in data_axes}
-        if op.pointwise:  # their arguments don't change which overload is called
-            picks = {(sample.family, sample.picks.get("variant"))}
+        if op.pointwise:  # few of their arguments change which overload is called
+            picks = {(sample.family, *map(sample.picks.get, ("variant", "args", "bounds")))}
         picks.add(sample.family)
         if LARGE not in sample.traits and not picks <= seen:
             seen |= picks
@@ -98,6 +114,14 @@ def test_every_jagged_entry_is_called_or_has_a_reason(reached):
         str(each) for each in jagged_ops.JAGGED_OPS_TABLE if each not in reached[0] and short(each) not in EXCUSED
     }
     assert unreached == set()
+
+
+def test_every_overload_of_the_pointwise_fallback_is_called_or_has_a_reason(reached):
+    names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    overloads = [attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten) for name in names]
+    eligible = [each for each in overloads if takes_the_fallback(each)]
+    assert len(eligible) > 200
+    assert {str(each).removeprefix("aten.") for each in eligible if each not in reached[0]} - EXCUSED == set()
 
 
 def test_no_family_passes_only_because_its_reference_refuses_it(reached):

@@ -20,6 +20,10 @@ def to_in_inference_mode(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
         return x.to(*args, **kwargs)
 
 
+def apply_(x: torch.Tensor) -> torch.Tensor:
+    return x.apply_(lambda element: 1 - element)
+
+
 jagged_indexing_db = [
     Op(
         "jagged.index_put",
@@ -81,6 +85,18 @@ jagged_indexing_db = [
     ),
     moving(
         "zero", None, None, whole, inplace=Torch("Tensor.zero_"), inplace_reference=each(torch.Tensor.zero_), light=True
+    ),
+    moving(
+        "apply",
+        None,
+        None,
+        whole,
+        inplace=apply_,
+        inplace_reference=each(apply_),
+        light=True,
+        devices=("cpu",),
+        dtypes=("float32", "float64"),
+        without_checks=("backward", "compile", "meta"),  # it calls Python for each element, so it needs plain data
     ),
     moving("equal", Torch("equal"), jagged_copying.equal, copies.equal, **QUERY),
 ]

@@ -22,8 +22,9 @@ NO_GRADIENT = ("backward",)
 
 def jagged(path: str, *families: Family, numpy: Function | None = None, **fields: Any) -> Op:
     """`path` is where the function is under `torch`. Its in-place method, if it has one, is the in-place variant."""
-    name = path.rpartition(".")[2]
-    inplace = next((each for each in (Torch(f"Tensor.{name}_"), Torch(f"{path}_")) if each.exists()), None)
+    name = path.rpartition(".")[2].strip("_")
+    spellings = [f"Tensor.{name}_", f"{path}_", f"Tensor.__i{name}__", *[f"ops.aten.{name}_"] * ("functional" in path)]
+    inplace = next(filter(Torch.exists, map(Torch, spellings)), None)
     op = Op(
         f"jagged.{name}",
         Torch(path),
@@ -51,9 +52,13 @@ def binary(
     right: Values = Values(),
     rest: Axis = NO_ARGUMENTS,
     scalars: Axis | None = SCALARS,
+    left_scalars: Axis | None = None,
     **fields: Any,
 ) -> Op:
-    return jagged(path, *samples.binary(left, right, rest, scalars), samples.MISMATCHED, numpy=numpy, **fields)
+    families = [*samples.binary(left, right, rest, scalars), samples.MISMATCHED]
+    if left_scalars is not None:
+        families.append(samples.scalar_first(right, left_scalars))
+    return jagged(path, *families, numpy=numpy, **fields)
 
 
 def activation(name: str, rest: Axis = NO_ARGUMENTS, **fields: Any) -> Op:
@@ -77,13 +82,18 @@ def bitwise(path: str, numpy: Function | None, **fields: Any) -> Op:
     return binary(path, numpy, accuracy=EXACT, without_checks=NO_GRADIENT, lead_dtype="int32", **fields)
 
 
+def shift(path: str, numpy: Function, **fields: Any) -> Op:
+    return bitwise(path, numpy, right=_SHIFTS, scalars=_SMALL_INTS, **fields)
+
+
 def polynomial(name: str) -> Op:
     degrees = Values("ordinary", literal=(0, 1, 2, 3, 5))
     return binary(
         f"special.{name}",
         left=Values("ordinary", UNIT),
         right=degrees,
-        scalars=SCALARS.only("int", "zero", "one"),
+        scalars=_SMALL_INTS,
+        left_scalars=SCALARS.only("fitting", "zero", "one"),
         dtypes=("float32", "float64"),
         without_checks=NO_GRADIENT,
     )
@@ -96,6 +106,7 @@ _SMALL_INTS = SCALARS.only("int", "zero", "one")
 _BASES = Values(domain=(0.25, 3))
 _EXPONENTS = Values("ordinary", (-2, 3))
 _REAL_SCALARS = SCALARS.without("complex")
+_ABOVE_ONE_SCALARS = SCALARS.only("fitting", "int")
 _LAMBDA = arguments(none=call(), lambd=call(1.25))
 _LIMITS = arguments(none=call(), limits=call(-0.5, 2.0))
 
@@ -202,9 +213,9 @@ jagged_binary_db = [
     ),
     binary("floor_divide", right=_DIVISOR, without_checks=NO_GRADIENT),
     binary("fmod", right=_DIVISOR),
-    binary("remainder", right=_DIVISOR),
-    binary("pow", left=_BASES, right=_EXPONENTS),
-    binary("float_power", left=_BASES, right=_EXPONENTS),
+    binary("remainder", right=_DIVISOR, left_scalars=_REAL_SCALARS),
+    binary("pow", left=_BASES, right=_EXPONENTS, left_scalars=SCALARS),
+    binary("float_power", left=_BASES, right=_EXPONENTS, left_scalars=SCALARS),
     binary("atan2", np.arctan2, scalars=None),
     binary("hypot", np.hypot, scalars=None),
     binary("logaddexp", np.logaddexp, scalars=None),
@@ -213,8 +224,8 @@ jagged_binary_db = [
     binary("heaviside", scalars=None, accuracy=EXACT, without_checks=NO_GRADIENT),
     binary("copysign", scalars=_REAL_SCALARS, accuracy=EXACT),
     binary("ldexp", right=_SHIFTS, scalars=None),
-    binary("xlogy", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS),
-    binary("special.xlog1py", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS),
+    binary("xlogy", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS, left_scalars=_REAL_SCALARS),
+    binary("special.xlog1py", right=Values(domain=POSITIVE), scalars=_REAL_SCALARS, left_scalars=_REAL_SCALARS),
     binary(
         "igamma", left=Values("ordinary", POSITIVE), right=Values("ordinary", POSITIVE), scalars=None, dtypes=FLOATS
     ),
@@ -225,7 +236,8 @@ jagged_binary_db = [
         "special.zeta",
         left=Values("ordinary", ABOVE_ONE),
         right=Values("ordinary", POSITIVE),
-        scalars=None,
+        scalars=_ABOVE_ONE_SCALARS,
+        left_scalars=_ABOVE_ONE_SCALARS,
         dtypes=FLOATS,
     ),
     binary("maximum", np.maximum, scalars=None, accuracy=EXACT, ties=True),
@@ -243,11 +255,13 @@ jagged_binary_db = [
     comparison("logical_and", np.logical_and, scalars=None),
     comparison("logical_or", np.logical_or, scalars=None),
     comparison("logical_xor", np.logical_xor, scalars=None),
-    bitwise("bitwise_and", np.bitwise_and),
-    bitwise("bitwise_or", np.bitwise_or),
-    bitwise("bitwise_xor", np.bitwise_xor),
-    bitwise("bitwise_left_shift", np.left_shift, right=_SHIFTS, scalars=_SMALL_INTS),
-    bitwise("bitwise_right_shift", np.right_shift, right=_SHIFTS, scalars=_SMALL_INTS),
+    bitwise("bitwise_and", np.bitwise_and, left_scalars=SCALARS),
+    bitwise("bitwise_or", np.bitwise_or, left_scalars=SCALARS),
+    bitwise("bitwise_xor", np.bitwise_xor, left_scalars=SCALARS),
+    shift("bitwise_left_shift", np.left_shift, left_scalars=_SMALL_INTS),
+    shift("bitwise_right_shift", np.right_shift, left_scalars=_SMALL_INTS),
+    shift("Tensor.__lshift__", np.left_shift),
+    shift("Tensor.__rshift__", np.right_shift),
     bitwise("gcd", None, scalars=None),
     bitwise("lcm", None, scalars=None),
     *(polynomial(f"{shifted}chebyshev_polynomial_{kind}") for shifted in ("", "shifted_") for kind in "tuvw"),

@@ -19,6 +19,7 @@ from opdb.samples.numbers import (
     VALUES,
     Scalar,
     constant,
+    is_special,
     other_dtype,
     scaled,
 )
@@ -31,11 +32,11 @@ ASSORTED = fragile("assorted", None)
 
 def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
     scalars = [*args, *kwargs.values(), *(set(args[-1]) if isinstance(args[-1], list) else ())]
-    is_special = any(isinstance(each, int | float) and not (each == 0 or 1e-3 < abs(each) < 1e3) for each in scalars)
+    has_special = any(isinstance(each, int | float) and is_special(each) for each in scalars)
     # A kernel for complex128 scalar lists has room for fewer tensors than the others.
     tensors = sum(map(all, p.sizes))
     beyond = [f"over-{limit}-tensors" for limit in WITH_COMPLEX128_SCALAR_LIST.values() if tensors > limit]
-    return Call(args, kwargs, overload, (*["special-argument"] * is_special, *beyond))
+    return Call(args, kwargs, overload, (*["special-argument"] * has_special, *beyond))
 
 
 def _alpha(p: Picks) -> dict[str, Scalar]:

@@ -9,7 +9,7 @@ from typing import Any
 from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, once, option, require
 from opdb.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
 from opdb.samples.jagged import jagged, jagged_axes, plain_jagged
-from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, fitting_scalar, other_dtype, scaled
+from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, Scalar, fitting_scalar, is_special, other_dtype, scaled
 
 Domain = tuple[float, float] | None
 
@@ -99,6 +99,10 @@ def other_operand(first: Jagged, kind: str, values: Values = Values(), dtype: st
     return Dense(shape, dtype, values=values, on_cpu=kind == "cpu-zero-dim")
 
 
+def _with_scalar_label(made: Call, scalar: Scalar) -> Call:
+    return replace(made, labels=("special-argument",) * is_special(scalar))
+
+
 _binary_families: dict[tuple[Any, ...], tuple[Family, ...]] = {}
 
 
@@ -122,11 +126,21 @@ def binary(
     @family("scalar", *jagged_axes(), VALUES, scalars or SCALARS, rest)
     def with_scalar(p: Picks) -> Call:
         scalar = p.scalar(p.dtype)
-        made = _then(p.args, jagged(p, values=left), scalar)
-        return replace(made, labels=("special-argument",) * (not (scalar == 0 or 1e-3 < abs(scalar) < 1e3)))
+        return _with_scalar_label(_then(p.args, jagged(p, values=left), scalar), scalar)
 
     families = (with_tensor, with_scalar) if scalars else (with_tensor,)
     return _binary_families.setdefault((left, right, id(rest), scalars), families)
+
+
+@cache
+def scalar_first(values: Values, scalars: Axis) -> Family:
+    """For the ops that have an overload of their own with a Python scalar on the left."""
+
+    @family("scalar-first", *jagged_axes(), VALUES, scalars, variants=("functional",))
+    def make(p: Picks) -> Call:
+        return _with_scalar_label(call(p.scalar(p.dtype), jagged(p, values=values)), p.scalar(p.dtype))
+
+    return make
 
 
 def _mismatches() -> dict[str, Call]:

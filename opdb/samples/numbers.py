@@ -48,6 +48,11 @@ def fitting_scalar(dtype: torch.dtype) -> Scalar:
     return _FITTING[category(dtype)]
 
 
+def is_special(scalar: Scalar) -> bool:
+    """Whether libraries may differ on it: it is huge, tiny or not finite."""
+    return not (scalar == 0 or 1e-3 < abs(scalar) < 1e3)
+
+
 def constant(value: Scalar) -> Callable[[torch.dtype], Scalar]:
     return lambda dtype: value
 

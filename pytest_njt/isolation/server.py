@@ -54,6 +54,7 @@ def _settle_in(descriptors: Descriptors) -> None:
     # First of all: a fork has none of OpenMP's threads, and a parallel op would wait for them for ever.
     torch.set_num_threads(1)
     gc.freeze()  # the parent's garbage is not ours to finalize, and scanning its objects would copy their pages
+    gc.set_threshold(20_000)  # a sample's objects die with it, unless a collection has promoted them meanwhile
     warnings.simplefilter("ignore")  # under -W error, a warning from torch would pass for the op's own exception
 
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
