@@ -1,4 +1,4 @@
-"""The devices that torch reports, and the settings under which results are compared."""
+"""The release and the devices that torch reports, and the settings under which results are compared."""
 
 import logging
 import warnings
@@ -13,6 +13,12 @@ import torch
 from opdb import torch_private
 from opdb.dtypes import DTYPES
 from opdb.errors import DeviceLost
+
+
+@cache
+def torch_release() -> tuple[int, int]:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
 
 
 def count(device_type: str) -> int:

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 
+from opdb import torch_private
+from opdb.devices import torch_release
 from opdb.families import Family
 from opdb.routes import Routing
 from opdb.sample import Sample
 
 Function = Callable[..., Any]
+
+_ALL_KERNELS_SINCE = (2, 11)
 
 
 class Accuracy(Enum):
@@ -48,6 +52,16 @@ class Torch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.resolve()(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class JaggedKernel:
+    """A jagged kernel that the oldest releases lack. From `_ALL_KERNELS_SINCE` on, its absence is a failure."""
+
+    overload: str  # after "aten."
+
+    def exists(self) -> bool:
+        return torch_release() >= _ALL_KERNELS_SINCE or torch_private.has_jagged_kernel(self.overload)
 
 
 class PerSample:
@@ -89,7 +103,7 @@ class Op:
     dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
     without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
     light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
-    needs: tuple[Function, ...] = ()  # further `Torch` names without which the installed torch lacks it
+    needs: tuple[Function | JaggedKernel, ...] = ()  # further things without which the installed torch lacks it
 
     backend: str | None = None  # set where another implementation stands in for PyTorch's
     devices: tuple[str, ...] | None = None
@@ -132,4 +146,6 @@ class Op:
         for needed in (*self._functions.values(), *self.needs):
             if isinstance(needed, Torch) and not needed.exists():
                 return f"torch {torch.__version__} has no torch.{needed.path.partition('.{')[0]}"
+            if isinstance(needed, JaggedKernel) and not needed.exists():
+                return f"torch {torch.__version__} has no jagged kernel for aten.{needed.overload}"
         return None

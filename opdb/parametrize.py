@@ -8,12 +8,11 @@ import torch
 
 from opdb import builder, library, registry
 from opdb.builder import Operands
-from opdb.devices import comparable, lacks_dtype
+from opdb.devices import comparable, lacks_dtype, torch_release
 from opdb.known.model import KnownIssues, Rule
 from opdb.op import Function, Op
 from opdb.recipes import MAY_REFUSE
 from opdb.results import DEFAULT_SEED, Case, Settings
-from opdb.runner import torch_release
 from opdb.sample import Sample
 from opdb.selection import samples_of, select_cases
 from opdb.trial import REFUSALS, Trial

@@ -52,7 +52,7 @@ def _strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
         return check.strongest_at_full
     if level == "quick" or op.light:
         return Strength.SINGLES
-    return min(check.strongest, Strength.PAIRS if dtype == op.lead_dtype and check.in_pairs(op) else Strength.KEY_PAIRS)
+    return min(check.strongest(op), Strength.PAIRS if dtype == op.lead_dtype else Strength.KEY_PAIRS)
 
 
 def _left_out(op: Op, dtype: str, level: str) -> set[str]:

@@ -6,26 +6,18 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
-
-import torch
 
 from opdb import devices, planning, registry
 from opdb.checks import CHECKS, fuzz
 from opdb.checks.base import Batching, Check, NotApplicable
-from opdb.known.model import KnownIssues, Release, Rule
+from opdb.devices import torch_release
+from opdb.known.model import KnownIssues, Rule
 from opdb.op import Op
 from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding, Settings
 from opdb.sample import Sample
 from opdb.trial import Trial
 
 _WORST_FIRST = ("failed", "known", "unsupported", "passed")
-
-
-@cache
-def torch_release() -> Release:
-    major, minor = torch.__version__.split(".")[:2]
-    return int(major), int(minor)
 
 
 def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
@@ -91,10 +83,7 @@ class _Run:
         return []
 
     def _note(self, check: Check, sample: Sample, findings: list[Finding]) -> list[Finding]:
-        noted = self.asked[check.name, sample] = [
-            f if f.check else replace(f, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
-            for f in findings
-        ]
+        noted = self.asked[check.name, sample] = [check.attributed(finding, sample) for finding in findings]
         return noted
 
     def _ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:

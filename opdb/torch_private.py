@@ -7,6 +7,8 @@ import torch
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+NESTED_FROM_PADDED = "nested._internal.nested_tensor.nested_from_padded"  # under `torch`
+
 
 class JaggedParts(NamedTuple):
     """What a jagged tensor is made of, read without dispatching or filling its cache."""
@@ -50,6 +52,13 @@ def make_jagged(parts: JaggedParts, *, requires_grad: bool = False) -> torch.Ten
         _ragged_idx=parts.ragged_dim,
         _metadata_cache=cache,
     )
+
+
+def has_jagged_kernel(overload: str) -> bool:
+    """In the jagged op table, for a name such as `fill.Scalar`."""
+    from torch.nested._internal.ops import JAGGED_OPS_TABLE
+
+    return f"aten.{overload}" in map(str, JAGGED_OPS_TABLE)
 
 
 def jagged_shape(tensor: Any) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""Writes a file so that a reader, or a crash, sees the old content or the new and never a part."""
+"""Writes a file so that a reader, or a crash, sees the old content or the new and never a part.
+
+`opdb` has its own, since importing any of it imports torch, and merging reports has to work without.
+"""
 
 import os
 import uuid

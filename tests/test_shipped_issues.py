@@ -12,8 +12,8 @@ import torch
 
 import opdb
 from opdb import devices, known, torch_private
+from opdb.devices import torch_release
 from opdb.known.markdown import render_markdown
-from opdb.runner import torch_release
 
 ISSUES = known.load().issues
 BUGS = [issue for issue in ISSUES if issue.type == "bug"]

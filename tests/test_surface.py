@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import opdb
 from opdb import devices, known, planning
 from opdb.checks import CHECKS
+from opdb.devices import torch_release
 from opdb.families import LARGE
 from opdb.results import Case
-from opdb.runner import torch_release
 from opdb.trial import Trial
 
 # Jagged kernels that no sample reaches, and why.

@@ -1,7 +1,7 @@
 """A check: one question, asked of a sample."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opdb.covering import Strength
 from opdb.dtypes import DTYPES
@@ -41,8 +41,7 @@ class Check:
     dtypes: tuple[str, ...] = tuple(DTYPES)  # those that it can run in
     # Those that each level runs, where that isn't the usual. An op that has none of them runs in its first.
     level_dtypes: Callable[[str], Sequence[str]] = lambda level: QUICK_DTYPES if level == "quick" else tuple(DTYPES)
-    strongest: Strength = Strength.PAIRS  # below the full level
-    in_pairs: Callable[[Op], bool] = lambda op: True  # False: below the full level, only key axes meet in pairs
+    strongest: Callable[[Op], Strength] = lambda op: Strength.PAIRS  # below the full level
     strongest_at_full: Strength = Strength.EVERY_PAIR
     by_default: Callable[[Op], bool] = lambda op: True  # False: only when it is asked for by name
     has_case: Callable[[Op, str], bool] = lambda op, level: True  # False: at that level, only when asked for by name
@@ -56,6 +55,12 @@ class Check:
 
     def on(self, device: str) -> "Check":
         return self.on_cpu if device == "cpu" and self.on_cpu is not None else self
+
+    def attributed(self, finding: Finding, sample: Sample) -> Finding:
+        """The finding as this check's on this sample, unless it is blamed on another already."""
+        if finding.check:
+            return finding
+        return replace(finding, check=self.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
 
     def suits(self, op: Op) -> bool:
         return self.name not in op.without_checks and self.applies(op)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from opdb import torch_private
@@ -10,8 +9,8 @@ from opdb.builder import Operands
 from opdb.checks import side_effects
 from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
 from opdb.compare import same_bytes
+from opdb.covering import Strength
 from opdb.dtypes import DTYPES, dtype_name
-from opdb.op import Op
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -157,37 +156,6 @@ def _refusal_findings(
             yield Finding("input-changed", f"{message}, which the slow path leaves alone")
 
 
-def counterpart(op: Op, sample: Sample, check: Check) -> Sample | None:
-    """The same call, as a sample of another check."""
-    family = next(each for each in op.families if each.name == sample.family)
-    return family.with_labels(sample.picks, sample.dtype, sample.seed, check.axes(op))
-
-
-def plain_call(op: Op, sample: Sample) -> list[tuple[Check, Sample]]:
-    """The question that the `forward` or `inplace` check asks about this call, if it asks one."""
-    check = FORWARD if sample.picks.get("variant", op.variants[0]) == "functional" else _INPLACE_RESULTS
-    eager = counterpart(op, sample, check)
-    return [] if eager is None or not check.suits(op) else [(check, eager)]
-
-
-def eager_cause(trial: Trial, findings: list[Finding]) -> list[Finding]:
-    """Blames the plain call where that is wrong already, so that one bug needs one entry and not one per check."""
-    if not findings:
-        return findings
-    check = FORWARD if trial.variant == "functional" else INPLACE
-    sample = counterpart(trial.op, trial.sample, check)
-    if sample is None:
-        return trial.report(findings)
-    eager = [
-        replace(finding, check=check.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
-        for finding in check_call(replace(trial, sample=sample))
-    ]
-    kinds = {finding.kind for finding in eager}
-    # Stray writes alone don't explain a wrong result.
-    unexplained = [] if kinds - {"out-of-bounds"} else [finding for finding in findings if finding.kind not in kinds]
-    return eager + trial.report(unexplained)
-
-
 def is_writable(sample: Sample) -> bool:
     """A tensor that is twice in the target list is written twice by the slow path, and in a race by a fast one."""
     first = sample.call.args[0] if sample.call.args else None
@@ -201,10 +169,9 @@ INPLACE = Check(
     applies=lambda op: op.variants != ("functional",),
     axes=lambda op: (variant_axis(op, "inplace", "out"),),
     accepts=is_writable,
-    in_pairs=lambda op: not op.routed or op.call is None,  # both variants run one kernel, which `forward` gives pairs
+    # A foreach op's variants run one kernel, which `forward` gives pairs.
+    strongest=lambda op: Strength.KEY_PAIRS if op.routed and op.call is not None else Strength.PAIRS,
 )
-# A version counter that wasn't bumped is no reason to leave further questions unasked.
-_INPLACE_RESULTS = replace(INPLACE, run=partial(check_call, versions=False))
 ERRORS = Check(
     "errors",
     check_call,

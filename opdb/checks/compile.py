@@ -13,10 +13,12 @@ import torch
 from opdb import torch_private
 from opdb.builder import Operands
 from opdb.checks import compile_samples, side_effects
-from opdb.checks.backward import BACKWARD, Differentiation, differentiate, gradient_plan
+from opdb.checks.backward import BACKWARD
 from opdb.checks.base import Batching, Check
-from opdb.checks.call import check_call, counterpart, operands_for, plain_call, result_findings
+from opdb.checks.blame import counterpart, plain_call
+from opdb.checks.call import check_call, operands_for, result_findings
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
+from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan
 from opdb.checks.sparing import Chooser
 from opdb.families import LARGE
 from opdb.op import Function, Op

@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any
 
-from opdb.checks.backward import BACKWARD, gradient_plan
+from opdb.checks.backward import BACKWARD
 from opdb.checks.base import variant_axis
 from opdb.checks.call import is_writable
+from opdb.checks.differentiation import gradient_plan
 from opdb.checks.sparing import Chooser, Labels, distinct
 from opdb.dtypes import INEXACT
 from opdb.families import SPECIAL, Axis, Family, axis

@@ -10,7 +10,8 @@ import torch
 from opdb import torch_private
 from opdb.builder import Operands
 from opdb.checks.base import Check, variant_axis
-from opdb.checks.call import is_writable, operands_for, plain_call
+from opdb.checks.blame import plain_call
+from opdb.checks.call import is_writable, operands_for
 from opdb.checks.sparing import Chooser, distinct
 from opdb.families import LARGE, Axis, Family, axis
 from opdb.op import Op

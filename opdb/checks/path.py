@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from opdb import routes
 from opdb.checks.base import Check, NotApplicable
-from opdb.checks.call import eager_cause, is_writable
+from opdb.checks.blame import eager_cause
+from opdb.checks.call import is_writable
 from opdb.covering import Strength
 from opdb.families import LARGE, SPECIAL, axis
 from opdb.results import Finding
@@ -42,7 +43,7 @@ PATH = replace(
         _EVERYWHERE,
         without=frozenset({SPECIAL, LARGE}),
         level_dtypes=lambda level: ("float32",),
-        strongest=Strength.SINGLES,
+        strongest=lambda op: Strength.SINGLES,
         strongest_at_full=Strength.SINGLES,
         seconds=0.002,
     ),

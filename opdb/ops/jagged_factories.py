@@ -6,7 +6,7 @@ import torch
 
 from opdb.dtypes import FLOATS, INEXACT, REALS
 from opdb.families import Family
-from opdb.op import Op, Torch
+from opdb.op import JaggedKernel, Op, Torch
 from opdb.ops.jagged_shapes import NO_GRADIENT, QUERY, moving
 from opdb.samples import jagged_factories as samples
 from reference_impls import jagged_random as random
@@ -28,15 +28,26 @@ _DROPOUT: dict[str, Any] = {"dtypes": FLOATS, "keeps_ragged_size": True, "light"
 jagged_factory_db = [
     like("zeros_like", samples.like),
     like("ones_like", samples.like),
-    like("full_like", samples.full_like),
+    like("full_like", samples.full_like, needs=(JaggedKernel("full_like.default"),)),
     like("empty_like", samples.like, observe=metadata_only, dtype_blind=True),
     new("new_zeros"),
     new("new_ones"),
     new("new_empty", observe=metadata_only),
-    like("rand_like", samples.random_like, observe=random.uniform_statistics, dtypes=INEXACT),
+    like(
+        "rand_like",
+        samples.random_like,
+        observe=random.uniform_statistics,
+        dtypes=INEXACT,
+        needs=(JaggedKernel("rand_like.default"),),
+    ),
     like("randn_like", samples.random_like, observe=random.normal_statistics, dtypes=INEXACT),
     like(
-        "randint_like", samples.randint_like, samples.BAD_RANDINT, observe=random.integer_statistics, dtypes=REALS[1:]
+        "randint_like",
+        samples.randint_like,
+        samples.BAD_RANDINT,
+        observe=random.integer_statistics,
+        dtypes=REALS[1:],
+        needs=(JaggedKernel("randint_like.default"),),
     ),
     Op(
         "jagged.dropout",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from opdb import torch_private
 from opdb.families import Family
 from opdb.op import Accuracy, Op, Torch
 from opdb.samples import jagged_padding as samples
@@ -32,7 +33,7 @@ jagged_padding_db = [
     ),
     conversion(
         "nested_from_padded",
-        "nested._internal.nested_tensor.nested_from_padded",
+        torch_private.NESTED_FROM_PADDED,
         samples.nested_from_padded,
         light=True,
     ),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from opdb.families import Family
-from opdb.op import Accuracy, Function, Op, Torch
+from opdb.op import Accuracy, Function, JaggedKernel, Op, Torch
 from opdb.samples import jagged_reductions as samples
 from opdb.samples.jagged_reductions import ONE_DIM_OR_NONE, SEVERAL_DIMS
 from opdb.samples.numbers import SUMMED_VALUES
@@ -73,6 +73,7 @@ jagged_reduce_db = [
         reference.log_softmax,
         (samples.softmax, samples.BAD_SOFTMAX),
         MATMUL,
+        needs=(JaggedKernel("_log_softmax.default"),),
     ),
     Op(
         "jagged.layer_norm",

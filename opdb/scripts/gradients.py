@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opdb.builder import NeedsGrad
-from opdb.checks.backward import Differentiation
+from opdb.checks.differentiation import Differentiation
 from opdb.dtypes import is_inexact
 from opdb.recipes import Jagged
 from opdb.renderings import Rendering

@@ -12,9 +12,9 @@ import torch
 from opdb import packed
 from opdb.backends import Kernels
 from opdb.checks import CHECKS, compile_samples
-from opdb.checks.backward import gradient_plan
 from opdb.checks.call import operands_for
 from opdb.checks.compile_program import as_compiled
+from opdb.checks.differentiation import gradient_plan
 from opdb.checks.sparing import Chooser
 from opdb.op import Torch
 from opdb.recipes import Jagged

@@ -12,12 +12,13 @@ import torch
 from opdb import devices, planning, torch_private
 from opdb.checks import CHECKS
 from opdb.checks.base import Check, NotApplicable
+from opdb.devices import torch_release
 from opdb.errors import UsageError
 from opdb.known.model import KnownIssues
 from opdb.op import Op
 from opdb.recipes import Jagged
 from opdb.results import Case, Finding, Settings
-from opdb.runner import explaining_rule, run_sample, torch_release
+from opdb.runner import explaining_rule, run_sample
 from opdb.sample import Sample
 from opdb.scripts.isolated import Died, Steps, TaskFailed, can_fork, run_isolated
 from opdb.scripts.operands import Fidelity

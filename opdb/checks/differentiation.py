@@ -1,0 +1,191 @@
+"""Differentiates an op and its reference in the same way, under random output gradients."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from opdb import torch_private
+from opdb.builder import NeedsGrad, Operands
+from opdb.compare import Comparison
+from opdb.dtypes import DTYPES, from_bits, is_inexact
+from opdb.op import Accuracy
+from opdb.recipes import CLEAN_GRADIENT, TensorList, Values
+from opdb.renderings import Rendering
+from opdb.results import Finding
+from opdb.sample import Sample
+from opdb.structure import Malformed, components_of, leaves, to_plain
+from opdb.trial import REFUSALS, Trial
+from opdb.values import draw, filler
+
+_POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
+
+
+def gradient_plan(sample: Sample) -> NeedsGrad | None:
+    """Which tensors need a gradient, or None where the sample has too few operands for its `grad` pick."""
+    chosen = sample.differentiated
+    if sample.picks.get("grad") == "alternate":
+        if not any(isinstance(sample.call.operands[index], TensorList) for index in chosen):
+            return None
+        return lambda operand, tensor: operand in chosen and (operand + tensor) % 2 == 0
+    return (lambda operand, tensor: operand in chosen) if chosen else None
+
+
+@cache
+def _pool(dtype: torch.dtype, seed: int) -> torch.Tensor:
+    return draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)).repeat(2)
+
+
+def _lay_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "strided":
+        return torch.stack([tensor, -tensor], -1)[..., 0]
+    if layout == "transposed" and tensor.dim() > 1:
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+    return tensor
+
+
+@dataclass
+class Differentiation:
+    """One sample's backward passes. The slow path has to go first."""
+
+    trial: Trial
+    needs_grad: NeedsGrad
+    # Per pass, an output gradient for each plain tensor of the slow path's outputs.
+    _cotangents: list[list[torch.Tensor | None]] = field(default_factory=list)
+
+    def _pick(self, name: str) -> str | None:
+        return self.trial.sample.picks.get(name)
+
+    def _draw(self, outputs: list[torch.Tensor]) -> Iterator[torch.Tensor | None]:
+        start = 101 * len(self._cotangents)
+        for output in outputs:
+            if not is_inexact(output.dtype):
+                yield None
+                continue
+            pool, count = _pool(output.dtype, self.trial.sample.seed), output.numel()
+            if self._pick("cotangent") == "expanded":  # what `sum().backward()` sends
+                yield pool[start].expand(output.shape)
+                continue
+            source = pool if count <= _POOL else pool.repeat(count // _POOL + 1)
+            yield source[start : start + count].view(output.shape)
+            start = (start + count + 1) % _POOL
+
+    def _for_jagged(self, output: torch.Tensor, wanted: list[torch.Tensor], *, tracked: bool) -> torch.Tensor:
+        parts = torch_private.jagged_parts(output)
+        like, layout = parts.values, self._pick("cotangent") or ""
+        if layout == "expanded" and any(part.numel() for part in wanted):
+            first = next(part for part in wanted if part.numel())
+            buffer = first[(0,) * first.dim()].to(like.device).expand(like.shape)
+            return torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
+        unused = from_bits(filler(like.dtype, like.numel(), poison=True), like.dtype)
+        if CLEAN_GRADIENT in self.trial.sample.call.labels:
+            unused.zero_()
+        buffer = _lay_out(unused.view(like.shape).to(like.device), layout)
+        cotangent = torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
+        for rows, part in zip(components_of(cotangent), wanted, strict=True):
+            rows.copy_(part)
+        return cotangent
+
+    def output_gradients(
+        self, result: Any, number: int = 0, rendering: Rendering | None = None, *, again: bool = False
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        """For one backward pass: the outputs that need a gradient, theirs, and those of all inexact outputs."""
+        outputs = leaves(result)
+        if number == len(self._cotangents):
+            self._cotangents.append(list(self._draw(outputs)))
+        remaining = iter(self._cotangents[number])
+        used, sent, live = [], [], []
+        with torch_private.plain_attributes():
+            needed = [output.requires_grad for output in outputs]
+        for output, is_needed in zip(outputs, needed, strict=True):
+            is_jagged = torch_private.is_jagged(output)
+            wanted = [next(remaining) for _ in range(torch_private.jagged_shape(output)[0] if is_jagged else 1)]
+            parts = [part for part in wanted if part is not None]
+            if not parts:
+                continue
+            if is_jagged:
+                cotangent = self._for_jagged(output, parts, tracked=again)
+            else:
+                cotangent = parts[0] if rendering is None else rendering.convert(parts[0])
+                cotangent = _lay_out(cotangent.to(output.device), self._pick("cotangent") or "")
+                cotangent = (cotangent if 0 in cotangent.stride() else cotangent.clone()).data.requires_grad_(again)
+            sent.append(cotangent)
+            if is_needed:
+                used.append(output)
+                live.append(cotangent)
+        return used, live, sent
+
+    def _pass(
+        self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
+        used, live, sent = self.output_gradients(result, number, rendering, again=again)
+        return differentiate(used, live, inputs, again=again), sent
+
+    def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
+        chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
+        twice = self._pick("order") == "2"
+        first, sent = self._pass(0, result[chosen] if chosen else result, operands.leaves, rendering, again=twice)
+        if not twice:
+            return first
+        second, _ = self._pass(1, first, [*operands.leaves, *sent], rendering, again=False)
+        count = len(operands.leaves)
+        return [*second[:count], leaves(to_plain(second[count:]))]
+
+    def expected(self, rendering: Rendering) -> Any:
+        def run() -> Any:
+            operands = self.trial.plain(rendering, needs_grad=self.needs_grad)
+            return self.gradients(self.trial.call_reference(operands, rendering), operands, rendering)
+
+        return self.trial.attempt(run, REFUSALS).value
+
+    def slow_path(self) -> tuple[Any, Any] | None:
+        """The reference's result and gradients, if it has both."""
+        trial, rendering = self.trial, self.trial.slow_path
+        plain = trial.plain(rendering, needs_grad=self.needs_grad)
+        slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
+        if refused or not requires_grad(slow):
+            return None
+        slow_gradients, refused = trial.attempt(lambda: self.gradients(slow, plain, rendering), REFUSALS)
+        return None if refused else (slow, slow_gradients)
+
+    def findings(self, gradients: Any, slow: Any, slow_gradients: Any, result: Any = None) -> list[Finding]:
+        op = self.trial.op
+        if op.replay is not None:  # the gradient has to follow the random choices of this very call
+            op = replace(op, reference=partial(op.replay, to_plain(result)), replay=None)
+            replayed = replace(self, trial=replace(self.trial, op=op))
+            return replayed.findings(gradients, slow, replayed.expected(self.trial.slow_path))
+        try:
+            got = to_plain(gradients, ("gradient",))
+        except Malformed as malformed:
+            return [Finding("wrong-metadata", str(malformed))]
+        # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
+        comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", ties=self.trial.op.ties)
+        comparison.is_gradient, comparison.coarsest = True, _coarsest([DTYPES[self.trial.sample.dtype], *_dtypes(slow)])
+        return comparison.findings(got, slow_gradients)
+
+
+def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, again: bool = False) -> list[Any]:
+    """The gradients, shaped like `inputs`, which holds tensors and lists of them."""
+    flat_inputs = leaves(inputs)
+    gradients: Any = [None] * len(flat_inputs)
+    if outputs:
+        gradients = torch.autograd.grad(outputs, flat_inputs, cotangents, create_graph=again, allow_unused=True)
+    # No gradient and a gradient of zeros say the same.
+    filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
+    return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs]
+
+
+def requires_grad(result: Any) -> bool:
+    with torch_private.plain_attributes():
+        return any(tensor.requires_grad for tensor in leaves(result))
+
+
+def _dtypes(result: Any) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in leaves(result)}
+
+
+def _coarsest(dtypes: list[torch.dtype]) -> torch.dtype:
+    return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
