@@ -1,22 +1,23 @@
 """Checked samples per CPU second, ours and PyTorch's on the same ops: `python -m benchmarks.speed`."""
 
 import argparse
+import gc
 import multiprocessing
 import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from opdb import devices, known, registry, runner, selection
 from opdb.checks import CHECKS
 from opdb.families import LARGE
-from opdb.renderings import Rendering
 from opdb.results import Case
-from opdb.sample import Sample
 from opdb.trial import Trial
 
 _FOREACH = "abs neg exp sqrt sigmoid round add sub mul div clamp_min maximum addcmul addcdiv"
@@ -49,12 +50,54 @@ class Rate(NamedTuple):
         return self.count / self.seconds
 
 
-def _passed(case: Case) -> list[Sample]:
-    """The samples that had a result, and the right one."""
-    op, check = registry.get(case.op), CHECKS[case.check]
-    with devices.comparable(case.device):
-        trials = [Trial(op, sample) for sample in selection.samples_of(case)]
-        return [trial.sample for trial in trials if not check.run(trial) and not trial.refused]
+class Survey(NamedTuple):
+    """What is found out about a job's samples beforehand, so that it costs the timed runs nothing."""
+
+    small: dict[str, list[str]]  # by op, the samples that had a result, and the right one
+    large: dict[str, dict[str, int]]  # the same for the boundary samples, with their elements
+    limit: Rate  # the op, its reference and their backward passes alone
+
+
+@contextmanager
+def _clocking(*targets: tuple[Any, str]) -> Iterator[list[float]]:
+    """Collects the CPU seconds of every call of these functions."""
+    laps: list[float] = []
+
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started = time.process_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                laps.append(time.process_time() - started)
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name in targets:
+            stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
+        yield laps
+
+
+def survey(name: str) -> Survey:
+    job = JOBS[name]
+    small: dict[str, list[str]] = {op: [] for op in job.ops}
+    large: dict[str, dict[str, int]] = {op: {} for op in job.ops}
+    seconds = 0.0
+    unavoidable = (Trial, "call"), (Trial, "call_reference"), (torch.autograd, "_engine_run_backward")
+    with devices.comparable("cpu"), _clocking(*unavoidable) as laps:
+        for op in job.ops:
+            for sample in selection.samples_of(Case(op, job.check)):
+                laps.clear()
+                trial = Trial(registry.get(op), sample)
+                if CHECKS[job.check].run(trial) or trial.refused:
+                    continue
+                if LARGE in sample.traits:
+                    large[op][sample.name] = sample.call.elements
+                else:
+                    small[op].append(sample.name)
+                    seconds += sum(laps)
+    return Survey(small, large, Rate(sum(map(len, small.values())), seconds))
 
 
 def _timed(case: Case) -> tuple[int, Counter[str]]:
@@ -73,45 +116,39 @@ def _timed(case: Case) -> tuple[int, Counter[str]]:
     return result.samples["passed"], seconds
 
 
-def ours(name: str) -> tuple[Rate, Rate | None]:
+def ours(name: str, surveyed: Survey | None) -> tuple[Rate, Rate | None]:
     """The rate in samples, and the large samples' own in elements."""
-    cases = [Case(op, JOBS[name].check) for op in JOBS[name].ops]
-    runs = [_timed(case) for case in cases]
-    if name == "compile":  # its steps are batches, so all of their time counts, that of refused samples too
-        return Rate(sum(passed for passed, _ in runs), sum(sum(seconds.values()) for _, seconds in runs)), None
-    small, large = [0, 0.0], [0, 0.0]
-    for case, (_, seconds) in zip(cases, runs, strict=True):
-        small[1] += seconds[""]
-        for sample in _passed(case):
-            tally = large if LARGE in sample.traits else small
-            tally[0] += sample.call.elements if tally is large else 1
-            tally[1] += seconds[sample.name]
-    return Rate(int(small[0]), small[1]), Rate(int(large[0]), large[1]) if large[0] else None
-
-
-def limit(name: str) -> Rate:
-    """The op and its reference alone, on operands that are ready."""
-    count, seconds = 0, 0.0
-    for case in (Case(op, "forward") for op in JOBS[name].ops):
-        for sample in (sample for sample in _passed(case) if LARGE not in sample.traits):
-            trial = Trial(registry.get(case.op), sample)
-            operands, plain = trial.builder().build(), trial.plain(Rendering())
-            started = time.process_time()
-            trial.attempt(lambda: (trial.call(operands), trial.call_reference(plain, Rendering())))  # noqa: B023
-            count, seconds = count + 1, seconds + time.process_time() - started
-    return Rate(count, seconds)
+    runs = {op: _timed(Case(op, JOBS[name].check)) for op in JOBS[name].ops}
+    if surveyed is None:  # compiled in batches, so all of the time counts, that of refused samples too
+        return Rate(sum(run[0] for run in runs.values()), sum(sum(run[1].values()) for run in runs.values())), None
+    small = sum(runs[op][1][step] for op, names in surveyed.small.items() for step in ("", *names))
+    large = sum(runs[op][1][step] for op, sizes in surveyed.large.items() for step in sizes)
+    elements = sum(sum(sizes.values()) for sizes in surveyed.large.values())
+    return Rate(surveyed.limit.count, small), Rate(elements, large) if elements else None
 
 
 def theirs(name: str) -> Rate:
     from benchmarks import baseline
 
+    gc.freeze()  # its test modules are start-up cost too
     return Rate(*baseline.measure(name, JOBS[name].ops))
 
 
-def _in_child(function: Callable[[str], Any], name: str) -> Any:
+def _warm_up() -> None:
+    """Neither side pays for what torch imports at first use, or for collecting garbage among its modules."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    known.load()
+    for function in (torch.neg, torch.compile(torch.neg, backend="aot_eager")):
+        x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged, requires_grad=True)
+        function(x + x).backward(x.detach())
+    gc.freeze()
+
+
+def _in_child(function: Callable[..., Any], *args: Any) -> Any:
     """With cold caches, and without the flags that PyTorch's test modules freeze."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(function, (name,))
+        return pool.apply(function, args)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -121,17 +158,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown job {unknown.pop()!r}")
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    known.load()
-    torch.compile(torch.neg, backend="aot_eager")(torch.ones(1))  # neither side pays for importing the compiler
+    _warm_up()
 
     print(f"torch {torch.__version__}, float32, checked samples per CPU second")
     print(f"{'':16} {'PyTorch':>8} {'ours':>8} {'ratio':>6} {'limit':>6}  large samples")
     for name in options.jobs:
-        runs = [(_in_child(theirs, name), *_in_child(ours, name)) for _ in range(options.repeats)]
+        surveyed = None if JOBS[name].check == "compile" else _in_child(survey, name)
+        runs = [(_in_child(theirs, name), *_in_child(ours, name, surveyed)) for _ in range(options.repeats)]
         baseline, rate = (statistics.median(run[side].per_second for run in runs) for side in (0, 1))
-        most = f"{_in_child(limit, name).per_second / baseline:5.1f}x" if JOBS[name].check == "forward" else ""
+        most = f"{surveyed.limit.per_second / baseline:5.1f}x" if surveyed else ""
         large = f"{statistics.median(1e9 / run[2].per_second for run in runs):.0f} ns per element" if runs[0][2] else ""
         print(f"{name:16} {baseline:8.1f} {rate:8.1f} {rate / baseline:5.1f}x {most:>6}  {large}", flush=True)
 

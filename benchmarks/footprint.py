@@ -1,0 +1,87 @@
+"""The time and memory of whole runs, beside those of `import torch`: `python -m benchmarks.footprint`."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_njt import sharding
+
+_SHARDS = 8
+
+
+class Usage(NamedTuple):
+    seconds: float
+    megabytes: float  # the most that any one of its processes had resident
+
+
+def measure(*args: str) -> Usage:
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *args], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"python {' '.join(args)} ended with status {process.returncode}")
+    return Usage(time.perf_counter() - started, usage.ru_maxrss / 1024)
+
+
+def run_cases(*options: str) -> tuple[Usage, list[dict[str, Any]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        usage = measure("-m", "pytest", "-p", "no:cacheprovider", f"--njt-report={report}", *options)
+        return usage, json.loads(report.read_text(encoding="utf-8"))["cases"]
+
+
+def count_samples(records: list[dict[str, Any]]) -> int:
+    return sum(sum(record["samples"].values()) for record in records)
+
+
+def shard_spread(records: list[dict[str, Any]], level: str) -> float:
+    """How much longer the slowest shard takes than the fastest, when they are dealt out by the built-in estimate."""
+    # Not sooner: a child's peak memory starts at what this process holds, and these import torch.
+    from opdb.results import Case, Settings
+    from opdb.selection import estimated_seconds
+
+    cases = [Case(record["op"], record["check"], record["device"], record["dtype"]) for record in records]
+    estimates = {case.id: estimated_seconds(case, Settings(level)) for case in cases}
+    shards = sharding.assign(sharding.costs(estimates, {}), _SHARDS)
+    totals = [sum(r["seconds"] for r in records if shards[r["id"]] == index) for index in range(1, _SHARDS + 1)]
+    return max(totals) / min(totals) - 1
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--level", action="append", help="a level to run whole; repeats")
+    parser.add_argument("-n", default="2", help="xdist workers for the whole runs")
+    options = parser.parse_args(argv)
+
+    bare = min(measure("-c", "import torch") for _ in range(3))
+    print(f"import torch: {bare.seconds:.1f} s, {bare.megabytes:.0f} MB")
+    first = min(run_cases("njt::foreach.neg::forward[cpu-int64]")[0] for _ in range(3))
+    print(f"one case: {first.seconds / bare.seconds:.1f}x that time")
+
+    fuzzed = [run_cases("njt::foreach.add::fuzz", f"--njt-fuzz={count}") for count in (300, 3000)]
+    (few, few_records), (many, many_records) = fuzzed
+    print(
+        f"{count_samples(many_records) / count_samples(few_records):.1f}x the fuzzed samples:"
+        f" {many_records[0]['seconds'] / few_records[0]['seconds']:.1f}x the case's time,"
+        f" {many.megabytes - few.megabytes:+.0f} MB",
+        flush=True,
+    )
+    for level in options.level or ("quick", "default"):
+        usage, records = run_cases(f"--njt-level={level}", "-n", options.n)
+        print(
+            f"{level}: {len(records)} cases, {count_samples(records)} samples, {usage.seconds:.0f} s,"
+            f" {usage.megabytes - bare.megabytes:+.0f} MB, {_SHARDS} shards within {shard_spread(records, level):.0%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
