@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from opdb import devices, known, registry, runner, selection
+from opdb import devices, known, registry, runner, selection, torch_private
 from opdb.checks import CHECKS
 from opdb.families import LARGE
 from opdb.results import Case
@@ -84,7 +84,7 @@ def survey(name: str) -> Survey:
     small: dict[str, list[str]] = {op: [] for op in job.ops}
     large: dict[str, dict[str, int]] = {op: {} for op in job.ops}
     seconds = 0.0
-    unavoidable = (Trial, "call"), (Trial, "call_reference"), (torch.autograd, "_engine_run_backward")
+    unavoidable = (Trial, "call"), (Trial, "call_reference"), (torch_private, "gradients")
     with devices.comparable("cpu"), _clocking(*unavoidable) as laps:
         for op in job.ops:
             for sample in selection.samples_of(Case(op, job.check)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import compress, cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -107,10 +108,10 @@ class Builder:
             blocks, on_cpu = _blocks.get((recipe, how), lambda: [dense_block(recipe, how)]), (recipe.on_cpu,)
         if self.separate and isinstance(recipe, TensorList):
             blocks = [part for block in blocks for part in split_block(block)]
-        tensors = []
+        tensors, tracked = [], self._tracked(recipe)
         for index, block in enumerate(blocks):
-            if self.borrow is not None:
-                tensors += block.lend(self.borrow(block.pristine.dtype))
+            if self.borrow is not None and any(tracked) == all(tracked):
+                tensors += block.lend(self.borrow(block.pristine.dtype), tracked=tracked[0])
                 continue
             buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
             views = block.views(buffer)
@@ -118,27 +119,23 @@ class Builder:
             tensors += [view.data for view in views] if self.written or self.needs_grad or self.separate else views
         if self.convert is not None:
             tensors = [self.convert(tensor, recipe) for tensor in tensors]
-        if self.needs_grad is not None:
-            tensors = self._track(key, recipe, tensors, self.needs_grad)
+        if any(tracked):
+            leaves = [tensor.requires_grad_() for tensor in compress(tensors, cycle(tracked))]
+            self.built.leaves.append(leaves[0] if isinstance(recipe, Dense) else leaves)
+            if key in self.written:  # autograd forbids writing a leaf
+                tensors = [tensor.clone() for tensor in tensors]
         if isinstance(recipe, Jagged):
             return Components(tensors, recipe.ragged_dim)
         if isinstance(recipe, Dense):
             return tensors[0]
         return [*tensors[:-1], tensors[0]] if recipe.first_twice else tensors
 
-    def _track(
-        self, key: int | str, recipe: Operand, tensors: list[torch.Tensor], needs_grad: NeedsGrad
-    ) -> list[torch.Tensor]:
-        operand = len(self.built.tensors)
-        leaves = [
-            tensor.requires_grad_()
-            for index, tensor in enumerate(tensors)
-            if needs_grad(operand, index if isinstance(recipe, TensorList) else 0)
-        ]
-        if leaves:
-            self.built.leaves.append(leaves[0] if isinstance(recipe, Dense) else leaves)
-        # Autograd forbids writing a leaf.
-        return [tensor.clone() for tensor in tensors] if leaves and key in self.written else tensors
+    def _tracked(self, recipe: Operand) -> list[bool]:
+        """Which of an operand's tensors need a gradient. One answer stands for all."""
+        if self.needs_grad is None:
+            return [False]
+        count = len(recipe.shapes) if isinstance(recipe, TensorList) else 1
+        return [self.needs_grad(len(self.built.tensors), index) for index in range(count)] or [False]
 
     def _jagged(self, key: int | str, recipe: Jagged) -> torch.Tensor:
         ragged, how, poison = recipe.ragged, self._draw(recipe), key not in self.written
@@ -154,7 +151,7 @@ class Builder:
             min(ragged.lengths) if ragged.cache in ("both", "min") else None,
             max(ragged.lengths) if ragged.cache in ("both", "max") else None,
         )
-        tracked = self.needs_grad is not None and self.needs_grad(len(self.built.tensors), 0)
+        [tracked] = self._tracked(recipe)
         if recipe.view and not (tracked and parts.values.is_complex()):  # autograd has no complex jagged view
             tensor = torch.nested.nested_tensor_from_jagged(parts.values.requires_grad_(tracked), *parts[1:])
         else:

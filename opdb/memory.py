@@ -64,7 +64,7 @@ class Block:
     bits: NDArray  # the same memory
     slots: Sequence[Slot]
     live: Sequence[Slot]  # the memory that an in-place op may write: a jagged buffer's components, without its holes
-    _lent: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor]]] = field(default_factory=dict, init=False)
+    _lent: dict[Hashable, tuple[torch.Tensor, list[torch.Tensor]]] = field(default_factory=dict, init=False)
     _guards: NDArray[np.bool_] | None = field(default=None, init=False)
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
@@ -72,18 +72,18 @@ class Block:
         strided = buffer.as_strided
         return [slot.view(buffer) if slot.layout in _LAZY else strided(*slot[:3]) for slot in self.slots]
 
-    def lend(self, dtype: torch.dtype) -> list[torch.Tensor]:
+    def lend(self, dtype: torch.dtype, *, tracked: bool = False) -> list[torch.Tensor]:
         """Its tensors in a dtype, for a reference to read. They are made anew if a borrower wrote to them."""
-        lent = self._lent.get(dtype)
+        lent = self._lent.get((dtype, tracked))
         if lent is None or torch_private.version(lent[0]):
             copy = self.pristine.to(dtype=dtype, copy=True).data
             tensors = self.views(copy)
             for index, slot in enumerate(self.slots):
                 if slot.layout == "negative":  # negating after the conversion would make -0.0 of an integer's 0
                     tensors[index] = slot.view(self.pristine).resolve_neg().to(dtype)
-            lent = copy, tensors
+            lent = copy, [tensor.detach().requires_grad_() for tensor in tensors] if tracked else tensors
             if len(self.bits) <= _MOST_ELEMENTS_LENT:
-                self._lent[dtype] = lent
+                self._lent[dtype, tracked] = lent
         return list(lent[1])
 
     @property

@@ -70,6 +70,14 @@ def plain_attributes() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def gradients(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, create_graph: bool) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, less its checks of the arguments, which cost as much as the pass."""
+    with plain_attributes():
+        return torch.autograd.graph._engine_run_backward(
+            tuple(outputs), tuple(cotangents), create_graph, create_graph, tuple(inputs), True, accumulate_grad=False
+        )
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 

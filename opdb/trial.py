@@ -81,7 +81,7 @@ class Trial:
         """For the reference."""
         convert = None if rendering.is_slow_path else rendering.convert
         builder = Builder(self.sample, rendering.device, True, self.written, convert=convert, needs_grad=needs_grad)
-        if rendering.device == "cpu" and needs_grad is None and self.variant != "inplace":
+        if rendering.device == "cpu" and (needs_grad is None or convert is None) and self.variant != "inplace":
             builder.borrow = lambda dtype: dtype
         operands = builder.build()
         if rendering.wide:

@@ -48,7 +48,8 @@ def gradient_findings(trial: Trial) -> list[Finding]:
         return [] if may_refuse(trial, error) else [unexpected(error, "with operands that need gradients, ")]
     try:
         got = to_plain(result)
-        pair_up(got, slow)
+        if trial.op.observe is not None:
+            pair_up(got, slow)
         comparison = trial.comparison(slow)
         comparison.opinions.clear()  # the forward check has asked for those
         findings = comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))

@@ -1,26 +1,23 @@
 """Differentiates an op and its reference in the same way, under random output gradients."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from opdb import torch_private
 from opdb.builder import NeedsGrad, Operands
+from opdb.checks.cotangents import Cotangents, Sent
 from opdb.compare import Comparison
-from opdb.dtypes import DTYPES, from_bits, is_inexact
+from opdb.dtypes import DTYPES, is_inexact
 from opdb.op import Accuracy
-from opdb.recipes import CLEAN_GRADIENT, TensorList, Values
+from opdb.recipes import TensorList
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
-from opdb.structure import Malformed, components_of, leaves, to_plain
+from opdb.structure import Malformed, leaves, to_plain
 from opdb.trial import REFUSALS, Trial
-from opdb.values import draw, filler
-
-_POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
 
 
 def gradient_plan(sample: Sample) -> NeedsGrad | None:
@@ -33,89 +30,24 @@ def gradient_plan(sample: Sample) -> NeedsGrad | None:
     return (lambda operand, tensor: operand in chosen) if chosen else None
 
 
-@cache
-def _pool(dtype: torch.dtype, seed: int) -> torch.Tensor:
-    return draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)).repeat(2)
-
-
-def _lay_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
-    if layout == "strided":
-        return torch.stack([tensor, -tensor], -1)[..., 0]
-    if layout == "transposed" and tensor.dim() > 1:
-        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-    return tensor
-
-
 @dataclass
 class Differentiation:
     """One sample's backward passes. The slow path has to go first."""
 
     trial: Trial
     needs_grad: NeedsGrad
-    # Per pass, an output gradient for each plain tensor of the slow path's outputs.
-    _cotangents: list[list[torch.Tensor | None]] = field(default_factory=list)
+    _cotangents: list[Cotangents] = field(default_factory=list)  # for each pass
 
     def _pick(self, name: str) -> str | None:
         return self.trial.sample.picks.get(name)
 
-    def _draw(self, outputs: list[torch.Tensor]) -> Iterator[torch.Tensor | None]:
-        start = 101 * len(self._cotangents)
-        for output in outputs:
-            if not is_inexact(output.dtype):
-                yield None
-                continue
-            pool, count = _pool(output.dtype, self.trial.sample.seed), output.numel()
-            if self._pick("cotangent") == "expanded":  # what `sum().backward()` sends
-                yield pool[start].expand(output.shape)
-                continue
-            source = pool if count <= _POOL else pool.repeat(count // _POOL + 1)
-            yield source[start : start + count].view(output.shape)
-            start = (start + count + 1) % _POOL
-
-    def _for_jagged(self, output: torch.Tensor, wanted: list[torch.Tensor], *, tracked: bool) -> torch.Tensor:
-        parts = torch_private.jagged_parts(output)
-        like, layout = parts.values, self._pick("cotangent") or ""
-        if layout == "expanded" and any(part.numel() for part in wanted):
-            first = next(part for part in wanted if part.numel())
-            buffer = first[(0,) * first.dim()].to(like.device).expand(like.shape)
-            return torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
-        unused = from_bits(filler(like.dtype, like.numel(), poison=True), like.dtype)
-        if CLEAN_GRADIENT in self.trial.sample.call.labels:
-            unused.zero_()
-        buffer = _lay_out(unused.view(like.shape).to(like.device), layout)
-        cotangent = torch_private.make_jagged(parts._replace(values=buffer), requires_grad=tracked)
-        for rows, part in zip(components_of(cotangent), wanted, strict=True):
-            rows.copy_(part)
-        return cotangent
-
     def output_gradients(
         self, result: Any, number: int = 0, rendering: Rendering | None = None, *, again: bool = False
-    ) -> tuple[list[Any], list[Any], list[Any]]:
-        """For one backward pass: the outputs that need a gradient, theirs, and those of all inexact outputs."""
+    ) -> Sent:
         outputs = leaves(result)
         if number == len(self._cotangents):
-            self._cotangents.append(list(self._draw(outputs)))
-        remaining = iter(self._cotangents[number])
-        used, sent, live = [], [], []
-        with torch_private.plain_attributes():
-            needed = [output.requires_grad for output in outputs]
-        for output, is_needed in zip(outputs, needed, strict=True):
-            is_jagged = torch_private.is_jagged(output)
-            wanted = [next(remaining) for _ in range(torch_private.jagged_shape(output)[0] if is_jagged else 1)]
-            parts = [part for part in wanted if part is not None]
-            if not parts:
-                continue
-            if is_jagged:
-                cotangent = self._for_jagged(output, parts, tracked=again)
-            else:
-                cotangent = parts[0] if rendering is None else rendering.convert(parts[0])
-                cotangent = _lay_out(cotangent.to(output.device), self._pick("cotangent") or "")
-                cotangent = (cotangent if 0 in cotangent.stride() else cotangent.clone()).data.requires_grad_(again)
-            sent.append(cotangent)
-            if is_needed:
-                used.append(output)
-                live.append(cotangent)
-        return used, live, sent
+            self._cotangents.append(Cotangents.like(outputs, self.trial.sample, number))
+        return self._cotangents[number].send(outputs, rendering, tracked=again)
 
     def _pass(
         self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
@@ -172,7 +104,7 @@ def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], 
     flat_inputs = leaves(inputs)
     gradients: Any = [None] * len(flat_inputs)
     if outputs:
-        gradients = torch.autograd.grad(outputs, flat_inputs, cotangents, create_graph=again, allow_unused=True)
+        gradients = torch_private.gradients(outputs, cotangents, flat_inputs, create_graph=again)
     # No gradient and a gradient of zeros say the same.
     filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
     return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs]

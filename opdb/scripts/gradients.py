@@ -42,7 +42,7 @@ def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, r
     twice = picks.get("order") == "2"
 
     def cotangents(number: int, like: Any, wanted: list[tuple[str, int | None]]) -> list[str]:
-        sent = iter(differentiation.output_gradients(like, number)[2])
+        sent = iter(differentiation.output_gradients(like, number).everything)
         layout = "" if picks.get("cotangent", "contiguous") == "contiguous" else f', "{picks["cotangent"]}"'
 
         def jagged(source: str, parts: list[torch.Tensor]) -> str:

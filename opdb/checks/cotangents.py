@@ -1,0 +1,122 @@
+"""Random output gradients: the same numbers for an op and its reference, in the layout that a sample picks."""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opdb import torch_private
+from opdb.dtypes import as_bits, from_bits, is_inexact
+from opdb.memory import GUARD, Slot, strides_for
+from opdb.recipes import CLEAN_GRADIENT, Shape, Values
+from opdb.renderings import Rendering
+from opdb.sample import Sample
+from opdb.values import draw, filler
+
+_POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
+
+
+class Sent(NamedTuple):
+    """What one backward pass is given."""
+
+    outputs: list[Any]  # those that need a gradient
+    cotangents: list[Any]  # theirs
+    everything: list[Any]  # those of all inexact outputs
+
+
+@cache
+def _pool(dtype: torch.dtype, seed: int) -> NDArray:
+    return as_bits(draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)))
+
+
+def _swap_ends(sizes: Shape) -> Shape:
+    return (sizes[-1], *sizes[1:-1], sizes[0]) if len(sizes) > 1 else sizes
+
+
+@lru_cache(maxsize=1024)
+def _slots(shapes: tuple[Shape, ...], layout: str, start: int) -> tuple[list[Slot], int]:
+    """Where tensors of these shapes lie in a buffer, and its length."""
+    if layout == "expanded":  # what `sum().backward()` sends
+        return [Slot(shape, (0,) * len(shape), start) for shape in shapes], start + 1
+    slots = []
+    for shape in shapes:
+        if layout == "transposed":
+            slots.append(Slot(shape, _swap_ends(strides_for(_swap_ends(shape), "contiguous")), start))
+        else:
+            slots.append(Slot(shape, strides_for(shape, layout), start))
+        start = -(-slots[-1].end // GUARD) * GUARD
+    return slots, start
+
+
+@dataclass(slots=True)
+class Cotangents:
+    """For one backward pass: an output gradient for each plain tensor of the slow path's outputs."""
+
+    sample: Sample
+    layout: str
+    dtypes: list[torch.dtype]
+    slots: list[Slot]
+    length: int
+
+    @classmethod
+    def like(cls, outputs: list[torch.Tensor], sample: Sample, number: int) -> "Cotangents":
+        """Each pass has a `number`, and gets other values by it."""
+        layout = sample.picks.get("cotangent", "contiguous")
+        slots, length = _slots(tuple([output.shape for output in outputs]), layout, 7 * GUARD * number)
+        return cls(sample, layout, [output.dtype for output in outputs], slots, length)
+
+    def _numbers(self, dtype: torch.dtype) -> NDArray:
+        """A new buffer for the slots."""
+        pool = _pool(dtype, self.sample.seed)
+        return pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
+
+    def _jagged(self, output: torch.Tensor, components: list[Slot], *, tracked: bool) -> torch.Tensor:
+        parts = torch_private.jagged_parts(output)
+        like, row_dim = parts.values, parts.ragged_dim - 1
+        numbers = self._numbers(like.dtype)
+        if self.layout == "expanded":
+            whole, bits = Slot(like.shape, components[0].strides, components[0].offset), numbers
+        else:
+            [whole], length = _slots((like.shape,), self.layout, 0)
+            is_clean = CLEAN_GRADIENT in self.sample.call.labels
+            bits = np.zeros(length, numbers.dtype) if is_clean else filler(like.dtype, length, poison=True)
+            for start, slot in zip(parts.offsets.tolist(), components, strict=False):
+                if 0 not in slot.shape:
+                    rows = Slot(slot.shape, whole.strides, start * whole.strides[row_dim])
+                    rows.array(bits)[...] = slot.array(numbers)
+        values = whole.view(from_bits(bits, like.dtype).to(like.device))
+        cotangent = torch_private.make_jagged(parts._replace(values=values), requires_grad=tracked)
+        if torch_private.jagged_shape(cotangent) != torch_private.jagged_shape(output):
+            raise RuntimeError("the result's shape is not that of its own buffer and offsets")
+        return cotangent
+
+    def send(self, outputs: list[Any], rendering: Rendering | None = None, *, tracked: bool = False) -> Sent:
+        """For the op's outputs, or those of a run of the reference."""
+        sent, start = Sent([], [], []), 0
+        buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+        with torch_private.plain_attributes():
+            attributes = [(output.requires_grad, output.device) for output in outputs]
+        for output, (is_needed, device) in zip(outputs, attributes, strict=True):
+            is_jagged = torch_private.is_jagged(output)
+            first, start = start, start + (torch_private.jagged_shape(output)[0] if is_jagged else 1)
+            if first == start or not is_inexact(self.dtypes[first]):
+                continue
+            if is_jagged:
+                cotangent = self._jagged(output, self.slots[first:start], tracked=tracked)
+            else:
+                key = dtype, _ = self.dtypes[first], device
+                if key not in buffers:
+                    buffers[key] = from_bits(self._numbers(dtype), dtype).to(device)
+                cotangent = self.slots[first].view(buffers[key])
+                if rendering is not None and rendering.wide:
+                    cotangent = rendering.convert(cotangent)
+                if tracked:
+                    cotangent = cotangent.data.requires_grad_()
+            sent.everything.append(cotangent)
+            if is_needed:
+                sent.outputs.append(output)
+                sent.cotangents.append(cotangent)
+        return sent
