@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from opdb import tolerance, torch_private
 from opdb.dtypes import as_bits, is_inexact, widest
 from opdb.op import Accuracy
-from opdb.renderings import Rendering
+from opdb.renderings import LOOPS, Rendering
 from opdb.results import Finding
 from opdb.structure import Malformed, Pairs, describe, leaves, pair_up
 from opdb.tolerance import Mask, Precision
@@ -136,7 +136,7 @@ class Comparison:
 
     def _other_loops(self, group: Group) -> Iterator[NDArray]:
         if self.pointwise and group.pairs.got[group.indices[0]].is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
-            runs = (self._run(group, Rendering(loop=loop)) for loop in ("vector", "scalar"))
+            runs = (self._run(group, Rendering(loop=loop)) for loop in LOOPS)
             yield from (run for run in runs if run is not None)
 
     def _against_slow_path(self, group: Group) -> Finding | None:

@@ -1,6 +1,7 @@
 """The ways in which a reference is run: as the slow path, in float64, on nudged inputs, on other CPU code paths."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,14 @@ from opdb.dtypes import is_inexact, widest
 from opdb.recipes import Operand
 
 _LANES = 64  # two of the widest vectors of the narrowest float: the CPU kernels' unrolled step
+# A dense CPU kernel has a vector loop and a scalar one, and may leave a contiguous tensor to oneDNN. They round
+# differently, and can disagree on special values. Which of them an element meets depends on its place in the buffer,
+# so a pointwise op may agree with any. Each is reached by repeating every element along a last dim with such strides.
+LOOPS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "vector": lambda lanes: lanes,
+    "scalar": lambda lanes: lanes[..., ::16],
+    "vector-by-rows": lambda lanes: torch.cat([lanes, lanes[..., :1]], -1)[..., :_LANES],
+}
 
 
 @dataclass(frozen=True)
@@ -21,9 +30,7 @@ class Rendering:
     trial: int = 0
     keep_ties: bool = False  # equal inputs get equal noise
     break_ties: bool = False  # zeros move too, and every second trial mirrors the one before: each tie falls both ways
-    # A dense CPU kernel has a vector loop and a scalar one, which can disagree on special values. Which of them an
-    # element meets depends on its place in the buffer, so a pointwise op may agree with either.
-    loop: str | None = None  # "vector" or "scalar"
+    loop: str | None = None  # one of LOOPS
 
     @property
     def is_slow_path(self) -> bool:
@@ -33,7 +40,7 @@ class Rendering:
         is_parameter = recipe is not None and recipe.values.literal is not None
         if self.loop is not None and tensor.dim() and not is_parameter:
             lanes = tensor.unsqueeze(-1).expand(*tensor.shape, _LANES).contiguous()
-            return lanes if self.loop == "vector" else lanes[..., ::16]
+            return LOOPS[self.loop](lanes)
         if not self.wide or not is_inexact(tensor.dtype):
             return tensor
         tensor = tensor.to(widest(tensor.dtype)).resolve_conj().resolve_neg()

@@ -10,6 +10,7 @@ import opdb
 from opdb import devices, planning, runner, torch_private
 from opdb.checks import CHECKS
 from opdb.errors import DeviceLost
+from opdb.op import JaggedKernel
 
 
 def findings(op, check="forward", sample=None, dtype="float32", **changes):
@@ -77,6 +78,23 @@ def test_nan_and_infinity_have_to_be_in_place():
     assert kinds("foreach.exp", sample="list:values=inf", call=lambda ts: [t.exp().nan_to_num() for t in ts]) == [
         "wrong-value"
     ]
+
+
+@pytest.mark.parametrize(("approximate", "expected"), [("none", []), ("tanh", ["wrong-value"])])
+def test_any_of_the_dense_kernels_loops_may_have_computed_an_element(approximate, expected):
+    def gelu(x):  # with gaps between its rows, so that oneDNN declines it
+        padded = torch.nn.functional.pad(x.values(), (0, 1))
+        return rebuilt(x, values=torch.nn.functional.gelu(padded[..., :-1], approximate=approximate))
+
+    assert kinds("jagged.gelu", sample="unary:lengths=around-256:shape=wide", call=gelu) == expected
+
+
+@pytest.mark.parametrize(("release", "is_skipped"), [((2, 8), True), ((2, 11), False)])
+def test_only_an_old_release_may_lack_a_jagged_kernel(release, is_skipped, monkeypatch):
+    monkeypatch.setattr("opdb.op.torch_release", lambda: release)
+    op = replace(opdb.get("jagged.sin"), needs=(JaggedKernel("linalg_det.default"),))
+    assert ("has no jagged kernel for aten.linalg_det" in str(op.missing())) == is_skipped
+    assert replace(op, needs=(JaggedKernel("clone.default"),)).missing() is None
 
 
 def test_output_that_was_never_written_shows():
@@ -207,6 +225,7 @@ def with_gradient(backward):
         (lambda grad, x: x.cos(), "list"),
         (lambda grad, x: (grad * x.cos()).half().float(), "list"),
         (lambda grad, x: grad.as_strided(x.shape, x.stride()) * x.cos(), "list:cotangent=transposed"),
+        (lambda grad, x: grad.as_strided(x.shape, x.stride()) * x.cos(), "list:cotangent=strided"),
         (lambda grad, x: grad * x.detach().cos(), "list:order=2"),
     ],
 )
