@@ -1,7 +1,7 @@
 """Compares a result's values with a reference's, as cheaply as the result allows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -22,6 +22,7 @@ _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
 _GRADIENT_TERMS = 0.25  # output gradients are near 1, even where the true gradient is 0
 _MOST_ELEMENTS_IN_LANES = 150_000
+_MOST_ELEMENTS_KEPT = 50_000  # of a run of the reference, for the next group
 
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -59,6 +60,11 @@ class Group:
     indices: Sequence[int]
     got: torch.Tensor
     slow: torch.Tensor
+    only: Mask | None = None  # the elements that are still in question, if not all
+
+    def _narrowed(self, joined: torch.Tensor) -> NDArray:
+        elements = _array(joined, self.got.dtype)
+        return elements if self.only is None else elements[self.only]
 
     def take(self, tensors: list[torch.Tensor], *, lanes: bool = False) -> NDArray:
         """The same elements of another run of the reference."""
@@ -67,21 +73,22 @@ class Group:
             ranks = [self.pairs.expected[index].dim() for index in self.indices]
             chosen = [each[..., 0] if each.dim() > rank else each for each, rank in zip(chosen, ranks, strict=True)]
         joined, dtype = flat(chosen), self.got.dtype
-        return _array(joined if is_inexact(dtype) else joined.to(dtype=dtype), dtype)
+        return self._narrowed(joined if is_inexact(dtype) else joined.to(dtype=dtype))
 
     def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = "") -> Finding:
-        got = _array(self.got, self.got.dtype)
+        got = self._narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
         ends = list(accumulate(self.pairs.got[index].numel() for index in self.indices))
-        which = next(index for index, end in enumerate(ends) if worst < end)
+        place = worst if self.only is None else int(np.flatnonzero(self.only)[worst])
+        which = next(index for index, end in enumerate(ends) if place < end)
         tensor, path = self.pairs.got[self.indices[which]], self.pairs.path(self.indices[which])
-        index = tuple(map(int, np.unravel_index(worst - ends[which] + tensor.numel(), tensor.shape)))
+        index = tuple(map(int, np.unravel_index(place - ends[which] + tensor.numel(), tensor.shape)))
         room = "exactly" if allowed is None else f"allowed error {allowed[worst]:.3g}"
         return Finding(
             "wrong-value",
             f"{describe(path)} at index {index}: got {got[worst].item()!r}, expected {expected[worst].item()!r}"
-            f" ({room}); {int(bad.sum())} of {bad.size} elements are wrong{remark}",
+            f" ({room}); {int(bad.sum())} of {ends[-1]} elements are wrong{remark}",
         )
 
 
@@ -124,10 +131,13 @@ class Comparison:
         return []
 
     def _run(self, group: Group, rendering: Rendering) -> NDArray | None:
-        if rendering not in self._runs:
+        if rendering in self._runs:
+            tensors = self._runs[rendering]
+        else:
             result = self.evaluate(rendering)
-            self._runs[rendering] = None if result is None else leaves(result)
-        tensors = self._runs[rendering]
+            tensors = None if result is None else leaves(result)
+            if group.got.numel() <= _MOST_ELEMENTS_KEPT:
+                self._runs[rendering] = tensors
         return None if tensors is None else group.take(tensors, lanes=rendering.loop is not None)
 
     def _precision(self, dtype: torch.dtype) -> Precision:
@@ -158,8 +168,12 @@ class Comparison:
 
     def _within_tolerance(self, group: Group, got: NDArray, slow: NDArray) -> Finding | None:
         precision = self._precision(group.got.dtype)
-        if (np.abs(got - slow) < 2 * precision.step * np.abs(slow)).all():  # inside the rule, whatever the true value
+        # The others are inside the rule, whatever their true values.
+        doubtful = ~(np.abs(got - slow) < 2 * precision.step * np.abs(slow)) & (got != slow)
+        if not doubtful.any():
             return None
+        if self.accuracy is not Accuracy.MATMUL:  # whose elements lend each other room
+            group, got, slow = replace(group, only=doubtful), got[doubtful], slow[doubtful]
         true = self._run(group, Rendering(wide=True))
         true = slow if true is None else true
         allowed = tolerance.allowance(slow, true, self.accuracy, precision, _GRADIENT_TERMS * self.is_gradient)
@@ -178,6 +192,9 @@ class Comparison:
     ) -> tuple[Mask, NDArray]:
         """What is still bad, and what is allowed, once the effect of rounding the inputs is added."""
         precision = self._precision(group.got.dtype)
+        unnudged = self._run(group, Rendering(wide=True)) if bad.any() else None
+        if unnudged is None:
+            return bad, allowed
         widened = allowed
         nudge = tolerance.nudge_size(self.accuracy, precision)
         keep_ties, break_ties = self.is_gradient and not self.ties, self.is_gradient and self.ties
@@ -188,8 +205,7 @@ class Comparison:
             if trial >= 4 and not (np.abs(got - true)[bad] < _HOPELESS * widened[bad]).all():
                 break
             nudged = self._run(group, Rendering("cpu", True, nudge, trial, keep_ties, break_ties))
-            unnudged = self._run(group, Rendering(wide=True))
-            if nudged is None or unnudged is None:
+            if nudged is None:
                 break
             spread = tolerance.finite_distance(nudged, unnudged)
             widened = np.maximum(widened, allowed + tolerance.SPREAD_FACTOR * spread)

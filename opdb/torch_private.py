@@ -201,6 +201,13 @@ def fake_mode() -> Any:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
 
 
+def python_dispatcher() -> Any:
+    """A context manager that compilers trace under: some meta kernels take symbolic sizes only in Python."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def trim_fake_cache(most_entries: int = 3000) -> None:
     """The process-wide cache of fake ops' results has no bound of its own."""
     from torch._subclasses.fake_tensor import FakeTensorMode

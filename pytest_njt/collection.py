@@ -43,9 +43,11 @@ class Collection:
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
         self._plan = plan
-        self._supervisor = Supervisor(config, plan)
+        # Tracing loads the compiler and eager checks have large samples, so one child would need the memory of both.
+        self._eager, self._tracing = Supervisor(config, plan), Supervisor(config, plan)
         self.census: Census | None = None
-        config.add_cleanup(self._supervisor.close)
+        config.add_cleanup(self._eager.close)
+        config.add_cleanup(self._tracing.close)
         self._markers = _register_markers(config, plan.cases.values())
 
     @pytest.hookimpl(wrapper=True)
@@ -66,7 +68,9 @@ class Collection:
             if case.op not in ops:
                 ops[case.op] = Group.from_parent(root, name=case.op, nodeid=f"njt::{case.op}")
                 ops[case.op].members = []
-            item = CaseItem.from_parent(ops[case.op], case=case, plan=self._plan, supervisor=self._supervisor)
+            # On an accelerator, a second child would cost a second context.
+            supervisor = self._tracing if case.check in ("meta", "compile") and case.device == "cpu" else self._eager
+            item = CaseItem.from_parent(ops[case.op], case=case, plan=self._plan, supervisor=supervisor)
             for name in (case.family, case.check, _device_type(case), case.dtype):
                 if name in self._markers:
                     item.add_marker(self._markers[name])

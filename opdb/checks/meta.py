@@ -1,6 +1,7 @@
 """The `meta` check: tensors without data give the real call's dtypes, shapes, strides and views."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -116,7 +117,7 @@ def _dataless_facts(trial: Trial, like: Any) -> Facts:
         [real.args, list(real.kwargs.values()), real.tensors],
         lambda tensor: mode.from_tensor(tensor, static_shapes=kind == "fake"),
     )
-    with mode:
+    with mode, torch_private.python_dispatcher() if kind == "symbolic" else nullcontext():
         return _facts(trial, Operands(args, dict(zip(real.kwargs, values, strict=True)), tensors=tensors))
 
 
