@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.nested._internal.nested_tensor import NestedTensor
@@ -111,6 +112,13 @@ def patched_dynamo_config(**settings: Any) -> Any:
     import torch._dynamo
 
     return torch._dynamo.config.patch(**settings)
+
+
+def untimed_guards() -> Any:
+    """A context manager. To time each graph's guards for its log, Dynamo would flush the CPU's cache with 32 MB."""
+    import torch._dynamo.guards
+
+    return mock.patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0, create=True)
 
 
 def compiler_trace_logger() -> Any:

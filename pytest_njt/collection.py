@@ -80,6 +80,13 @@ class Collection:
         root.members = list(ops.values())
         return root
 
+    # First, so that a plugin that shuffles has the last word.
+    @pytest.hookimpl(specname="pytest_collection_modifyitems", tryfirst=True)
+    def pytest_restore_running_order(self, items: list[pytest.Item]) -> None:
+        """The tree has them by op, but the plan's order lets ops share their operands."""
+        rank = {case_id: index for index, case_id in enumerate(self._plan.cases)}
+        items.sort(key=lambda item: rank.get(item.nodeid, len(rank)))
+
     # After -k and -m, so that shards of a selection are balanced; before --lf, which differs between machines.
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:

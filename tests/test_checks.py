@@ -36,13 +36,14 @@ def test_a_correct_op_has_no_findings():
     assert kinds("foreach.neg", call=neg_then(lambda result: result)) == []
 
 
-def test_a_wrong_value_is_located():
-    def neg(tensors):
-        results = [-tensor for tensor in tensors]
+@pytest.mark.parametrize("name", ["neg", "exp"], ids=["exact", "rounded"])
+def test_a_wrong_value_is_located(name):
+    def kernel(tensors):
+        results = [getattr(torch, name)(tensor) for tensor in tensors]
         results[2][1, 0, 1] = 99
         return results
 
-    [finding] = findings("foreach.neg", call=neg)
+    [finding] = findings(f"foreach.{name}", call=kernel)
     assert finding.kind == "wrong-value"
     assert "result[2] at index (1, 0, 1): got 99.0" in finding.message
     assert "1 of 57 elements" in finding.message

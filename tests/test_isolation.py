@@ -206,3 +206,9 @@ def test_a_child_that_cannot_start_fails_each_case_with_the_cause(njt):
     run = njt.run(*THREE_CASES, "--njt-isolation=spawn")
     run.assert_outcomes(failed=3)
     assert all("the licence is in use" in finding["message"] for finding in run.findings)
+
+
+def test_tracing_has_a_child_of_its_own(njt):
+    njt.plant("_foreach_neg", LOG_PROCESS + "return real(*args, **kwargs)")
+    njt.run(*FORWARD, "--njt-check=meta", "--njt-dtype=float32").assert_outcomes(passed=2)
+    assert len(processes(njt)) == 2

@@ -31,6 +31,12 @@ def test_with_no_path_only_the_op_cases_run(njt_either_way):
     assert run.cases[NEG_ID]["samples"]["passed"] > 0
 
 
+def test_neighbouring_ops_take_turns_so_that_they_share_their_operands(njt):
+    listed = njt.run("--collect-only", "-q", *FOUR, report=False).result.outlines[:4]
+    turns = [(op, dtype) for dtype in ("int64", "float32") for op in ("abs", "neg")]
+    assert listed == [f"njt::foreach.{op}::forward[cpu-{dtype}]" for op, dtype in turns]
+
+
 def test_with_a_path_both_run(njt):
     njt.write("checks/test_mine.py", "def test_it(): pass")
     run = njt.run("--njt-ops", "checks", *NEG)
