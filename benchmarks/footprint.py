@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,24 @@ def measure(*args: str) -> Usage:
     if process.returncode:
         sys.exit(f"python {' '.join(args)} ended with status {process.returncode}")
     return Usage(time.perf_counter() - started, usage.ru_maxrss / 1024)
+
+
+def seconds_until(word: str, *args: str) -> float:
+    """From starting Python until it prints the word. It may cache bytecode, as it would for a user."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-u", *args], stdout=subprocess.PIPE, text=True, env=environment) as process:
+        times = [time.perf_counter() for line in process.stdout or () if word in line]
+    if not times:
+        sys.exit(f"python {' '.join(args)} never printed {word}")
+    return times[0] - started
+
+
+def first_result(op: str) -> float:
+    """In times of `import torch`."""
+    case = "-m", "pytest", "-v", "-p", "no:cacheprovider", f"njt::{op}::forward[cpu-int64]"
+    bare = "-c", "import torch; print('imported')"
+    return statistics.median(seconds_until("PASSED", *case) / seconds_until("imported", *bare) for _ in range(7))
 
 
 def run_cases(*options: str) -> tuple[Usage, list[dict[str, Any]]]:
@@ -63,8 +82,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     bare = min(measure("-c", "import torch") for _ in range(3))
     print(f"import torch: {bare.seconds:.1f} s, {bare.megabytes:.0f} MB")
-    first = min(run_cases("njt::foreach.neg::forward[cpu-int64]")[0] for _ in range(3))
-    print(f"one case: {first.seconds / bare.seconds:.1f}x that time")
+    for op in ("foreach.neg", "jagged.neg"):
+        print(f"first result of {op}: {first_result(op):.1f}x the time of that import")
 
     fuzzed = [run_cases("njt::foreach.add::fuzz", f"--njt-fuzz={count}") for count in (300, 3000)]
     (few, few_records), (many, many_records) = fuzzed

@@ -3,12 +3,13 @@
 import argparse
 import gc
 import multiprocessing
-import statistics
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from multiprocessing.pool import Pool
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -116,22 +117,27 @@ def _timed(case: Case) -> tuple[int, Counter[str]]:
     return result.samples["passed"], seconds
 
 
-def ours(name: str, surveyed: Survey | None) -> tuple[Rate, Rate | None]:
+def ours(name: str, op: str, surveyed: Survey | None) -> tuple[Rate, Rate]:
     """The rate in samples, and the large samples' own in elements."""
-    runs = {op: _timed(Case(op, JOBS[name].check)) for op in JOBS[name].ops}
+    passed, seconds = _timed(Case(op, JOBS[name].check))
     if surveyed is None:  # compiled in batches, so all of the time counts, that of refused samples too
-        return Rate(sum(run[0] for run in runs.values()), sum(sum(run[1].values()) for run in runs.values())), None
-    small = sum(runs[op][1][step] for op, names in surveyed.small.items() for step in ("", *names))
-    large = sum(runs[op][1][step] for op, sizes in surveyed.large.items() for step in sizes)
-    elements = sum(sum(sizes.values()) for sizes in surveyed.large.values())
-    return Rate(surveyed.limit.count, small), Rate(elements, large) if elements else None
+        return Rate(passed, sum(seconds.values())), Rate(0, 0)
+    small, large = surveyed.small[op], surveyed.large[op]
+    return (
+        Rate(len(small), sum(seconds[step] for step in ("", *small))),
+        Rate(sum(large.values()), sum(seconds[step] for step in large)),
+    )
 
 
-def theirs(name: str) -> Rate:
+def _load_baseline() -> None:
+    import_module("benchmarks.baseline")
+    gc.freeze()  # its test modules are start-up cost too
+
+
+def theirs(name: str, op: str) -> Rate:
     from benchmarks import baseline
 
-    gc.freeze()  # its test modules are start-up cost too
-    return Rate(*baseline.measure(name, JOBS[name].ops))
+    return Rate(*baseline.measure(name, [op]))
 
 
 def _warm_up() -> None:
@@ -145,30 +151,45 @@ def _warm_up() -> None:
     gc.freeze()
 
 
-def _in_child(function: Callable[..., Any], *args: Any) -> Any:
+def _child(initializer: Callable[[], None] | None = None) -> Pool:
     """With cold caches, and without the flags that PyTorch's test modules freeze."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(function, args)
+    return multiprocessing.get_context("fork").Pool(1, initializer)
+
+
+def side_by_side(name: str, surveyed: Survey | None) -> list[Rate]:
+    """PyTorch's rate, ours and that of our large samples. The sides take turns op by op, since machines drift."""
+    with _child(_load_baseline) as their_side, _child() as our_side:
+        rates = [
+            (their_side.apply(theirs, (name, op)), *our_side.apply(ours, (name, op, surveyed))) for op in JOBS[name].ops
+        ]
+    return [Rate(sum(r.count for r in side), sum(r.seconds for r in side)) for side in zip(*rates, strict=True)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"of: {', '.join(JOBS)}")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn; the median counts")
+    parser.add_argument("--repeats", type=int, default=5, help="runs of both sides; the median ratio counts")
     options = parser.parse_args(argv)
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown job {unknown.pop()!r}")
     _warm_up()
 
     print(f"torch {torch.__version__}, float32, checked samples per CPU second")
-    print(f"{'':16} {'PyTorch':>8} {'ours':>8} {'ratio':>6} {'limit':>6}  large samples")
+    print(f"{'':16} {'PyTorch':>8} {'ours':>8} {'ratio':>6} {'range':>10} {'limit':>6}  large samples")
     for name in options.jobs:
-        surveyed = None if JOBS[name].check == "compile" else _in_child(survey, name)
-        runs = [(_in_child(theirs, name), *_in_child(ours, name, surveyed)) for _ in range(options.repeats)]
-        baseline, rate = (statistics.median(run[side].per_second for run in runs) for side in (0, 1))
-        most = f"{surveyed.limit.per_second / baseline:5.1f}x" if surveyed else ""
-        large = f"{statistics.median(1e9 / run[2].per_second for run in runs):.0f} ns per element" if runs[0][2] else ""
-        print(f"{name:16} {baseline:8.1f} {rate:8.1f} {rate / baseline:5.1f}x {most:>6}  {large}", flush=True)
+        with _child() as child:
+            surveyed = None if JOBS[name].check == "compile" else child.apply(survey, (name,))
+        runs = [side_by_side(name, surveyed) for _ in range(options.repeats)]
+        runs.sort(key=lambda run: run[1].per_second / run[0].per_second)
+        ratios = [run[1].per_second / run[0].per_second for run in runs]
+        baseline, rate, large = runs[len(runs) // 2]
+        spread = f"{ratios[0]:.1f}-{ratios[-1]:.1f}"
+        most = f"{surveyed.limit.per_second / baseline.per_second:.0f}x" if surveyed else ""
+        print(
+            f"{name:16} {baseline.per_second:8.1f} {rate.per_second:8.1f} {ratios[len(runs) // 2]:5.1f}x"
+            f" {spread:>10} {most:>6}  {f'{1e9 / large.per_second:.0f} ns per element' if large.count else ''}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

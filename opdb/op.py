@@ -1,7 +1,7 @@
 """An op: one row of the database."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, cached_property, reduce
 from operator import attrgetter
@@ -110,6 +110,9 @@ class Op:
     default_checks: tuple[str, ...] | None = None  # the others run only when asked for; None leaves it to each check
     forward_only: bool = False  # it may have no gradients: the backward check then skips it
     accepts: Callable[[Sample], bool] | None = None
+
+    # For balancing shards: by check, how many times longer than usual it takes.
+    costs: Mapping[str, float] = field(default_factory=dict)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.variants[0])(*args, **kwargs)

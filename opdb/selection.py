@@ -126,8 +126,9 @@ def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
     op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
     if check is fuzz.FUZZ or check.invalid:
-        return check.seconds
-    families = planning.families_for(op, check)
-    if check.choose is not None:  # a few traces for each family
-        return check.seconds * (0.5 if op.light else 1 + len(families))
-    return check.seconds * planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
+        units = 1.0
+    elif check.choose is not None:  # a few traces for each family, which are shorter without jagged tensors
+        units = (0.5 if op.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
+    else:
+        units = planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
+    return op.costs.get(check.name, 1) * check.seconds * units

@@ -126,5 +126,5 @@ BACKWARD = Check(
     # A foreach op's gradients are the dense formulas, one tensor at a time.
     strongest=lambda op: Strength.KEY_PAIRS if op.routed else Strength.PAIRS,
     level_dtypes=lambda level: {"quick": ("float32",), "default": _DEFAULT_DTYPES}.get(level, INEXACT),
-    seconds=0.04,
+    seconds=0.025,
 )

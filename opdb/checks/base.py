@@ -50,7 +50,7 @@ class Check:
     # Cheaper questions about the same call. The first that has findings answers for the sample: one bug, one entry.
     presupposes: Callable[[Op, Sample], list[tuple["Check", Sample]]] | None = None
     batching: Batching | None = None
-    seconds: float = 0.02  # a rough cost per case, for balancing shards
+    seconds: float = 0.011  # a rough cost per case, for balancing shards
     on_cpu: "Check | None" = None  # a smaller version of it, where the CPU has little to show
 
     def on(self, device: str) -> "Check":

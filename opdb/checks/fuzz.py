@@ -64,5 +64,5 @@ FUZZ = Check(
     check_call,
     level_dtypes=lambda level: tuple(DTYPES) if level == "full" else ("float32",),
     has_case=lambda op, level: level != "quick" or not op.light,
-    seconds=0.08,
+    seconds=0.06,
 )

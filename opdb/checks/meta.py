@@ -195,5 +195,5 @@ META: Check = Check(
     by_default=lambda op: op.backend is None,
     choose=lambda op, dtype, level, seed: list(distinct(_chosen(Chooser(op, META, dtype, seed), level))),
     presupposes=plain_call,
-    seconds=0.08,
+    seconds=0.06,
 )

@@ -22,6 +22,7 @@ def in_place(name: str, function: str, expected: Function, written: int, *famili
         mutates=tuple(range(written)),
         dtypes=FLOATS,
         without_checks=("backward",),
+        costs={"inplace": 9, "compile": 0.3},
     )
 
 

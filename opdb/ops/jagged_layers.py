@@ -90,5 +90,6 @@ jagged_layer_db = [
         Accuracy.MATMUL,
         dtypes=("bfloat16", "float32"),
         light=True,
+        costs={"forward": 10, "backward": 30, "compile": 22},
     ),
 ]

@@ -12,6 +12,7 @@ from reference_impls import jagged_attention as attention_reference
 from reference_impls import jagged_products as reference
 
 MATMUL = Accuracy.MATMUL
+_ATTENTION_COSTS = {"forward": 3, "backward": 4}
 
 
 def sdpa_kernel(
@@ -52,6 +53,7 @@ jagged_product_db = [
         MATMUL,
         dtypes=FLOATS,
         light=True,  # the math fallback takes 20 ms to differentiate
+        costs=_ATTENTION_COSTS,
     ),
     # These two take arguments of their own, so they are apart from the op that another implementation stands in for.
     Op(
@@ -62,6 +64,7 @@ jagged_product_db = [
         MATMUL,
         dtypes=FLOATS,
         light=True,
+        costs=_ATTENTION_COSTS,
     ),
     Op(
         "jagged.packed_attention",
@@ -71,5 +74,6 @@ jagged_product_db = [
         MATMUL,
         dtypes=FLOATS,
         light=True,
+        costs=_ATTENTION_COSTS,
     ),
 ]

@@ -69,7 +69,7 @@ def size(x: torch.Tensor) -> tuple[int, int, list[int]]:
 jagged_shape_db = [
     moving("cat", Torch("cat"), jagged_joining.cat, joins.cat, joins.cat_with_dense, joins.BAD_CAT),
     moving("stack", Torch("stack"), jagged_joining.stack, joins.stack, joins.BAD_STACK, dtype_blind=True),
-    cutting("chunk", jagged_joining.chunk, joins.chunk, joins.BAD_CHUNK, **REPACKS),
+    cutting("chunk", jagged_joining.chunk, joins.chunk, joins.BAD_CHUNK, costs={"compile": 2}, **REPACKS),
     cutting("split", jagged_joining.split, joins.split, joins.BAD_SPLIT),
     cutting(
         "split_with_sizes",
@@ -77,8 +77,9 @@ jagged_shape_db = [
         joins.split_with_sizes,
         joins.tracked_split_with_sizes,
         joins.BAD_SPLIT_WITH_SIZES,
+        costs={"backward": 3, "fuzz": 55},  # it has a known crash, after which a case starts over
     ),
-    cutting("unbind", jagged_joining.unbind, joins.unbind, joins.BAD_UNBIND),
+    cutting("unbind", jagged_joining.unbind, joins.unbind, joins.BAD_UNBIND, costs={"meta": 6, "compile": 3.5}),
     viewing("values", jagged_joining.values, joins.values, call=values, light=True),
     # The method above overrides this one, which has a kernel and a derivative of its own.
     viewing("aten_values", jagged_joining.values, joins.values, call=Torch("ops.aten.values"), light=True),

@@ -63,6 +63,7 @@ def optimizer(
         tuple(families),
         without_checks=("backward", "compile", "meta"),
         needs=(Torch(f"optim.{name}"),),
+        costs={"forward": 4},
         **{"dtypes": INEXACT, **fields},
     )
 
