@@ -54,6 +54,7 @@ class Builder:
     needs_grad: NeedsGrad | None = None
     # For a reference that only reads, on the CPU: it borrows shared tensors, in this function of their dtype.
     borrow: Callable[[torch.dtype], torch.dtype] | None = None
+    joined: bool = False  # with `borrow`: a jagged operand has one flat component, with all of its elements
     built: Operands = field(default_factory=Operands)
 
     def build(self) -> Operands:
@@ -101,6 +102,9 @@ class Builder:
     def _strided(self, key: int | str, recipe: Operand) -> Any:
         if isinstance(recipe, Jagged):
             blocks, on_cpu = self._components(recipe, self._draw(recipe)), (False,)
+            if self.joined and self.borrow is not None:
+                elements = blocks[0].pristine
+                return Components([elements.to(dtype=self.borrow(elements.dtype), copy=True)])
         elif isinstance(recipe, TensorList):
             blocks, on_cpu = self._list_blocks(recipe), recipe.on_cpu  # type: ignore[assignment]
         else:

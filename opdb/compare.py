@@ -67,8 +67,8 @@ class Group:
         return elements if self.only is None else elements[self.only]
 
     def take(self, tensors: list[torch.Tensor], *, lanes: bool = False) -> NDArray:
-        """The same elements of another run of the reference."""
-        chosen = [tensors[index] for index in self.indices]
+        """The same elements of another run of the reference, which may have joined all of its tensors already."""
+        chosen = tensors if len(self.indices) == len(self.pairs.got) else [tensors[index] for index in self.indices]
         if lanes:
             ranks = [self.pairs.expected[index].dim() for index in self.indices]
             chosen = [each[..., 0] if each.dim() > rank else each for each, rank in zip(chosen, ranks, strict=True)]

@@ -1,10 +1,11 @@
 """Runs a case: asks its check of every sample, and matches what it finds against the known issues."""
 
+import gc
 import hashlib
 import time
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from opdb import devices, planning, registry
@@ -182,6 +183,17 @@ def _selected(rules: list[Rule], check: Check, samples: list[Sample]) -> list[Sa
     return [s for s in samples if any(rule.selector.selects_sample(check.name, s.name, s.tags) for rule in rules)]
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A sample's objects die with it, so a collection would only find the cached operands again."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 20_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def run_sample(op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default") -> list[Finding]:
     """Asks one check of one sample as a case would, without regard to known issues."""
     result = CaseResult(Case(op.name, check.name, device, sample.dtype))
@@ -208,7 +220,7 @@ def run_case(
     if result.skipped is None:
         run = _Run(op, settings, known.rules(case, torch_release(), settings.backend), result, on_step, fatal or {})
         try:
-            with devices.comparable(case.device), devices.watched(case.device):
+            with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():
                 run.fuzzed() if check is fuzz.FUZZ else run.curated(check)
         except NotApplicable as reason:
             result = result if result.findings else CaseResult(case, skipped=str(reason))

@@ -28,7 +28,7 @@ def describe(path: Path) -> str:
 def components_of(tensor: torch.Tensor, path: Path = ("result",)) -> Components:
     """Reads a jagged tensor's buffer directly: `unbind` is itself under test."""
     parts = torch_private.jagged_parts(tensor)
-    values, row_dim = parts.values.detach(), parts.ragged_dim - 1
+    values, row_dim = parts.values.detach() if parts.values.requires_grad else parts.values, parts.ragged_dim - 1
     if parts.offsets.device != values.device:
         raise Malformed(f"{describe(path)} has values on {values.device} and offsets on {parts.offsets.device}")
     offsets = parts.offsets.tolist()

@@ -23,26 +23,21 @@ ULPS = {Accuracy.EXACT: 0, Accuracy.ELEMENTWISE: 4, Accuracy.REDUCTION: 8, Accur
 # A float32 or float64 kernel has no wider type to work in, so its steps round too: a long running sum, a fast exp.
 FULL_PRECISION_FACTOR = 4
 SECOND_OPINION_ULPS = 32
+_ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
 
 
 class Precision(NamedTuple):
     eps: float
     tiny: float
     max: float
+    step: float  # the relative error of one ulp, with room for intermediate steps where those round at this precision
 
     @staticmethod
     @cache
     def of(dtype: torch.dtype) -> "Precision":
         info = torch.finfo(dtype)
-        return Precision(info.eps, info.tiny, info.max)
-
-    @property
-    def step(self) -> float:
-        """The relative error of one ulp, with room for intermediate steps where those round at this precision."""
-        return self.eps * (FULL_PRECISION_FACTOR if self.eps <= _ACCUMULATOR_EPS else 1)
-
-
-_ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
+        step = info.eps * (FULL_PRECISION_FACTOR if info.eps <= _ACCUMULATOR_EPS else 1)
+        return Precision(info.eps, info.tiny, info.max, step)
 
 
 def nudge_size(accuracy: Accuracy, precision: Precision) -> float:

@@ -55,6 +55,15 @@ def make_jagged(parts: JaggedParts, *, requires_grad: bool = False) -> torch.Ten
     )
 
 
+def with_values(tensor: Any, values: torch.Tensor, *, requires_grad: bool = False) -> torch.Tensor:
+    """A jagged tensor of the same structure around another buffer, with a copy of its cache."""
+    made: Any = NestedTensor(
+        values, tensor._offsets, lengths=tensor._lengths, requires_grad=requires_grad, _ragged_idx=tensor._ragged_idx
+    )
+    made._metadata_cache = dict(tensor._metadata_cache)
+    return made
+
+
 def has_jagged_kernel(overload: str) -> bool:
     """In the jagged op table, for a name such as `fill.Scalar`."""
     from torch.nested._internal.ops import JAGGED_OPS_TABLE

@@ -14,7 +14,7 @@ from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, is_inexact, widest
 from opdb.families import LARGE, SPECIAL
 from opdb.op import Accuracy, Function, Op, PerSample
-from opdb.recipes import shapes_of
+from opdb.recipes import Dense, Jagged, shapes_of
 from opdb.renderings import Rendering
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -162,6 +162,14 @@ class Trial:
         is_ieee = sample.values in ("nan", "inf", "zeros") and not DTYPES[sample.dtype].is_complex
         return is_ieee and self.op.pointwise and "special-argument" not in sample.call.labels
 
+    @property
+    def _is_elementwise_on_buffers(self) -> bool:
+        """Whether the call is pointwise on jagged tensors of one shape, and on scalars."""
+        if not self.op.pointwise or self.op.observe is not None:
+            return False
+        shaped = [each for each in self.sample.call.operands if not (isinstance(each, Dense) and each.shape == ())]
+        return all(isinstance(each, Jagged) for each in shaped) and len({shapes_of(each) for each in shaped}) == 1
+
     def _numpy_opinion(self, numpy_reference: Any, slow: Any) -> Any:
         dtypes = {leaf.dtype for leaf in leaves(slow)}
         if len(dtypes) != 1:
@@ -171,6 +179,7 @@ class Trial:
         if whole == torch.int64 and any(isinstance(argument, float | complex) for argument in self.sample.call.args):
             return None  # torch rounds a scalar to the tensor's dtype before it compares them
         builder = Builder(self.sample, plain=True, borrow=lambda dtype: widest(dtype) if is_inexact(dtype) else whole)
+        builder.joined = self._is_elementwise_on_buffers  # one call in place of one per component
         operands = builder.build()
         try:
             result = numpy_reference(*operands.args, **operands.kwargs)

@@ -104,7 +104,7 @@ class _Call:
 
     def gradient_findings(self, gradients: Iterator[Any]) -> list[Finding]:
         own = [
-            torch_private.make_jagged(torch_private.jagged_parts(x)._replace(values=g)) if self._is_rebuilt(x) else g
+            torch_private.with_values(x, g) if self._is_rebuilt(x) else g
             for x, g in zip(self.operands.leaves, gradients, strict=False)
         ]
         assert self.member.differentiation is not None

@@ -88,7 +88,7 @@ class Cotangents:
                     rows = Slot(slot.shape, whole.strides, start * whole.strides[row_dim])
                     rows.array(bits)[...] = slot.array(numbers)
         values = whole.view(from_bits(bits, like.dtype).to(like.device))
-        cotangent = torch_private.make_jagged(parts._replace(values=values), requires_grad=tracked)
+        cotangent = torch_private.with_values(output, values, requires_grad=tracked)
         if torch_private.jagged_shape(cotangent) != torch_private.jagged_shape(output):
             raise RuntimeError("the result's shape is not that of its own buffer and offsets")
         return cotangent

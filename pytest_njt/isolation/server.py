@@ -54,7 +54,6 @@ def _settle_in(descriptors: Descriptors) -> None:
     # First of all: a fork has none of OpenMP's threads, and a parallel op would wait for them for ever.
     torch.set_num_threads(1)
     gc.freeze()  # the parent's garbage is not ours to finalize, and scanning its objects would copy their pages
-    gc.set_threshold(20_000)  # a sample's objects die with it, unless a collection has promoted them meanwhile
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "16")  # oneDNN would keep a kernel for each of 1,024 shapes, in 175 MB
     warnings.simplefilter("ignore")  # under -W error, a warning from torch would pass for the op's own exception
