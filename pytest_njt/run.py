@@ -46,6 +46,9 @@ def _without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # into the oldest generation, or the next collection would scan it all
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 
