@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from opdb import torch_private
-from opdb.dtypes import DTYPES, as_bits, from_bits
+from opdb.dtypes import as_bits, from_bits
 from opdb.recipes import Dense, Jagged, Shape, TensorList, Values
 from opdb.values import draw, filler
 
@@ -108,8 +108,13 @@ class Draw(NamedTuple):
     kind: str
     seed: tuple[int, ...]
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        """Not always one of the twelve: an `out=` argument can be complex32."""
+        return getattr(torch, self.dtype)
+
     def elements(self, values: Values, sizes: Sequence[int]) -> torch.Tensor:
-        return draw(values, self.kind, DTYPES[self.dtype], sizes, self.seed)
+        return draw(values, self.kind, self.torch_dtype, sizes, self.seed)
 
 
 def _strides(shape: Shape, outermost_first: Sequence[int], step: int = 1) -> Shape:
@@ -156,7 +161,7 @@ def dense_block(operand: Dense | TensorList, how: Draw) -> Block:
         slots, writable, sizes, length = _dense_slots((operand.shape,), (operand.layout,), (operand.offset,))
     else:
         slots, writable, sizes, length = _dense_slots(operand.shapes, operand.layouts, operand.offsets)
-    dtype = DTYPES[how.dtype]
+    dtype = how.torch_dtype
     bits = filler(dtype, length, poison=False)
     buffer = from_bits(bits, dtype)
     elements = how.elements(operand.values, sizes)

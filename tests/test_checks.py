@@ -98,6 +98,12 @@ def test_only_an_old_release_may_lack_a_jagged_kernel(release, is_skipped, monke
     assert replace(op, needs=(JaggedKernel("clone.default"),)).missing() is None
 
 
+def test_an_out_argument_can_be_complex32():
+    sample = "Scalar:scalar=complex:variant=out"
+    assert kinds("foreach.add", "inplace", sample, "float16") == []
+    assert kinds("foreach.add", "inplace", sample, "float16", out=lambda *args, out: None) == ["wrong-value"]
+
+
 def test_output_that_was_never_written_shows():
     def neg(tensors):
         torch._foreach_neg(tensors)  # freed at once, so the allocator hands out memory that holds the right answer

@@ -10,7 +10,7 @@ from opdb.checks import side_effects
 from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
 from opdb.compare import same_bytes
 from opdb.covering import Strength
-from opdb.dtypes import DTYPES, dtype_name
+from opdb.dtypes import DTYPES
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
 from opdb.results import Finding
 from opdb.sample import Sample
@@ -45,7 +45,7 @@ def operands_for(trial: Trial, like: Any, *, separate: bool = False) -> Operands
     operands = builder.build()
     if trial.variant == "out":
         tensors = leaves(like)
-        dtypes = tuple(dtype_name(tensor.dtype) for tensor in tensors)
+        dtypes = tuple(str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
         on_cpu = tuple(tensor.is_cpu and trial.device != "cpu" for tensor in tensors)
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         recipe = TensorList(shapes, _shortest(dtypes, None), values=ORDINARY, on_cpu=_shortest(on_cpu, False))
