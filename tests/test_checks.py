@@ -104,6 +104,14 @@ def test_an_out_argument_can_be_complex32():
     assert kinds("foreach.add", "inplace", sample, "float16", out=lambda *args, out: None) == ["wrong-value"]
 
 
+def test_a_dense_target_may_refuse_a_jagged_operand_that_happens_to_fit():
+    def refuse(target, other):
+        raise RuntimeError("no")
+
+    assert kinds("jagged.pow", "inplace", "binary:lengths=1:other=left-per-batch", inplace=refuse) == []
+    assert kinds("jagged.pow", "inplace", "binary:lengths=1:other=per-batch", inplace=refuse) == ["unexpected-error"]
+
+
 def test_output_that_was_never_written_shows():
     def neg(tensors):
         torch._foreach_neg(tensors)  # freed at once, so the allocator hands out memory that holds the right answer

@@ -11,9 +11,10 @@ def test_a_failure_shrinks_to_a_sample_that_its_command_reruns(njt):
     run = njt.run(*FUZZ)
     run.assert_outcomes(failed=1)
     [finding] = run.findings
-    assert finding["sample"] == "list:sizes=6"
+    # Hypothesis 6.168 stops two steps short.
+    assert finding["sample"] in ("list:sizes=6", "list:sizes=1_1_6")
     [command] = run.rerun_commands
-    assert [each["sample"] for each in njt.run(*command).findings] == ["list:sizes=6"]
+    assert [each["sample"] for each in njt.run(*command).findings] == [finding["sample"]]
 
 
 def test_a_known_bug_does_not_stop_the_search(njt):

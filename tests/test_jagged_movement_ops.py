@@ -7,6 +7,7 @@ import torch
 
 import opdb
 from opdb import known, registry, runner, torch_private
+from opdb.devices import torch_release
 from opdb.ops.jagged_factories import jagged_factory_db
 from opdb.ops.jagged_indexing import jagged_indexing_db
 from opdb.ops.jagged_shapes import jagged_shape_db
@@ -24,6 +25,8 @@ def new_findings(monkeypatch):
             patch.setattr(registry, "get", lambda *_: planted)
             case = Case(planted.name, check, "cpu", "float32")
             result = runner.run_case(case, Settings(level=level, samples=samples), known.load())
+        if torch_release() < (2, 11) and result.samples["unsupported"] == sum(result.samples.values()):
+            pytest.skip("this torch lacks it")
         assert any(result.samples.values())
         return [finding for finding in result.findings if finding.known is None]
 

@@ -11,7 +11,7 @@ from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
 from opdb.compare import same_bytes
 from opdb.covering import Strength
 from opdb.dtypes import DTYPES
-from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, TensorList
+from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
 from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.structure import Malformed, leaves, pair_up, to_plain
@@ -122,9 +122,16 @@ def _version_findings(trial: Trial, before: list[int], operands: Operands) -> It
             return
 
 
+def _writes_jagged_into_dense(sample: Sample) -> bool:
+    target, *others = sample.call.operands
+    return isinstance(target, Dense) and any(isinstance(other, Jagged) for other in others)
+
+
 def may_refuse(trial: Trial, error: Exception) -> bool:
     """Whether an error is a right answer, though the slow path gave a result."""
     tags = trial.sample.tags
+    if trial.op.pointwise and trial.variant == "inplace" and _writes_jagged_into_dense(trial.sample):
+        return True  # though it happens to fit, where every component has one row
     # A dense op that has nothing to compute may return before it looks at the dtype.
     return MAY_REFUSE in tags or ("all-empty" in tags and is_missing_kernel(error))
 
