@@ -11,7 +11,7 @@ import torch
 from opdb import devices
 from opdb.builder import Builder, NeedsGrad, Operands
 from opdb.compare import Comparison
-from opdb.dtypes import DTYPES, is_inexact, widest
+from opdb.dtypes import DTYPES, INEXACT, is_inexact, widest
 from opdb.families import LARGE, SPECIAL
 from opdb.op import Accuracy, Function, Op, PerSample
 from opdb.recipes import Dense, Jagged, shapes_of
@@ -42,6 +42,13 @@ def unexpected(error: Exception, doing: str = "") -> Finding:
 def is_missing_kernel(error: Exception) -> bool:
     """A dtype that nobody wrote a kernel for, as opposed to a call that has no answer."""
     return "not implemented for" in str(error)
+
+
+def _is_inexact_scalar(argument: Any) -> bool:
+    """A Python number, or a 0-dim tensor that has a dtype of its own."""
+    if isinstance(argument, Dense):
+        return argument.shape == () and argument.dtype in INEXACT
+    return isinstance(argument, float | complex)
 
 
 _slow_path = cache(Rendering)
@@ -176,7 +183,7 @@ class Trial:
             return None
         # NumPy promotes by rules of its own, so it gets operands that need no promotion.
         whole = torch.float64 if is_inexact(dtypes.pop()) else torch.int64
-        if whole == torch.int64 and any(isinstance(argument, float | complex) for argument in self.sample.call.args):
+        if whole == torch.int64 and any(map(_is_inexact_scalar, self.sample.call.args)):
             return None  # torch rounds a scalar to the tensor's dtype before it compares them
         builder = Builder(self.sample, plain=True, borrow=lambda dtype: widest(dtype) if is_inexact(dtype) else whole)
         builder.joined = self._is_elementwise_on_buffers  # one call in place of one per component

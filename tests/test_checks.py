@@ -112,6 +112,12 @@ def test_a_dense_target_may_refuse_a_jagged_operand_that_happens_to_fit():
     assert kinds("jagged.pow", "inplace", "binary:lengths=1:other=per-batch", inplace=refuse) == ["unexpected-error"]
 
 
+def test_a_comparison_rounds_a_wider_scalar_tensor_to_the_other_operands_dtype():
+    sample = "binary:other=zero-dim:other_dtype=wider"
+    assert kinds("jagged.eq", sample=sample, dtype="bfloat16") == []
+    assert kinds("jagged.eq", sample=sample, dtype="bfloat16", call=lambda x, y: x.double() == y) == ["wrong-value"]
+
+
 def test_output_that_was_never_written_shows():
     def neg(tensors):
         torch._foreach_neg(tensors)  # freed at once, so the allocator hands out memory that holds the right answer
