@@ -26,7 +26,8 @@ def components_of(jagged: torch.Tensor) -> list:
 
 
 def jagged_like(jagged: torch.Tensor, parts: list, layout: str = "contiguous") -> torch.Tensor:
-    values = jagged.detach().values().new_full(jagged.detach().values().shape, torch.nan)
+    like = jagged.detach().values()
+    values = like.new_full((-(-like.numel() // 16) * 16,), torch.nan)[: like.numel()].view(like.shape)
     if layout == "strided":
         values = torch.stack([values, values], -1)[..., 0]
     elif layout == "transposed":
