@@ -22,7 +22,7 @@ _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
 _GRADIENT_TERMS = 0.25  # output gradients are near 1, even where the true gradient is 0
 _MOST_ELEMENTS_IN_LANES = 150_000
-_MOST_ELEMENTS_KEPT = 50_000  # of a run of the reference, for the next group
+_MOST_ELEMENTS_KEPT = 50_000  # of a run of the reference, for the next group; the true values are always kept
 
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -136,7 +136,7 @@ class Comparison:
         else:
             result = self.evaluate(rendering)
             tensors = None if result is None else leaves(result)
-            if group.got.numel() <= _MOST_ELEMENTS_KEPT:
+            if rendering == Rendering(wide=True) or group.got.numel() <= _MOST_ELEMENTS_KEPT:
                 self._runs[rendering] = tensors
         return None if tensors is None else group.take(tensors, lanes=rendering.loop is not None)
 

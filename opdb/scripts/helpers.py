@@ -27,6 +27,7 @@ def components_of(jagged: torch.Tensor) -> list:
 
 def jagged_like(jagged: torch.Tensor, parts: list, layout: str = "contiguous") -> torch.Tensor:
     like = jagged.detach().values()
+    # Its storage is rounded up as the check's is: some backward kernels go by the storage's size.
     values = like.new_full((-(-like.numel() // 16) * 16,), torch.nan)[: like.numel()].view(like.shape)
     if layout == "strided":
         values = torch.stack([values, values], -1)[..., 0]
