@@ -67,7 +67,7 @@ class Ragged:
     cache: str = "none"  # which extreme lengths are cached: none, both, min or max
     twin: int = 0  # tells apart structures that are equal but must not share tensors
 
-    @property
+    @cached_property
     def offsets(self) -> tuple[int, ...]:
         rows = self.lengths if self.gaps is None else map(add, self.lengths, self.gaps)
         return tuple(accumulate(rows, initial=self.start))

@@ -1,6 +1,7 @@
 """One sample of one op on one device: everything that a check needs to call the op and its reference."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -24,6 +25,9 @@ from reference_impls.inplace import store
 # How torch refuses. Anything else from a reference is a mistake in the reference, and is not caught.
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError)
 
+_SYMBOL = re.compile(r"\b([ju])\d+\b")  # a ragged size, or a size that depends on data
+_ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
+
 
 class Outcome(NamedTuple):
     value: Any = None
@@ -31,8 +35,11 @@ class Outcome(NamedTuple):
 
 
 def describe_error(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {' '.join(lines[:3])[:400]}"
+    """The same in every process: torch numbers its symbols by what ran before, so they are numbered anew."""
+    text = _ADDRESS.sub("0x...", " ".join(str(error).strip().splitlines()[:3]))
+    numbers: dict[str, int] = {}
+    text = _SYMBOL.sub(lambda symbol: f"{symbol[1]}{numbers.setdefault(symbol[0], len(numbers) + 1)}", text)
+    return f"{type(error).__name__}: {text[:400]}"
 
 
 def unexpected(error: Exception, doing: str = "") -> Finding:

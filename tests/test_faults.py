@@ -98,3 +98,11 @@ def test_the_order_of_cases_does_not_change_the_report(njt):
         assert case["findings"]
         del case["seconds"]
     assert backwards == in_order
+
+
+def test_messages_do_not_depend_on_what_ran_before(njt):
+    njt.plant("sin", "raise RuntimeError(f'{args[0].shape} is not {args[0].shape}, says {object()}')")
+    case = "--njt-check=forward", "--njt-dtype=float32", "--njt-sample=unary,unary:shape=4d"
+    alone, later = njt.run("--njt-op=jagged.sin", *case), njt.run("--njt-op=jagged.abs,jagged.sin", *case)
+    assert later.findings == alone.findings
+    assert "[5, j1, 3, 4]) is not torch.Size([5, j1, 3, 4]), says <object object at 0x...>" in alone.output
