@@ -17,6 +17,8 @@ from opdb.sample import Sample
 
 Function = Callable[..., Any]
 
+NO_GRADIENT = ("backward",)  # for `without_checks`
+
 _ALL_KERNELS_SINCE = (2, 11)
 
 

@@ -44,7 +44,11 @@ def _cover(
         lambda picked: make_sample(family, picked, check, check_axes, dtype, seed),
         salt=f"{family.name} {check.name} {dtype}",  # so that each dtype and check meets other pairs
     )
-    return list(covering.rows(strength))
+    samples = []
+    for sample in covering.rows(strength):
+        lighter = (family.with_labels(sample.picks | picks, dtype, seed, check_axes) for picks in sample.call.stand_ins)
+        samples += [sample, *filter(None, lighter)]
+    return samples
 
 
 def _strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
@@ -79,7 +83,9 @@ def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sam
         sample
         for family in families_for(op, check)
         for sample in _cover(family, check, axes, dtype, seed, strength)
-        if sample.traits.isdisjoint(left_out) and (op.accepts is None or op.accepts(sample))
+        if sample.traits.isdisjoint(left_out)
+        and (level == "full" or not sample.call.stand_ins)
+        and (op.accepts is None or op.accepts(sample))
     ]
     is_thinned = op.light and level != "full" and dtype != op.lead_dtype and not check.invalid
     return _thinned(samples, dtype) if is_thinned else samples

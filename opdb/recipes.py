@@ -133,6 +133,8 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     overload: str = ""  # ATen's name for it, where the call has to spell it out
     labels: tuple[str, ...] = ()  # tags that can't be read off the operands
+    # Where it needs much memory, it runs only at the full level. Every level runs it with each of these picks changed.
+    stand_ins: tuple[dict[str, str], ...] = ()
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

@@ -88,6 +88,11 @@ def gradients(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, c
         )
 
 
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """What some derivatives give in place of zeros. It has no memory to read."""
+    return tensor._is_zerotensor()
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 

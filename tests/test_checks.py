@@ -255,6 +255,12 @@ def test_a_wrong_gradient(backward, sample):
     assert kinds("foreach.sin", "backward", sample, call=with_gradient(backward)) == ["wrong-value"]
 
 
+def test_a_gradient_of_zeros_that_has_no_memory():
+    assert kinds("foreach.norm", "backward", "Scalar:sizes=one-tensor:ord=1:order=2") == []
+    zeros = with_gradient(lambda grad, x: torch._efficientzerotensor(x.shape))
+    assert kinds("foreach.sin", "backward", "list:sizes=one-tensor", call=zeros) == ["wrong-value"]
+
+
 def test_a_result_that_autograd_lost():
     assert kinds("foreach.sin", "backward", call=lambda ts: [t.detach().sin() for t in ts]) == ["wrong-metadata"]
 

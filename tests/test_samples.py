@@ -83,6 +83,15 @@ def test_each_level_holds_the_one_below(name, dtype):
     assert few <= usual < every
 
 
+def test_below_the_full_level_lighter_samples_stand_in_for_one_that_needs_much_memory():
+    def huge_batches(level):
+        samples = planning.curated(opdb.get("jagged.sum"), FORWARD, "float32", level, 0)
+        return {(s.picks["shape"], s.picks["cache"]) for s in samples if s.picks["lengths"] == "huge-batch"}
+
+    assert huge_batches("default") == {("wide", "both"), ("3d", "none")}
+    assert huge_batches("full") == {("wide", "both"), ("3d", "none"), ("wide", "none")}
+
+
 @pytest.mark.parametrize(
     ("name", "tags"),
     [

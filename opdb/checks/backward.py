@@ -8,7 +8,7 @@ from torch.autograd import profiler_legacy  # the newer one takes a second to st
 from opdb.checks import side_effects
 from opdb.checks.base import Check, NotApplicable, variant_axis
 from opdb.checks.blame import eager_cause
-from opdb.checks.call import is_writable, may_refuse
+from opdb.checks.call import compared, is_writable, may_refuse
 from opdb.checks.differentiation import Differentiation, gradient_plan, requires_grad
 from opdb.covering import Strength
 from opdb.dtypes import INEXACT
@@ -16,7 +16,7 @@ from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, optio
 from opdb.op import Op
 from opdb.recipes import MAY_REFUSE
 from opdb.results import Finding
-from opdb.structure import Malformed, leaves, pair_up, to_plain
+from opdb.structure import Malformed, leaves
 from opdb.trial import REFUSALS, Trial, describe_error, unexpected
 
 _DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64")
@@ -39,36 +39,27 @@ def gradient_findings(trial: Trial) -> list[Finding]:
     if expected is None:
         trial.refused = True
         return []
-    slow, rendering = expected[0], trial.slow_path
 
     operands = trial.builder(needs_grad=needs_grad).build()
     result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
         _skip_if_forward_only(trial, error)
         return [] if may_refuse(trial, error) else [unexpected(error, "with operands that need gradients, ")]
-    try:
-        got = to_plain(result)
-        if trial.op.observe is not None:
-            pair_up(got, slow)
-        comparison = trial.comparison(slow)
-        comparison.opinions.clear()  # the forward check has asked for those
-        findings = comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
-        if findings:
-            return findings
-        if not requires_grad(result):
-            if trial.op.backend is not None and not any(tensor.numel() for tensor in leaves(got)):
-                return []  # a kernel may return early when there is nothing to compute
-            if trial.op.forward_only:
-                raise NotApplicable(f"backend {trial.op.backend!r} gives results that autograd doesn't track")
-            return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
-        gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
-        if isinstance(error, Malformed):
-            raise error
-        if error is not None:
-            _skip_if_forward_only(trial, error)
-            return [unexpected(error, "backward ")]
-    except Malformed as malformed:
-        return [Finding("wrong-metadata", str(malformed))]
+    got, findings = compared(trial, result, expected[0], opinions=False)  # the forward check has asked for those
+    if findings:
+        return findings
+    if not requires_grad(result):
+        if trial.op.backend is not None and not any(tensor.numel() for tensor in leaves(got)):
+            return []  # a kernel may return early when there is nothing to compute
+        if trial.op.forward_only:
+            raise NotApplicable(f"backend {trial.op.backend!r} gives results that autograd doesn't track")
+        return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
+    gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
+    if isinstance(error, Malformed):
+        return [Finding("wrong-metadata", str(error))]
+    if error is not None:
+        _skip_if_forward_only(trial, error)
+        return [unexpected(error, "backward ")]
     findings = differentiation.findings(gradients, *expected, result)
     return findings + list(side_effects.memory_findings(operands, trial.written))
 

@@ -59,17 +59,24 @@ def _shortest(cycle: tuple[Any, ...], default: Any) -> tuple[Any, ...]:
     return cycle if len(set(cycle)) > 1 else cycle[:1] or (default,)
 
 
+def compared(trial: Trial, result: Any, slow: Any, *, opinions: bool = True) -> tuple[Any, list[Finding]]:
+    """The result in plain tensors, and how its structure and values differ from the reference's."""
+    try:
+        got = to_plain(result)
+        if trial.op.observe is not None:
+            pair_up(got, slow)
+    except Malformed as malformed:
+        return None, [Finding("wrong-metadata", str(malformed))]
+    comparison, rendering = trial.comparison(slow), trial.slow_path
+    if not opinions:
+        comparison.opinions.clear()
+    return got, comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+
+
 def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
-    try:
-        got = to_plain(result)
-        if op.observe is not None:
-            pair_up(got, slow)
-    except Malformed as malformed:
-        return [Finding("wrong-metadata", str(malformed))]
-    rendering = trial.slow_path
-    findings = trial.comparison(slow).findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+    got, findings = compared(trial, result, slow)
     if trial.written or any(finding.kind == "wrong-metadata" for finding in findings):
         return findings
     findings += side_effects.aliasing_findings(got, operands, op.aliasing)

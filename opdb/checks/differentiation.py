@@ -106,7 +106,9 @@ def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], 
     if outputs:
         gradients = torch_private.gradients(outputs, cotangents, flat_inputs, create_graph=again)
     # No gradient and a gradient of zeros say the same.
-    filled = (torch.zeros_like(x) if g is None else g for g, x in zip(gradients, flat_inputs, strict=True))
+    with torch_private.plain_attributes():
+        is_absent = [each is None or torch_private.is_symbolic_zero(each) for each in gradients]
+    filled = (torch.zeros_like(x) if no else g for g, x, no in zip(gradients, flat_inputs, is_absent, strict=True))
     return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs]
 
 

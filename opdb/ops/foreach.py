@@ -13,11 +13,11 @@ from opdb.op import Accuracy, Function, Op, Torch
 from opdb.recipes import Values
 from opdb.routes import Routing
 from opdb.samples import foreach as samples
+from opdb.samples.numbers import POSITIVE, UNIT
 from reference_impls import foreach as reference
 from reference_impls import with_numpy
 
 EXACT, REDUCTION = Accuracy.EXACT, Accuracy.REDUCTION
-POSITIVE, UNIT = (0.1, 6.0), (-0.95, 0.95)
 
 ANY_DTYPE = Routing()
 ADDS = Routing(unsettled=routes.mixes_float32_with_half)

@@ -5,7 +5,7 @@ from functools import partial
 
 from opdb.dtypes import FLOATS
 from opdb.families import Family
-from opdb.op import Function, Op, Torch
+from opdb.op import NO_GRADIENT, Function, Op, Torch
 from opdb.samples import fused as samples
 from reference_impls import fused as reference
 
@@ -21,7 +21,7 @@ def in_place(name: str, function: str, expected: Function, written: int, *famili
         inplace_reference=expected,
         mutates=tuple(range(written)),
         dtypes=FLOATS,
-        without_checks=("backward",),
+        without_checks=NO_GRADIENT,
         costs={"inplace": 9, "compile": 0.3},
     )
 

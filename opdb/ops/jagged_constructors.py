@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from opdb.families import Family
-from opdb.op import Accuracy, Function, Op, Torch
+from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
 from opdb.samples import jagged_constructors as samples
 from reference_impls import jagged_constructors as reference
 
-NO_GRADIENT = ("backward",)
 # Serializing and switching modes are done around a graph, and to real tensors.
 ONLY_EAGER = ("backward", "compile", "meta")
 _FEW_DTYPES = ("bool", "int64", "bfloat16", "float32", "complex64")

@@ -6,8 +6,8 @@ import torch
 
 from opdb.dtypes import FLOATS, INEXACT, REALS
 from opdb.families import Family
-from opdb.op import JaggedKernel, Op, Torch
-from opdb.ops.jagged_shapes import NO_GRADIENT, QUERY, moving
+from opdb.op import NO_GRADIENT, JaggedKernel, Op, Torch
+from opdb.ops.jagged_shapes import QUERY, moving
 from opdb.samples import jagged_factories as samples
 from reference_impls import jagged_random as random
 from reference_impls.jagged_copying import each, metadata_only, of_first

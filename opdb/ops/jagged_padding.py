@@ -4,11 +4,9 @@ from typing import Any
 
 from opdb import torch_private
 from opdb.families import Family
-from opdb.op import Accuracy, Op, Torch
+from opdb.op import NO_GRADIENT, Accuracy, Op, Torch
 from opdb.samples import jagged_padding as samples
 from reference_impls import jagged_padding as reference
-
-NO_GRADIENT = ("backward",)  # the raw kernels have no derivative: the ops that wrap them do
 
 
 def conversion(name: str, path: str, *families: Family, **fields: Any) -> Op:
@@ -17,6 +15,7 @@ def conversion(name: str, path: str, *families: Family, **fields: Any) -> Op:
 
 jagged_padding_db = [
     conversion("to_padded_tensor", "nested.to_padded_tensor", samples.to_padded_tensor, samples.BAD_TO_PADDED),
+    # The two raw kernels have no derivative: the ops that wrap them do.
     conversion(
         "jagged_to_padded_dense",
         "ops.aten._jagged_to_padded_dense_forward",

@@ -7,17 +7,15 @@ import numpy as np
 
 from opdb.dtypes import FLOATS
 from opdb.families import Axis, Family
-from opdb.op import Accuracy, Function, Op, Torch
+from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
 from opdb.recipes import Values, call
 from opdb.samples import jagged_pointwise as samples
 from opdb.samples.jagged_pointwise import NO_ARGUMENTS, Domain, arguments
-from opdb.samples.numbers import SCALARS
+from opdb.samples.numbers import ABOVE_ONE, POSITIVE, PROBABILITY, SCALARS, UNIT
 from reference_impls import with_numpy
 from reference_impls.jagged_pointwise import pointwise
 
 EXACT = Accuracy.EXACT
-POSITIVE, UNIT, PROBABILITY, ABOVE_ONE = (0.1, 6.0), (-0.95, 0.95), (0.05, 0.95), (1.1, 6.0)
-NO_GRADIENT = ("backward",)
 
 
 def jagged(path: str, *families: Family, numpy: Function | None = None, **fields: Any) -> Op:

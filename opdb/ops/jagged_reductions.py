@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from opdb.families import Family
-from opdb.op import Accuracy, Function, JaggedKernel, Op, Torch
+from opdb.op import NO_GRADIENT, Accuracy, Function, JaggedKernel, Op, Torch
 from opdb.samples import jagged_reductions as samples
 from opdb.samples.jagged_reductions import ONE_DIM_OR_NONE, SEVERAL_DIMS
 from opdb.samples.numbers import SUMMED_VALUES
@@ -15,7 +15,6 @@ from reference_impls import jagged_reductions as reference
 from reference_impls import with_numpy
 
 EXACT, REDUCTION, MATMUL = Accuracy.EXACT, Accuracy.REDUCTION, Accuracy.MATMUL
-NO_GRADIENT = ("backward",)
 
 
 def reduction(

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from opdb.families import Family
-from opdb.op import Accuracy, Function, Op, Torch
+from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
 from opdb.samples import jagged_joining as joins
 from opdb.samples import jagged_views as views
 from reference_impls import jagged_joining, jagged_views
 
-NO_GRADIENT = ("backward",)
 # A copy that closes the holes has offsets, and so a ragged size, of its own. So has a part of the batch.
 REPACKS: dict[str, Any] = {"keeps_ragged_size": False}
 # For an op that only asks about its operands.

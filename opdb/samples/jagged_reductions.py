@@ -1,5 +1,6 @@
 """Sample families for reductions, softmax and normalization on jagged tensors."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -47,6 +48,13 @@ def _dtype_argument(p: Picks) -> dict[str, torch.dtype]:
     return {"dtype": wider if kind == "wider" else DTYPES[kind]}
 
 
+def _pads_hugely(operand: Jagged, dtype: torch.dtype) -> bool:
+    """Without a cached longest length, PyTorch pads every component to the length of all of them together."""
+    ragged = operand.ragged
+    padded = len(ragged.lengths) * ragged.offsets[-1] * math.prod(operand.regular)
+    return ragged.cache in ("none", "min") and padded * dtype.itemsize > 64 << 20
+
+
 @cache
 def reduction(
     dims: Axis, numbers: Axis = VALUES, values: Values = Values(), *, dtype: bool = False, identity: bool = True
@@ -73,7 +81,12 @@ def reduction(
             "reduces-before-ragged": dim is not None and any(0 < each < operand.ragged_dim for each in reduced),
             MAY_REFUSE: reduces_nothing and not identity,
         }
-        return Call((operand,), kwargs | _dtype_argument(p), labels=tuple(name for name, on in labels.items() if on))
+        return Call(
+            (operand,),
+            kwargs | _dtype_argument(p),
+            labels=tuple(name for name, on in labels.items() if on),
+            stand_ins=({"cache": "both"}, {"shape": "3d"}) if is_ragged and _pads_hugely(operand, p.dtype) else (),
+        )
 
     return make
 

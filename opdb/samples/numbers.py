@@ -12,6 +12,9 @@ from opdb.recipes import Values
 
 Scalar = bool | int | float | complex
 
+# Domains that keep clear of a function's poles.
+POSITIVE, UNIT, PROBABILITY, ABOVE_ONE = (0.1, 6.0), (-0.95, 0.95), (0.05, 0.95), (1.1, 6.0)
+
 _NUMBERS = tuple(name for name in DTYPES if name != "bool")
 _SIGNED = tuple(name for name in _NUMBERS if name != "uint8")
 
