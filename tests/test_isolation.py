@@ -46,6 +46,16 @@ def processes(njt):
     return list(dict.fromkeys(tuple(line.split()) for line in (njt.path / "processes").read_text().splitlines()))
 
 
+@forks
+@pytest.mark.parametrize(("megabytes", "children"), [(0, 1), (120, 2)])
+def test_a_child_that_has_grown_is_replaced_between_cases(njt, megabytes, children):
+    leak = f"torch.__dict__.setdefault('leaked', {{}}).setdefault(args[0][0].dtype, b'x' * ({megabytes} << 20))\n"
+    njt.plant("_foreach_neg", LOG_PROCESS + leak + "return real(*args, **kwargs)")
+    cases = "--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=int32,int64,float32", "--njt-sample=list"
+    njt.run(*cases).assert_outcomes(passed=3)
+    assert len(processes(njt)) == children
+
+
 @pytest.mark.parametrize(
     ("statement", "kind", "words"),
     [

@@ -45,12 +45,12 @@ class Child:
         self._status: int | None = None
         self._spawned = None if fork else spawn(config, theirs)
         if self._spawned is not None:
-            self._pid = self._spawned.pid
+            self.pid = self._spawned.pid
         else:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about threads, which torch and xdist always have
-                self._pid = os.fork()
-            if self._pid == 0:
+                self.pid = os.fork()
+            if self.pid == 0:
                 os.setsid()
                 os.close(self._descriptors.socket)
                 serve(theirs, plan)
@@ -58,7 +58,7 @@ class Child:
         # If pytest is killed outright, this shell's input closes. A thread in the child could not do its job: a kernel
         # that hangs may hold the GIL.
         self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self._pid}"],
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self.pid}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -128,7 +128,7 @@ class Child:
         return Death("crash", self.step, self._with_last_words(cause))
 
     def _hang(self, step: str, seconds: float) -> Death:
-        os.kill(self._pid, STACK_SIGNAL)
+        os.kill(self.pid, STACK_SIGNAL)
         time.sleep(2 * _POLL_SECONDS)
         self._kill()
         return Death("timeout", step, self._with_last_words(f"no result within {seconds:g} s (see --njt-timeout)"))
@@ -148,16 +148,16 @@ class Child:
     def _kill(self) -> int:
         """Ends the whole group. Returns the child's exit status, or minus the signal that it died of."""
         if self._status is None:
-            os.kill(self._pid, signal.SIGKILL)  # it may be too young to have its group
+            os.kill(self.pid, signal.SIGKILL)  # it may be too young to have its group
         with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group of zombies
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         if self._status is None:
             self._reap(0)
         assert self._status is not None
         return self._status
 
     def _reap(self, flags: int) -> None:
-        pid, status = os.waitpid(self._pid, flags)
+        pid, status = os.waitpid(self.pid, flags)
         if pid:
             self._status = os.waitstatus_to_exitcode(status)
             if self._spawned is not None:

@@ -14,6 +14,7 @@ from opdb.results import Case, CaseResult, Finding
 from opdb.runner import run_case
 from opdb.selection import samples_of
 from pytest_njt.isolation.channel import Interrupted, Lost, Raised, Ready
+from pytest_njt.isolation.growth import Growth
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
 
@@ -46,13 +47,14 @@ class _NoChild(Exception):
 
 
 class Supervisor:
-    """Keeps one child for as long as it lives. The first is started by the first case."""
+    """Keeps one child until it dies or grows too large. The first is started by the first case."""
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
         self._config = config
         self._plan = plan
         self._fork = plan.options.isolation == "auto" and sys.platform == "linux"
         self._child: Child | None = None
+        self._growth = Growth()
         self._started_one = False
         self._start_failure: str | None = None
         self._usable_devices: set[str] = set()  # in the current child, as are the next two
@@ -110,6 +112,9 @@ class Supervisor:
                 notices = []
                 if doubted is not None and doubted.step not in fatal:
                     notices.append(f"{case.id} crashed once, but not in a fresh process: {doubted.message}")
+                # Only a fork that has started no accelerator is cheap to replace.
+                if self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid):
+                    self.close()
                 return Outcome(reply, fatal=fatal, notices=notices)
             if isinstance(reply, Raised):
                 self._ran_a_case = True
@@ -170,7 +175,7 @@ def _broken(case: Case, kind: str, message: str, fatal: dict[str, Finding] | Non
 
 
 def _import_compiler() -> None:
-    """Jagged ops import Dynamo, which takes a second or two. Once children die, it pays to do that before the fork."""
+    """Jagged ops import Dynamo, which takes a second or two. Once children are replaced, it pays to do that before the fork."""
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
         # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
