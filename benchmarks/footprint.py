@@ -9,10 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from pytest_njt import sharding
 
 _SHARDS = 8
 
@@ -61,23 +60,20 @@ def count_samples(records: list[dict[str, Any]]) -> int:
     return sum(sum(record["samples"].values()) for record in records)
 
 
-def shard_spread(records: list[dict[str, Any]], level: str) -> float:
-    """How much longer the slowest shard takes than the fastest, when they are dealt out by the built-in estimate."""
-    # Not sooner: a child's peak memory starts at what this process holds, and these import torch.
-    from opdb.results import Case, Settings
-    from opdb.selection import estimated_seconds
+def shard_seconds(level: str, at_once: int) -> list[float]:
+    """How long each shard takes as a pytest of its own, when they are dealt out by the built-in estimate."""
 
-    cases = [Case(record["op"], record["check"], record["device"], record["dtype"]) for record in records]
-    estimates = {case.id: estimated_seconds(case, Settings(level)) for case in cases}
-    shards = sharding.assign(sharding.costs(estimates, {}), _SHARDS)
-    totals = [sum(r["seconds"] for r in records if shards[r["id"]] == index) for index in range(1, _SHARDS + 1)]
-    return max(totals) / min(totals) - 1
+    def run(index: int) -> float:
+        return run_cases(f"--njt-level={level}", f"--njt-shard={index}/{_SHARDS}")[0].seconds
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(run, range(1, _SHARDS + 1)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--level", action="append", help="a level to run whole; repeats")
-    parser.add_argument("-n", default="2", help="xdist workers for the whole runs")
+    parser.add_argument("-n", type=int, default=2, help="xdist workers for the whole runs, and shards at once")
     options = parser.parse_args(argv)
 
     bare = min(measure("-c", "import torch") for _ in range(3))
@@ -94,12 +90,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         flush=True,
     )
     for level in options.level or ("quick", "default"):
-        usage, records = run_cases(f"--njt-level={level}", "-n", options.n)
+        usage, records = run_cases(f"--njt-level={level}", f"-n{options.n}")
         print(
             f"{level}: {len(records)} cases, {count_samples(records)} samples, {usage.seconds:.0f} s,"
-            f" {usage.megabytes - bare.megabytes:+.0f} MB, {_SHARDS} shards within {shard_spread(records, level):.0%}",
+            f" {usage.megabytes - bare.megabytes:+.0f} MB",
             flush=True,
         )
+        seconds = shard_seconds(level, options.n)
+        fastest, slowest = min(seconds), max(seconds)
+        print(f"  {_SHARDS} shards: {fastest:.0f} to {slowest:.0f} s, within {slowest / fastest - 1:.0%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ jagged_shape_db = [
         joins.split_with_sizes,
         joins.tracked_split_with_sizes,
         joins.BAD_SPLIT_WITH_SIZES,
-        costs={"backward": 3, "fuzz": 55},  # it has a known crash, after which a case starts over
+        costs={"backward": 3, "fuzz": 10},  # it has a known crash, after which a case starts over
     ),
     cutting("unbind", jagged_joining.unbind, joins.unbind, joins.BAD_UNBIND, costs={"meta": 6, "compile": 3.5}),
     viewing("values", jagged_joining.values, joins.values, call=values, light=True),

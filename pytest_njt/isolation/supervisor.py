@@ -175,7 +175,7 @@ def _broken(case: Case, kind: str, message: str, fatal: dict[str, Finding] | Non
 
 
 def _import_compiler() -> None:
-    """Jagged ops import Dynamo, which takes a second or two. Once children are replaced, it pays to do that before the fork."""
+    """Jagged ops import Dynamo, which takes a second or two. From the second child on, it pays to do that here."""
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
         # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
