@@ -19,6 +19,7 @@ _SHARDS = 8
 class Usage(NamedTuple):
     seconds: float
     megabytes: float  # the most that any one of its processes had resident
+    cpu_seconds: float  # of all its processes
 
 
 def measure(*args: str) -> Usage:
@@ -28,7 +29,7 @@ def measure(*args: str) -> Usage:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"python {' '.join(args)} ended with status {process.returncode}")
-    return Usage(time.perf_counter() - started, usage.ru_maxrss / 1024)
+    return Usage(time.perf_counter() - started, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def seconds_until(word: str, *args: str) -> float:
@@ -60,20 +61,23 @@ def count_samples(records: list[dict[str, Any]]) -> int:
     return sum(sum(record["samples"].values()) for record in records)
 
 
-def shard_seconds(level: str, at_once: int) -> list[float]:
-    """How long each shard takes as a pytest of its own, when they are dealt out by the built-in estimate."""
+def shard_seconds(level: str) -> list[float]:
+    """The CPU seconds of each shard as a pytest of its own, when they are dealt out by the built-in estimate.
+
+    They all run at once: a shared machine's speed drifts by more than the shards differ.
+    """
 
     def run(index: int) -> float:
-        return run_cases(f"--njt-level={level}", f"--njt-shard={index}/{_SHARDS}")[0].seconds
+        return run_cases(f"--njt-level={level}", f"--njt-shard={index}/{_SHARDS}")[0].cpu_seconds
 
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(_SHARDS) as pool:
         return list(pool.map(run, range(1, _SHARDS + 1)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--level", action="append", help="a level to run whole; repeats")
-    parser.add_argument("-n", type=int, default=2, help="xdist workers for the whole runs, and shards at once")
+    parser.add_argument("-n", type=int, default=2, help="xdist workers for the whole runs")
     options = parser.parse_args(argv)
 
     bare = min(measure("-c", "import torch") for _ in range(3))
@@ -96,9 +100,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             f" {usage.megabytes - bare.megabytes:+.0f} MB",
             flush=True,
         )
-        seconds = shard_seconds(level, options.n)
+        seconds = shard_seconds(level)
         fastest, slowest = min(seconds), max(seconds)
-        print(f"  {_SHARDS} shards: {fastest:.0f} to {slowest:.0f} s, within {slowest / fastest - 1:.0%}", flush=True)
+        print(
+            f"  {_SHARDS} shards: {fastest:.0f} to {slowest:.0f} CPU s, {slowest / fastest - 1:.0%} apart", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -266,7 +266,7 @@ jagged_binary_db = [
     *map(
         polynomial, ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p")
     ),
-    jagged("clamp", samples.clamp, accuracy=EXACT, ties=True, light=False, costs={"compile": 3.5}),
+    jagged("clamp", samples.clamp, accuracy=EXACT, ties=True, light=False, costs={"compile": 2}),
     jagged("lerp", samples.ternary(Values("ordinary", (-0.5, 1.5)))),
     jagged("addcmul", samples.ternary(keyword="value")),
     jagged("addcdiv", samples.ternary(keyword="value")),
