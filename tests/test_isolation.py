@@ -47,8 +47,9 @@ def processes(njt):
 
 
 @forks
-@pytest.mark.parametrize(("megabytes", "children"), [(0, 1), (120, 2)])
+@pytest.mark.parametrize(("megabytes", "children"), [(0, 1), (400, 2)])
 def test_a_child_that_has_grown_is_replaced_between_cases(njt, megabytes, children):
+    """The leak is large, since a fork starts without the pages of torch's libraries: many, in a CUDA build."""
     leak = f"torch.__dict__.setdefault('leaked', {{}}).setdefault(args[0][0].dtype, b'x' * ({megabytes} << 20))\n"
     njt.plant("_foreach_neg", LOG_PROCESS + leak + "return real(*args, **kwargs)")
     cases = "--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=int32,int64,float32", "--njt-sample=list"
