@@ -1,5 +1,6 @@
 """Every private torch API that opdb uses. When a torch release moves one, this is the file to change."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -133,6 +134,13 @@ def untimed_guards() -> Any:
     import torch._dynamo.guards
 
     return mock.patch.object(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0, create=True)
+
+
+def without_graph_dumps() -> Any:
+    """A context manager. The partitioner would write each graph that it fails on into the user's folder."""
+    from torch._functorch import partitioners
+
+    return mock.patch.object(partitioners, "_get_unique_path", lambda *args: os.devnull, create=True)
 
 
 def compiler_trace_logger() -> Any:

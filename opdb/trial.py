@@ -25,7 +25,8 @@ from reference_impls.inplace import store
 # How torch refuses. Anything else from a reference is a mistake in the reference, and is not caught.
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError)
 
-_SYMBOL = re.compile(r"\b([ju])\d+\b")  # a ragged size, or a size that depends on data
+_RAGGED_SIZE = re.compile(r"\bj\d+\b")
+_DATA_DEPENDENT_SIZE = re.compile(r"\bu\d+\b")
 _ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
 
 
@@ -37,8 +38,9 @@ class Outcome(NamedTuple):
 def describe_error(error: BaseException) -> str:
     """The same in every process: torch numbers its symbols by what ran before, so they are numbered anew."""
     text = _ADDRESS.sub("0x...", " ".join(str(error).strip().splitlines()[:3]))
+    text = _DATA_DEPENDENT_SIZE.sub("u*", text)  # listed in hash order, so no numbering of these would be stable
     numbers: dict[str, int] = {}
-    text = _SYMBOL.sub(lambda symbol: f"{symbol[1]}{numbers.setdefault(symbol[0], len(numbers) + 1)}", text)
+    text = _RAGGED_SIZE.sub(lambda size: f"j{numbers.setdefault(size[0], len(numbers) + 1)}", text)
     return f"{type(error).__name__}: {text[:400]}"
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import networkx
 import pytest
 import torch
 
@@ -166,3 +167,13 @@ def test_light_ops_and_backends_are_compiled_only_where_that_pays():
     assert "compile" in checks("default") - checks("quick")
     backend = replace(registry.get("jagged.cos"), backend="mine")
     assert not compile_check.COMPILE.by_default(backend)
+
+
+def test_a_graph_that_cannot_be_partitioned_leaves_no_file_behind(run, monkeypatch, tmp_path):
+    def unbounded(*args):
+        raise networkx.NetworkXUnbounded("planted")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(networkx, "minimum_cut", unbounded)
+    assert verdicts(run("jagged.cos", "unary:grad=all")) == {("compile", "unexpected-error")}
+    assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from planted import FLOAT32, HANG, THREE_CASES, on_empty
 
+from opdb.trial import describe_error
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and process groups")
 
 # Starts a process of its own, as inductor does, and says who is involved.
@@ -106,3 +108,8 @@ def test_messages_do_not_depend_on_what_ran_before(njt):
     alone, later = njt.run("--njt-op=jagged.sin", *case), njt.run("--njt-op=jagged.abs,jagged.sin", *case)
     assert later.findings == alone.findings
     assert "[5, j1, 3, 4]) is not torch.Size([5, j1, 3, 4]), says <object object at 0x...>" in alone.output
+
+
+def test_messages_do_not_depend_on_the_order_in_which_torch_lists_its_symbols():
+    early = describe_error(RuntimeError("symbols {u8, u9} are not in 12*u8"))
+    assert early == describe_error(RuntimeError("symbols {u41, u40} are not in 12*u40"))

@@ -156,6 +156,7 @@ def _compiled(compiler: str) -> Iterator[Function]:
         stack.callback(torch_private.trim_fake_cache)
         stack.enter_context(strict_dynamo())
         stack.enter_context(torch_private.untimed_guards())
+        stack.enter_context(torch_private.without_graph_dumps())
         stack.enter_context(torch_private.patched_dynamo_config(error_on_recompile=True))
         if compiler == "inductor":
             # A pool of workers would outlive the case, and a cached graph would say nothing about this torch.
