@@ -45,9 +45,10 @@ def seconds_until(word: str, *args: str) -> float:
 
 def first_result(op: str) -> float:
     """In times of `import torch`."""
-    case = "-m", "pytest", "-v", "-p", "no:cacheprovider", f"njt::{op}::forward[cpu-int64]"
+    # -v gives a line to wait for. It would also have Hypothesis imported, for a header that plain runs don't print.
+    case = "-m", "pytest", "-v", "--no-header", "-p", "no:cacheprovider", f"njt::{op}::forward[cpu-int64]"
     bare = "-c", "import torch; print('imported')"
-    return statistics.median(seconds_until("PASSED", *case) / seconds_until("imported", *bare) for _ in range(7))
+    return statistics.median(seconds_until("PASSED", *case) / seconds_until("imported", *bare) for _ in range(15))
 
 
 def run_cases(*options: str) -> tuple[Usage, list[dict[str, Any]]]:

@@ -1,15 +1,12 @@
 """Sets up a session that was asked for the op cases."""
 
-import gc
 import glob
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_njt.imports import importing
 from pytest_njt.options import Options
 
 
@@ -38,21 +35,6 @@ def _load_project_conftests(config: pytest.Config) -> None:
             raise pytest.UsageError(f"could not load a conftest.py: {error}") from error
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Importing torch makes no garbage, but spends a tenth of its time on looking for some."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # into the oldest generation, or the next collection would scan it all
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-
 class _Starter:
     """Plans the run once every plugin is configured, and registers the plugins that this process needs."""
 
@@ -63,8 +45,7 @@ class _Starter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         config = session.config
-        with warnings.catch_warnings(), _without_garbage_collection():
-            warnings.simplefilter("ignore")  # what torch warns of as it is imported must not trip -W error
+        with importing():
             from pytest_njt.collection import Collection
             from pytest_njt.isolation.spawned import SpawnedChild
             from pytest_njt.plan import make_plan

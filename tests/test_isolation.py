@@ -130,6 +130,25 @@ def test_a_known_crash_is_a_quiet_xfail_and_only_restarts_have_dynamo_imported(n
     assert processes(njt) == [("False",), ("True",)]
 
 
+SLOW_COMPILER_IMPORT = """
+import sys, time
+
+class Slow:
+    def find_spec(self, name, path, target=None):
+        if name == "torch._dynamo.eval_frame":
+            open("delayed", "w").close()
+            time.sleep(4)
+
+sys.meta_path.insert(0, Slow())
+"""
+
+
+def test_the_first_jagged_sample_is_not_timed_out_by_torchs_imports(njt):
+    njt.conftest(SLOW_COMPILER_IMPORT)
+    njt.run("njt::jagged.neg::forward[cpu-int64]", "--njt-timeout=3", subprocess=True).assert_outcomes(passed=1)
+    assert (njt.path / "delayed").exists()
+
+
 def test_the_timeout_is_per_sample(njt):
     njt.plant("_foreach_neg", "time.sleep(0.7)\nreturn real(*args, **kwargs)")
     njt.run(*ONE_CASE, "--njt-timeout=2.5").assert_outcomes(passed=1)

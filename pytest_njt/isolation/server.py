@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 import warnings
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ import torch
 from opdb.errors import DeviceLost
 from opdb.results import Case, Finding
 from opdb.runner import run_case
+from pytest_njt.imports import import_compiler
 from pytest_njt.isolation.channel import Board, Descriptors, Interrupted, Lost, Raised, Ready
 from pytest_njt.plan import Plan
 
@@ -54,8 +56,8 @@ def _settle_in(descriptors: Descriptors) -> None:
     # First of all: a fork has none of OpenMP's threads, and a parallel op would wait for them for ever.
     torch.set_num_threads(1)
     gc.freeze()  # the parent's garbage is not ours to finalize, and scanning its objects would copy their pages
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "16")  # oneDNN would keep a kernel for each of 1,024 shapes, in 175 MB
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "16")  # oneDNN would keep a kernel for each of 1,024 shapes, in 175 MB
     warnings.simplefilter("ignore")  # under -W error, a warning from torch would pass for the op's own exception
 
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -88,6 +90,8 @@ def _answer(request: Request, plan: Plan, board: Board, trail: int) -> object:
             _try_out(request)
             return Ready()
         case, fatal = request
+        if case.family == "jagged":
+            _load_compiler()
         return run_case(case, plan.settings, plan.known, on_step=post_and_log if fatal else board.post, fatal=fatal)
     except DeviceLost as error:
         return Lost(str(error))
@@ -97,6 +101,14 @@ def _answer(request: Request, plan: Plan, board: Board, trail: int) -> object:
         raise
     except BaseException:  # pytest.fail and pytest.skip raise no Exception
         return Raised(traceback.format_exc())
+
+
+@cache
+def _load_compiler() -> None:
+    """Ahead of the first jagged tensor, whose sample would have to do it within its timeout."""
+    gc.collect()  # what earlier cases left must not be frozen
+    import_compiler()
+    gc.freeze()
 
 
 def _try_out(device: str) -> None:

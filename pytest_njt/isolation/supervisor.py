@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from opdb import torch_private
 from opdb.results import Case, CaseResult, Finding
 from opdb.runner import run_case
 from opdb.selection import samples_of
+from pytest_njt.imports import import_compiler
 from pytest_njt.isolation.channel import Interrupted, Lost, Raised, Ready
 from pytest_njt.isolation.growth import Growth
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
@@ -154,7 +154,7 @@ class Supervisor:
         if self._start_failure is not None:
             raise _NoChild(self._start_failure)
         if self._fork and self._started_one:
-            _import_compiler()
+            import_compiler()  # or every further fork would
         self._started_one = True
         self._usable_devices.clear()
         self._ran_a_case = self._ran_a_bug = False
@@ -172,12 +172,3 @@ class Supervisor:
 
 def _broken(case: Case, kind: str, message: str, fatal: dict[str, Finding] | None = None) -> Outcome:
     return Outcome(broken_result(case, kind, message), fatal=fatal or {})
-
-
-def _import_compiler() -> None:
-    """Jagged ops import Dynamo, which takes a second or two. From the second child on, it pays to do that here."""
-    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
-        warnings.simplefilter("ignore")
-        # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
-        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        torch_private.import_compiler()

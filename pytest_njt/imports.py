@@ -1,0 +1,35 @@
+"""Imports torch and its compiler, quickly and without a word."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Importing torch makes no garbage, but spends a tenth of its time on looking for some."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # what torch warns of as it is imported must not trip -W error
+            yield
+    finally:
+        if not gc.get_freeze_count():  # into the oldest generation, or the next collection would scan it all
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+def import_compiler() -> None:
+    """Jagged ops import Dynamo, which takes a second or two."""
+    from opdb import torch_private
+
+    with importing(), pytest.MonkeyPatch.context() as patch:
+        # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
+        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        torch_private.import_compiler()
