@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _SHARDS = 8
+_ONE_JAGGED_OP = "import torch; -torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged); print('negated')"
 
 
 class Usage(NamedTuple):
@@ -43,12 +44,16 @@ def seconds_until(word: str, *args: str) -> float:
     return times[0] - started
 
 
-def first_result(op: str) -> float:
-    """In times of `import torch`."""
-    # -v gives a line to wait for. It would also have Hypothesis imported, for a header that plain runs don't print.
-    case = "-m", "pytest", "-v", "--no-header", "-p", "no:cacheprovider", f"njt::{op}::forward[cpu-int64]"
+def in_imports(word: str, *args: str) -> float:
+    """How long until Python prints the word, in times of `import torch`."""
     bare = "-c", "import torch; print('imported')"
-    return statistics.median(seconds_until("PASSED", *case) / seconds_until("imported", *bare) for _ in range(15))
+    return statistics.median(seconds_until(word, *args) / seconds_until("imported", *bare) for _ in range(15))
+
+
+def first_result(op: str) -> float:
+    # -v gives a line to wait for. It would also have Hypothesis imported, for a header that plain runs don't print.
+    options = "-v", "--no-header", "-p", "no:cacheprovider"
+    return in_imports("PASSED", "-m", "pytest", *options, f"njt::{op}::forward[cpu-int64]")
 
 
 def run_cases(*options: str) -> tuple[Usage, list[dict[str, Any]]]:
@@ -85,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"import torch: {bare.seconds:.1f} s, {bare.megabytes:.0f} MB")
     for op in ("foreach.neg", "jagged.neg"):
         print(f"first result of {op}: {first_result(op):.1f}x the time of that import")
+    print(f"one jagged op in plain torch: {in_imports('negated', '-c', _ONE_JAGGED_OP):.1f}x")
 
     fuzzed = [run_cases("njt::foreach.add::fuzz", f"--njt-fuzz={count}") for count in (300, 3000)]
     (few, few_records), (many, many_records) = fuzzed
