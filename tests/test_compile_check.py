@@ -175,5 +175,6 @@ def test_a_graph_that_cannot_be_partitioned_leaves_no_file_behind(run, monkeypat
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(networkx, "minimum_cut", unbounded)
+    monkeypatch.setattr("torch._functorch.partitioners.minimum_cut", unbounded, raising=False)  # 2.16 has its own
     assert verdicts(run("jagged.cos", "unary:grad=all")) == {("compile", "unexpected-error")}
     assert list(tmp_path.iterdir()) == []

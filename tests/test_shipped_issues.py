@@ -53,7 +53,8 @@ def outcome(source):
 
 
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.id)
-def test_plain_torch_shows_the_bug(bug):
+def test_plain_torch_shows_the_bug(bug, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # torch dumps a graph that it cannot partition into the current folder
     imports = [node for node in ast.walk(ast.parse(bug.repro)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert imports
     assert not any(word in ast.unparse(node) for node in imports for word in ("opdb", "reference_impls", "pytest"))
