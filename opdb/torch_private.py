@@ -118,8 +118,10 @@ def privateuse1_name() -> str:
 
 def import_compiler() -> None:
     """What the first jagged op or `torch.compile` would import anyway."""
-    import torch._dynamo
-    import torch.nested._internal.ops  # noqa: F401
+    # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+        import torch._dynamo
+        import torch.nested._internal.ops  # noqa: F401
 
 
 def patched_dynamo_config(**settings: Any) -> Any:

@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pytest
-
 
 @contextmanager
 def importing() -> Iterator[None]:
@@ -29,7 +27,5 @@ def import_compiler() -> None:
     """Jagged ops import Dynamo, which takes a second or two."""
     from opdb import torch_private
 
-    with importing(), pytest.MonkeyPatch.context() as patch:
-        # Keeps torch.cuda.is_available() from starting the driver, after which no fork could use it.
-        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    with importing():
         torch_private.import_compiler()

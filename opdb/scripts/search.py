@@ -1,11 +1,9 @@
 """Finds the smallest sample that shows a finding, and the plainest script that fails on it."""
 
 import hashlib
-import os
 import re
 import traceback
 from dataclasses import dataclass, replace
-from unittest import mock
 
 import torch
 
@@ -64,9 +62,8 @@ class Search:
         if not can_fork(case.device):
             return self._task(sample, None if finding.kind in FATAL else Steps())
         if self.check.name in ("meta", "compile") or any(isinstance(each, Jagged) for each in sample.call.operands):
-            # Once here, and not in every child. The variable keeps it from starting CUDA, which no fork could use.
-            with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"), devices.comparable("cpu"):
-                torch_private.import_compiler()
+            with devices.comparable("cpu"):
+                torch_private.import_compiler()  # once here, and not in every child
         is_hang = finding.kind == "timeout" and self.check.name != "compile"
         try:
             return str(run_isolated(lambda steps: self._task(sample, steps), HANG_SECONDS if is_hang else STEP_SECONDS))
