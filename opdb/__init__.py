@@ -7,6 +7,7 @@ from opdb.backends import implements
 from opdb.builder import Operands, build
 from opdb.closeness import assert_close
 from opdb.errors import UsageError
+from opdb.findings import Finding
 from opdb.library import check, define, expected, list_ops, list_samples, run
 from opdb.op import Accuracy, Op
 from opdb.ops import (
@@ -23,7 +24,7 @@ from opdb.ops import (
 )
 from opdb.parametrize import SampleCase, cases
 from opdb.registry import get, register
-from opdb.results import Case, CaseResult, Finding, Settings
+from opdb.results import Case, CaseResult, Settings
 from opdb.sample import Sample
 from reference_impls.components import Components
 from reference_impls.foreach import each as per_tensor

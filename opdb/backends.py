@@ -132,17 +132,13 @@ def implements(
         _check_tags(op, kernel)
         _check_has_samples(op, kernel)
         # A module that is imported again brings the same kernels again.
-        others = [each for each in _registered(name, backend) if _identity(each) != _identity(kernel)]
+        others = [each for each in _registered(name, backend) if each.identity != kernel.identity]
         if any(each.devices != kernel.devices for each in others):
             raise UsageError(f"the kernels of backend {backend!r} for {name} have to declare the same devices")
         registry.register(_stand_in(op, backend, (*others, kernel)))
         return function
 
     return register
-
-
-def _identity(kernel: Kernel) -> tuple[Any, ...]:
-    return kernel.name, kernel.variant, kernel.dtypes, kernel.families, kernel.layouts, kernel.tags, kernel.without
 
 
 def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
@@ -172,6 +168,8 @@ def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
         dtypes=dtypes,
         lead_dtype=next(name for name in (op.lead_dtype, "float32", *reversed(dtypes)) if name in dtypes),
         devices=kernels[0].devices,
+        promised_dtypes=tuple(name for name in dtypes if any(name in (each.dtypes or ()) for each in kernels)),
+        stands_in_for=op,
         light=False,
         without_checks=(*op.without_checks, *(name for name in CHECKS if name not in possible)),
         default_checks=tuple(name for name in CHECKS if name in usual),

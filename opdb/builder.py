@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress, cycle
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from reference_impls.components import Components
 _blocks = BlockCache()
 
 Convert = Callable[[torch.Tensor, Operand], torch.Tensor]
+Shift = Callable[[torch.Tensor], torch.Tensor]
 NeedsGrad = Callable[[int, int], bool]  # (which operand, which of its tensors)
 
 
@@ -39,6 +41,23 @@ class Operands:
     tensors: list[Any] = field(default_factory=list)  # what each of `Call.operands` became
     leaves: list[Any] = field(default_factory=list)  # those of them that need a gradient
     structures: dict[Ragged, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
+    leaf_arguments: list[int | str] = field(default_factory=list)  # the position or keyword of each leaf
+
+
+class Stored(Components):
+    """Components that know the rest of their buffer, for the model of a bug that reads it."""
+
+    recipe: Jagged
+    unused: list[torch.Tensor]  # the rows before each component, and those after the last
+
+    def buffer(self) -> torch.Tensor:
+        pieces = [piece for pair in zip(self.unused, self, strict=False) for piece in pair]
+        return torch.cat([*pieces, self.unused[-1]], self.ragged_dim - 1)
+
+    def components_in(self, buffer: torch.Tensor) -> Components:
+        """Those of another buffer, at its offsets and lengths."""
+        spans = zip(self.recipe.ragged.offsets, self.lengths, strict=False)
+        return self.like(buffer.narrow(self.ragged_dim - 1, *span) for span in spans)
 
 
 @dataclass(slots=True)
@@ -54,6 +73,9 @@ class Builder:
     needs_grad: NeedsGrad | None = None
     # For a reference that only reads, on the CPU: it borrows shared tensors, in this function of their dtype.
     borrow: Callable[[torch.dtype], torch.dtype] | None = None
+    shared: bool = True  # with `borrow`: False gives copies, for a reference that might write to them
+    stored: bool = False  # for the model of a bug: jagged operands are `Stored`, and dense ones lie in their buffers
+    shift: Shift | None = None  # moves each tensor that needs a gradient
     joined: bool = False  # with `borrow`: a jagged operand has one flat component, with all of its elements
     built: Operands = field(default_factory=Operands)
 
@@ -115,21 +137,24 @@ class Builder:
         tensors, tracked = [], self._tracked(recipe)
         for index, block in enumerate(blocks):
             if self.borrow is not None and any(tracked) == all(tracked):
-                tensors += block.lend(self.borrow(block.pristine.dtype), tracked=tracked[0])
+                tensors += block.lend(self.borrow(block.pristine.dtype), tracked=tracked[0], shared=self.shared)
                 continue
             buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
-            views = block.views(buffer)
+            views = block.views(self.convert(buffer, recipe) if self.stored and self.convert else buffer)
             # `.data` is no view: it has a version counter and an autograd history of its own.
             tensors += [view.data for view in views] if self.written or self.needs_grad or self.separate else views
-        if self.convert is not None:
+        if self.convert is not None and not self.stored:
             tensors = [self.convert(tensor, recipe) for tensor in tensors]
         if any(tracked):
+            if self.shift is not None:
+                tensors = [self.shift(each) if moves else each for each, moves in zip(tensors, cycle(tracked))]
+            self.built.leaf_arguments.append(key)
             leaves = [tensor.requires_grad_() for tensor in compress(tensors, cycle(tracked))]
             self.built.leaves.append(leaves[0] if isinstance(recipe, Dense) else leaves)
             if key in self.written:  # autograd forbids writing a leaf
                 tensors = [tensor.clone() for tensor in tensors]
         if isinstance(recipe, Jagged):
-            return Components(tensors, recipe.ragged_dim)
+            return self._stored(key, recipe, tensors) if self.stored else Components(tensors, recipe.ragged_dim)
         if isinstance(recipe, Dense):
             return tensors[0]
         return [*tensors[:-1], tensors[0]] if recipe.first_twice else tensors
@@ -141,13 +166,28 @@ class Builder:
         count = len(recipe.shapes) if isinstance(recipe, TensorList) else 1
         return [self.needs_grad(len(self.built.tensors), index) for index in range(count)] or [False]
 
-    def _jagged(self, key: int | str, recipe: Jagged) -> torch.Tensor:
+    def _stored(self, key: int | str, recipe: Jagged, components: list[torch.Tensor]) -> Stored:
+        block, ragged = self._jagged_block(key, recipe), recipe.ragged
+        rows = block.slots[0].view(self._copy(block.pristine))
+        rows = rows if self.convert is None else self.convert(rows, recipe)
+        ends = [0, *map(add, ragged.offsets, ragged.lengths)]
+        stored = Stored(components, recipe.ragged_dim)
+        stored.recipe = recipe
+        spans = zip(ends, ragged.offsets, strict=True)
+        stored.unused = [rows.narrow(recipe.ragged_dim - 1, end, start - end) for end, start in spans]
+        return stored
+
+    def _jagged_block(self, key: int | str, recipe: Jagged) -> Block:
         ragged, how, poison = recipe.ragged, self._draw(recipe), key not in self.written
         place = ragged.lengths, ragged.gaps, ragged.start, recipe.regular, recipe.ragged_dim, recipe.layout
         [block] = _blocks.get(
             (place, recipe.values, how, poison),
             lambda: [jagged_block(recipe, self._components(recipe, how)[0], poison=poison)],
         )
+        return block
+
+    def _jagged(self, key: int | str, recipe: Jagged) -> torch.Tensor:
+        block, ragged = self._jagged_block(key, recipe), recipe.ragged
         parts = torch_private.JaggedParts(
             block.slots[0].view(self._hand_out(key, block)).data,
             *self._structure(ragged),
@@ -156,6 +196,10 @@ class Builder:
             max(ragged.lengths) if ragged.cache in ("both", "max") else None,
         )
         [tracked] = self._tracked(recipe)
+        if tracked and self.shift is not None:
+            for start, length in zip(ragged.offsets, ragged.lengths, strict=False):
+                rows = parts.values.narrow(recipe.ragged_dim - 1, start, length)
+                rows.copy_(self.shift(rows))
         if recipe.view and not (tracked and parts.values.is_complex()):  # autograd has no complex jagged view
             tensor = torch.nested.nested_tensor_from_jagged(parts.values.requires_grad_(tracked), *parts[1:])
         else:
@@ -163,6 +207,7 @@ class Builder:
         if not tracked:
             return tensor
         self.built.leaves.append(tensor)
+        self.built.leaf_arguments.append(key)
         return tensor.clone() if key in self.written else tensor
 
     def _structure(self, ragged: Ragged) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from opdb import torch_private
-from opdb.structure import Malformed, Path, components_of, describe
+from opdb.findings import Path, describe
+from opdb.structure import Malformed, components_of, describe_kind
 from reference_impls.components import Components
 
 
@@ -52,13 +53,7 @@ def _opened(value: Any, path: Path) -> Any:
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, Components):
-        return f"a jagged tensor of {len(value)} components"
-    if isinstance(value, list | tuple):
-        return f"a sequence of {len(value)}"
-    if isinstance(value, Mapping):
-        return f"a mapping with the keys {list(value)}"
-    return f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+    return f"a mapping with the keys {list(value)}" if isinstance(value, Mapping) else describe_kind(value)
 
 
 def _pairs(actual: Any, expected: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
@@ -66,7 +61,8 @@ def _pairs(actual: Any, expected: Any, path: Path) -> Iterator[tuple[Path, Any, 
     both = (actual, expected)
     if all(isinstance(each, list | tuple) for each in both) and len(actual) == len(expected):
         if all(isinstance(each, Components) for each in both) and actual.ragged_dim != expected.ragged_dim:
-            raise Malformed(f"{describe(path)} is ragged in dim {actual.ragged_dim}, expected {expected.ragged_dim}")
+            dims = f"{actual.ragged_dim}, expected {expected.ragged_dim}"
+            raise AssertionError(f"{describe(path)} is ragged in dim {dims}")
         word = ("component",) if isinstance(actual, Components) else ()
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             yield from _pairs(*pair, (*path, *word, index))
@@ -78,4 +74,4 @@ def _pairs(actual: Any, expected: Any, path: Path) -> Iterator[tuple[Path, Any, 
     ):
         yield path, actual, expected
     elif any(isinstance(each, list | tuple | Mapping | torch.Tensor) for each in both) or actual != expected:
-        raise Malformed(f"{describe(path)} is {_kind(actual)}, expected {_kind(expected)}")
+        raise AssertionError(f"{describe(path)} is {describe_kind(actual)}, expected {describe_kind(expected)}")

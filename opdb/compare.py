@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,15 @@ from numpy.typing import NDArray
 
 from opdb import tolerance, torch_private
 from opdb.dtypes import as_bits, is_inexact, widest
+from opdb.findings import Finding, wrong_element
 from opdb.op import Accuracy
 from opdb.renderings import LOOPS, Rendering
-from opdb.results import Finding
-from opdb.structure import Malformed, Pairs, describe, leaves, pair_up
+from opdb.rounding import RoundingErrors, is_half_precision
+from opdb.structure import Malformed, Pairs, in_common_dtypes, leaves, pair_up
 from opdb.tolerance import Mask, Precision
+
+# In the result of a bug's model: an element that may hold anything. Every float dtype has this number.
+ANY_VALUE = -57_344.0
 
 _NUDGES = 12
 _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
@@ -75,21 +78,29 @@ class Group:
         joined, dtype = flat(chosen), self.got.dtype
         return self._narrowed(joined if is_inexact(dtype) else joined.to(dtype=dtype))
 
+    def parts(self) -> dict[int, Mask]:
+        """For a result that is a list: which of the elements belong to each of its items."""
+        items = [self.pairs.path(index)[1] for index in self.indices]
+        owners = np.repeat(items, [self.pairs.got[index].numel() for index in self.indices])
+        return {int(item): (owners if self.only is None else owners[self.only]) == item for item in set(items)}
+
     def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = "") -> Finding:
         got = self._narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
-        ends = list(accumulate(self.pairs.got[index].numel() for index in self.indices))
         place = worst if self.only is None else int(np.flatnonzero(self.only)[worst])
-        which = next(index for index, end in enumerate(ends) if place < end)
-        tensor, path = self.pairs.got[self.indices[which]], self.pairs.path(self.indices[which])
-        index = tuple(map(int, np.unravel_index(place - ends[which] + tensor.numel(), tensor.shape)))
-        room = "exactly" if allowed is None else f"allowed error {allowed[worst]:.3g}"
-        return Finding(
-            "wrong-value",
-            f"{describe(path)} at index {index}: got {got[worst].item()!r}, expected {expected[worst].item()!r}"
-            f" ({room}); {int(bad.sum())} of {ends[-1]} elements are wrong{remark}",
+        return wrong_element(
+            *self.pairs.locate(place, self.indices),
+            got[worst].item(),
+            expected[worst].item(),
+            None if allowed is None else float(allowed[worst]),
+            f"{int(bad.sum())} of {self.got.numel()} elements are wrong{remark}",
         )
+
+
+def following(findings: Sequence[Finding]) -> list[Finding]:
+    """For what is found by looking past wrong metadata."""
+    return [replace(each, follows=True) for each in findings]
 
 
 def groups(pairs: Pairs) -> Iterator[Group]:
@@ -116,19 +127,43 @@ class Comparison:
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
     # Independent answers, for when the slow path is wrong too: who gave it -> how to get it.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
+    arguments: Sequence[int | str] = ()
+    rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
+    is_modelled: bool = False  # the reference is the model of a bug
     _runs: dict[Rendering, list[torch.Tensor] | None] = field(default_factory=dict)
 
     def findings(self, got: Any, slow: Any) -> list[Finding]:
+        """At most one about the values: for gradients, one for each operand."""
         try:
             pairs = pair_up(got, slow, (self.name,))
         except Malformed as malformed:
-            return [Finding("wrong-metadata", str(malformed))]
+            if malformed.finding.aspect != "dtype":
+                return [malformed.finding]
+            self.rounding = None
+            return [malformed.finding, *following(self.findings(*in_common_dtypes(got, slow)))]
+        findings: list[Finding] = []
         for group in groups(pairs):
-            finding = None if same_bits(as_bits(group.got), as_bits(group.slow)) else self._against_slow_path(group)
-            finding = finding or self._against_opinions(group)
-            if finding is not None:
-                return [finding]
-        return []
+            if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
+                group.got = group.got.where(group.slow != ANY_VALUE, group.slow)
+            found = [] if same_bits(as_bits(group.got), as_bits(group.slow)) else self._against_slow_path(group)
+            findings += found or self._against_opinions(group)
+            if findings and not self.is_gradient:
+                break
+        return findings
+
+    def _wrong(
+        self, group: Group, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = ""
+    ) -> list[Finding]:
+        if not bad.any():
+            return []
+        if not self.is_gradient:
+            return [group.finding(bad, expected, allowed, remark)]
+        return [
+            replace(group.finding(bad & own, expected, allowed, remark), argument=self.arguments[item])
+            for item, own in sorted(group.parts().items())
+            if (bad & own).any()
+        ]
 
     def _run(self, group: Group, rendering: Rendering) -> NDArray | None:
         if rendering in self._runs:
@@ -149,11 +184,14 @@ class Comparison:
             runs = (self._run(group, Rendering(loop=loop)) for loop in LOOPS)
             yield from (run for run in runs if run is not None)
 
-    def _against_slow_path(self, group: Group) -> Finding | None:
+    def _against_slow_path(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype
         got, slow = _array(group.got, dtype), _array(group.slow, dtype)
         if is_inexact(dtype) and self.accuracy is not Accuracy.EXACT:
-            return self._within_tolerance(group, got, slow)
+            findings = self._within_tolerance(group, got, slow)
+            if not findings:
+                self._note_rounding(group, got, slow)
+            return findings
         signs_count = dtype.is_floating_point and not self.ties
 
         def differs(other: NDArray) -> Mask:
@@ -164,14 +202,25 @@ class Comparison:
         if bad.any():
             for other in self._other_loops(group):
                 bad &= differs(other)
-        return group.finding(bad, slow, None) if bad.any() else None
+        return self._wrong(group, bad, slow, None)
 
-    def _within_tolerance(self, group: Group, got: NDArray, slow: NDArray) -> Finding | None:
+    def _note_rounding(self, group: Group, got: NDArray, slow: NDArray) -> None:
+        dtype = group.got.dtype
+        if self.rounding is None or dtype.is_complex or not is_half_precision(self._precision(dtype)):
+            return
+        true = self._run(group, Rendering(wide=True))
+        if true is None:
+            return
+        parts = {self.arguments[item]: own for item, own in group.parts().items()} if self.arguments else {}
+        for argument, own in parts.items() or [(None, slice(None))]:
+            self.rounding.add(self.name, argument, got[own], slow[own], true[own], dtype)
+
+    def _within_tolerance(self, group: Group, got: NDArray, slow: NDArray) -> list[Finding]:
         precision = self._precision(group.got.dtype)
         # The others are inside the rule, whatever their true values.
         doubtful = ~(np.abs(got - slow) < 2 * precision.step * np.abs(slow)) & (got != slow)
         if not doubtful.any():
-            return None
+            return []
         if self.accuracy is not Accuracy.MATMUL:  # whose elements lend each other room
             group, got, slow = replace(group, only=doubtful), got[doubtful], slow[doubtful]
         true = self._run(group, Rendering(wide=True))
@@ -185,7 +234,7 @@ class Comparison:
                 room = tolerance.allowance(other, true, self.accuracy, precision)
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
         bad, allowed = self._with_spread(group, got, slow, true, allowed, bad)
-        return group.finding(bad, true, allowed) if bad.any() else None
+        return self._wrong(group, bad, true, allowed)
 
     def _with_spread(
         self, group: Group, got: NDArray, slow: NDArray, true: NDArray, allowed: NDArray, bad: Mask
@@ -202,7 +251,9 @@ class Comparison:
         for trial in range(_NUDGES):
             if not bad.any():
                 break
-            if trial >= 4 and not (np.abs(got - true)[bad] < _HOPELESS * widened[bad]).all():
+            hopeful = np.abs(got - true)[bad] < _HOPELESS * widened[bad]
+            # One hopeless element settles a result, but another operand's gradient may still be right.
+            if trial >= 4 and not (hopeful.any() if self.is_gradient else hopeful.all()):
                 break
             nudged = self._run(group, Rendering("cpu", True, nudge, trial, keep_ties, break_ties))
             if nudged is None:
@@ -212,7 +263,7 @@ class Comparison:
             bad &= ~tolerance.acceptable(got, slow, true, widened, precision)
         return bad, widened
 
-    def _against_opinions(self, group: Group) -> Finding | None:
+    def _against_opinions(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype
         for who, ask in self.opinions.items():
             answer = ask()
@@ -232,5 +283,7 @@ class Comparison:
             else:
                 bad = got != opinion
             if bad.any():
-                return group.finding(bad, opinion, allowed, f" according to {who}, and the slow path is wrong as well")
-        return None
+                return self._wrong(
+                    group, bad, opinion, allowed, f" according to {who}, and the slow path is wrong as well"
+                )
+        return []

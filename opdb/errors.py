@@ -12,6 +12,10 @@ class DeviceLost(RuntimeError):
     """A device-side assert or an out-of-memory error left this process unfit to run another sample."""
 
 
+class BrokenReference(Exception):
+    """A reference raised what is no refusal. That is its cause."""
+
+
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> UsageError:
     """The error for a misspelt name, with the nearest valid one."""
     names = sorted(valid)

@@ -1,9 +1,11 @@
 """One function of a backend, and which samples it takes."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
+from functools import cache, cached_property, partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
 
 import torch
 
@@ -53,6 +55,25 @@ def _usual_dtypes(family: Family, dtype: str) -> set[str]:
     return {dtype, *(("bool", "int64") if plainest is None else _other_dtypes(plainest.call))}
 
 
+def _fingerprint(value: Any, depth: int = 8) -> Any:
+    """Equal for what a module makes each time that it is imported, and not for two products of one factory."""
+    parts: Iterable[Any]
+    if isinstance(value, FunctionType):
+        cells = inspect.getclosurevars(value).nonlocals
+        parts = (value.__code__, cells, value.__defaults__, value.__kwdefaults__)
+    elif isinstance(value, CodeType):
+        parts = (value.co_code, value.co_names, value.co_consts)
+    elif isinstance(value, partial):
+        parts = (value.func, value.args, value.keywords)
+    elif isinstance(value, MethodType):
+        parts = (value.__func__, value.__self__)
+    elif isinstance(value, dict | list | tuple):
+        parts = value.items() if isinstance(value, dict) else value
+    else:
+        return repr(value)
+    return [_fingerprint(part, depth - 1) for part in parts] if depth else id(value)
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     function: Function
@@ -73,6 +94,12 @@ class Kernel:
     def name(self) -> str:
         named = self.function if hasattr(self.function, "__qualname__") else type(self.function)
         return f"{named.__module__}.{named.__qualname__}"
+
+    @cached_property
+    def identity(self) -> tuple[Any, ...]:
+        """A later kernel with the same one takes the same samples, so it replaces this one."""
+        declared = [getattr(self, each.name) for each in fields(self) if each.name not in ("function", "accepts")]
+        return self.name, declared, str(self.signature), _fingerprint(self.accepts)
 
     @cached_property
     def signature(self) -> inspect.Signature | None:

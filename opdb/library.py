@@ -11,18 +11,20 @@ import torch
 from opdb import devices, planning, registry
 from opdb import known as known_issues
 from opdb.checks import CHECKS
-from opdb.checks.base import Check, NotApplicable
+from opdb.checks.base import Check
 from opdb.dtypes import dtype_name
 from opdb.errors import UsageError, unknown_name
 from opdb.families import Family, Picks, require
+from opdb.findings import Finding
 from opdb.op import Accuracy, Function, Op
 from opdb.recipes import CONVENTION, Call
 from opdb.renderings import Rendering
-from opdb.results import DEFAULT_SEED, LEVELS, CaseResult, Finding, Settings
-from opdb.runner import run_case, run_sample
+from opdb.results import DEFAULT_SEED, LEVELS, CaseResult, Settings
+from opdb.runner import ask_sample, run_case
 from opdb.sample import Sample
 from opdb.selection import select_cases
 from opdb.trial import Trial
+from opdb.verdicts import NoReference
 
 Dtype = str | torch.dtype
 Names = str | Iterable[str]
@@ -90,10 +92,10 @@ def check(
     op = _op(op)
     implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.picks), "forward")
     is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
-    try:
-        return run_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))
-    except NotApplicable as reason:
-        raise UsageError(str(reason)) from None
+    verdict, judged = ask_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))
+    if isinstance(verdict, NoReference) and verdict.untracked and not judged:
+        raise UsageError(verdict.why)
+    return [finding for finding, _ in judged]
 
 
 def names(given: Any) -> list[str]:
@@ -159,7 +161,13 @@ def define(
         tuple(map(_without_conventions, model.families)),
         classes[accuracy] if isinstance(accuracy, str) else accuracy or inherited,
         inplace=inplace,
+        observe=model.observe,
+        replay=model.replay,
+        coarsest=model.coarsest,
+        aliasing=model.aliasing,
         pointwise=model.pointwise,
+        ties=model.ties,
+        promised_dtypes=() if dtypes is None else own_dtypes,
         several_outputs=model.several_outputs,
         dtypes=own_dtypes,
         lead_dtype=next(each for each in leads if not own_dtypes or each in own_dtypes),

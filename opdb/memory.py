@@ -72,9 +72,9 @@ class Block:
         strided = buffer.as_strided
         return [slot.view(buffer) if slot.layout in _LAZY else strided(*slot[:3]) for slot in self.slots]
 
-    def lend(self, dtype: torch.dtype, *, tracked: bool = False) -> list[torch.Tensor]:
-        """Its tensors in a dtype, for a reference to read. They are made anew if a borrower wrote to them."""
-        lent = self._lent.get((dtype, tracked))
+    def lend(self, dtype: torch.dtype, *, tracked: bool = False, shared: bool = True) -> list[torch.Tensor]:
+        """Its tensors in a dtype. Those that are `shared` serve later samples too, so they may only be read."""
+        lent = self._lent.get((dtype, tracked)) if shared else None
         if lent is None or torch_private.version(lent[0]):
             copy = self.pristine.to(dtype=dtype, copy=True).data
             tensors = self.views(copy)
@@ -82,7 +82,7 @@ class Block:
                 if slot.layout == "negative":  # negating after the conversion would make -0.0 of an integer's 0
                     tensors[index] = slot.view(self.pristine).resolve_neg().to(dtype)
             lent = copy, [tensor.detach().requires_grad_() for tensor in tensors] if tracked else tensors
-            if len(self.bits) <= _MOST_ELEMENTS_LENT:
+            if shared and len(self.bits) <= _MOST_ELEMENTS_LENT:
                 self._lent[dtype, tracked] = lent
         return list(lent[1])
 
@@ -94,6 +94,14 @@ class Block:
                 if 0 not in slot.shape:
                     slot.array(self._guards)[...] = False
         return self._guards
+
+    def regions(self) -> dict[str, NDArray[np.bool_]]:
+        """The guards by where they lie: in rows of no component, between a tensor's elements, or outside any tensor."""
+        in_buffer, in_span = np.zeros((2, len(self.bits)), dtype=bool)
+        for slot in self.slots:
+            if 0 not in slot.shape:
+                slot.array(in_buffer)[...] = in_span[slot.offset : slot.end] = True
+        return {"outside": ~in_span, "gaps": in_span & ~in_buffer, "unused-rows": in_buffer & self.guards}
 
     @property
     def weight(self) -> int:

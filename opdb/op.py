@@ -72,6 +72,10 @@ class PerSample:
     def for_sample(self, sample: Sample) -> Function:
         raise NotImplementedError
 
+    def kernel_for(self, sample: Sample) -> object:
+        """The same object for the samples that the same code runs."""
+        return self
+
 
 @dataclass(frozen=True, eq=False)
 class Op:
@@ -116,6 +120,9 @@ class Op:
     # For balancing shards: by check, how many times longer than usual it takes.
     costs: Mapping[str, float] = field(default_factory=dict)
 
+    promised_dtypes: tuple[str, ...] | None = None  # those that have to work; None: all that `dtypes` lists
+    stands_in_for: "Op | None" = None  # for a backend's op: the one that it is another implementation of
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.variants[0])(*args, **kwargs)
 
@@ -139,6 +146,16 @@ class Op:
         if function is None:
             raise ValueError(f"{self.name} has no {variant} variant, only {', '.join(self.variants)}")
         return function.resolve(overload) if isinstance(function, Torch) else function
+
+    def kernel_for(self, sample: Sample) -> object:
+        """The same object for the samples that the same code runs."""
+        function = self._functions[sample.picks.get("variant") or self.variants[0]]
+        return function.kernel_for(sample) if isinstance(function, PerSample) else function
+
+    def promises(self, dtype: str) -> bool:
+        """Whether its author says that it works in this dtype."""
+        listed = self.dtypes if self.promised_dtypes is None else self.promised_dtypes
+        return dtype == self.lead_dtype or dtype in (listed or ())
 
     def samples(self, dtype: str | torch.dtype | None = None, **choices: Any) -> list[Sample]:
         """See `opdb.list_samples`."""

@@ -2,19 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from opdb.findings import Finding
+
 CHECKS = ("forward", "inplace", "backward", "errors", "meta", "compile", "path", "fuzz")
 LEVELS = ("quick", "default", "full")
-KINDS = (
-    "wrong-value",
-    "wrong-metadata",
-    "input-changed",
-    "out-of-bounds",
-    "unexpected-error",
-    "missing-error",
-    "wrong-path",
-    "crash",
-    "timeout",
-)
 VERDICTS = ("passed", "known", "unsupported", "failed")
 DEFAULT_SEED = 0
 
@@ -49,19 +40,6 @@ class Settings:
     debug: bool = False  # raise at the first new finding, from the frames that hold its tensors
 
 
-@dataclass(frozen=True)
-class Finding:
-    """What went wrong with one sample."""
-
-    kind: str
-    message: str
-    # The question that got the wrong answer. A backward, compile or fuzz case can meet a plain forward bug.
-    check: str = ""
-    sample: str = ""
-    tags: tuple[str, ...] = ()
-    known: str | None = None  # the id of the `bug` entry that explains it
-
-
 @dataclass
 class CaseResult:
     """The verdicts on all samples of a case."""
@@ -74,6 +52,7 @@ class CaseResult:
     routes: dict[str, int] = field(default_factory=dict)  # samples seen on the "fast" and the "slow" route
     skipped: str | None = None
     seconds: float = 0.0
+    compared: int = 0  # samples whose results were held to an independent answer
 
     @property
     def new_findings(self) -> list[Finding]:

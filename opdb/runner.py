@@ -1,182 +1,140 @@
 """Runs a case: asks its check of every sample, and matches what it finds against the known issues."""
 
 import gc
-import hashlib
 import time
-import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from opdb import devices, planning, registry
+from opdb import devices, nothing_compared, planning, registry, rounding
+from opdb.asking import Answer, Asker
 from opdb.checks import CHECKS, fuzz
-from opdb.checks.base import Batching, Check, NotApplicable
+from opdb.checks.base import Check
 from opdb.devices import torch_release
+from opdb.families import SPECIAL
+from opdb.findings import Finding
+from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues, Rule
 from opdb.op import Op
-from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding, Settings
+from opdb.results import DEFAULT_SEED, Case, CaseResult, Settings
 from opdb.sample import Sample
-from opdb.trial import Trial
+from opdb.verdicts import Compared, NoReference
 
 _WORST_FIRST = ("failed", "known", "unsupported", "passed")
 
 
-def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
-    tags = frozenset(finding.tags)
-    for rule in rules:
-        if rule.explains(finding.kind) and rule.selector.selects_sample(finding.check, finding.sample, tags):
-            return rule
-    return None
-
-
-def _step_key(check: Check, samples: list[Sample]) -> str:
-    names = " ".join([sample.name for sample in samples])
-    return f"{check.name} {names if len(names) < 2000 else hashlib.sha256(names.encode()).hexdigest()}"
+def _listed(finding: Finding, rule: Rule | None) -> Finding:
+    return finding if rule is None else replace(finding, known=rule.issue.reported_id)
 
 
 @dataclass
 class _Run:
-    op: Op
-    settings: Settings
-    rules: list[Rule]
+    asker: Asker
+    check: Check
     result: CaseResult
-    on_step: Callable[[str], None] | None
-    fatal: Mapping[str, Finding]
-    asked: dict[tuple[str, Sample], list[Finding]] = field(default_factory=dict)
-    refused: set[Sample] = field(default_factory=set)
-
-    def trial(self, sample: Sample) -> Trial:
-        return Trial(self.op, sample, self.result.case.device, level=self.settings.level, routes=self.result.routes)
-
-    def step(self, check: Check, samples: list[Sample]) -> Finding | None:
-        """Announces a step, unless it is one that has ended a process before."""
-        key = _step_key(check, samples)
-        if key in self.fatal:
-            return self.fatal[key]
-        if self.on_step is not None:
-            self.on_step(key)
-        for generator in devices.generators(self.result.case.device):
-            generator.manual_seed(zlib.crc32(f"{key} {self.settings.seed}".encode()))
-        return None
-
-    def ask(self, check: Check, sample: Sample) -> list[Finding]:
-        findings = self.asked.get((check.name, sample))
-        if findings is None:
-            return self._note(check, sample, self._presupposed_findings(check, sample) or self._findings(check, sample))
-        return findings
-
-    def _findings(self, check: Check, sample: Sample) -> list[Finding]:
-        fatal = self.step(check, [sample])
-        if fatal is None:
-            trial = self.trial(sample)
-            findings = check.run(trial)
-            if trial.refused and not check.invalid:
-                self.refused.add(sample)
-            return findings
-        # A device-side assert is how a device refuses invalid input.
-        return [] if check.invalid and fatal.kind == "unexpected-error" else [fatal]
-
-    def _presupposed_findings(self, check: Check, sample: Sample) -> list[Finding]:
-        for question in check.presupposes(self.op, sample) if check.presupposes else ():
-            with suppress(NotApplicable):
-                if findings := self.ask(*question):
-                    return findings
-        return []
-
-    def _note(self, check: Check, sample: Sample, findings: list[Finding]) -> list[Finding]:
-        noted = self.asked[check.name, sample] = [check.attributed(finding, sample) for finding in findings]
-        return noted
-
-    def _ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
-        groups: dict[Hashable, list[Sample]] = {}
-        for sample in samples:
-            if not self._presupposed_findings(check, sample):
-                groups.setdefault(batching.group(sample), []).append(sample)
-        hopeful = []
-        for group in groups.values():
-            if any(self._is_selected(check, sample) for sample in group):  # it would cost its batch a bisection
-                self._ask_together(check, batching, [group])
-            else:
-                hopeful.append(group)
-        for start in range(0, len(hopeful), batching.size):
-            self._ask_together(check, batching, hopeful[start : start + batching.size])
-
-    def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
-        """Settles as many samples as possible at once, and halves what is left."""
-        if groups and self.step(check, [sample for group in groups for sample in group]) is None:
-            trials = [list(map(self.trial, group)) for group in groups]
-            for sample, findings in batching.run(trials).items():
-                self._note(check, sample, findings)
-            self.refused.update(trial.sample for group in trials for trial in group if trial.refused)
-        if len(groups) > 1:
-            left = [group for group in groups if (check.name, group[0]) not in self.asked]
-            self._ask_together(check, batching, left[: len(left) // 2])
-            self._ask_together(check, batching, left[len(left) // 2 :])
-
-    def is_new(self, finding: Finding) -> bool:
-        return explaining_rule(finding, self.rules) is None
+    recorded: dict[nothing_compared.Question, Answer] = field(default_factory=dict)
 
     def record(self, check: Check, sample: Sample) -> None:
         verdicts = {"passed"}
-        for finding in self.ask(check, sample):
-            rule = explaining_rule(finding, self.rules)
-            if rule is None and self.settings.debug:
-                check.run(replace(self.trial(sample), debug=True))
+        answer = self.recorded[check, sample] = self.asker.ask(check, sample)
+        for finding, rule in answer.judged:
+            if rule is None and self.asker.settings.debug:
+                check.run(replace(self.asker.trial(sample), debug=True))
                 raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
             verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
             verdicts.add(verdict)
-            listed = replace(finding, known=None if rule is None else rule.issue.id)
+            listed = _listed(finding, rule)
             # Several samples can be blamed on one plain call.
             is_repeat = finding.check != check.name and listed in self.result.findings
             if verdict != "unsupported" and not is_repeat:
                 self.result.findings.append(listed)
         self.result.samples[min(verdicts, key=_WORST_FIRST.index)] += 1
 
-    def curated(self, check: Check) -> None:
-        samples = planning.planned(self.op, check, self.result.case.dtype, self.settings)
+    def curated(self) -> None:
+        asker, check, settings = self.asker, self.check, self.asker.settings
+        samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
         if check.batching is not None:
-            self._ask_in_batches(check, check.batching, samples)
+            asker.ask_in_batches(check, check.batching, samples)
         for sample in samples:
             self.record(check, sample)
-        if self.settings.seed == DEFAULT_SEED and not self.settings.samples:
-            self._find_stale(check, samples)
+        if not settings.samples:
+            self._find_leaning(samples)
+            if settings.seed == DEFAULT_SEED:
+                self._find_stale(samples)
 
-    def _is_selected(self, check: Check, sample: Sample) -> bool:
-        return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
+    def fuzzed(self) -> None:
+        def fails(check: Check, sample: Sample) -> bool:
+            drawn[check, sample] = any(rule is None for _, rule in self.asker.ask(check, sample).judged)
+            return drawn[check, sample]
 
-    def _find_stale(self, check: Check, samples: list[Sample]) -> None:
+        drawn: dict[nothing_compared.Question, bool] = {}
+        smallest = fuzz.search(self.asker.op, self.result.case, self.asker.settings, fails)
+        for question, has_failed in drawn.items():
+            if question == smallest or not has_failed:
+                self.record(*question)
+
+    def conclude(self) -> None:
+        result, case, answers = self.result, self.result.case, self.recorded.values()
+        if not answers:
+            result.skipped = f"{case.op} has no {case.check} sample in {case.dtype}"
+        elif not self.check.compares_results:
+            excused = [each.verdict for each in answers if isinstance(each.verdict, NoReference)]
+            if not any(isinstance(each.verdict, Compared) for each in answers) and not result.findings:
+                result.skipped = next((each.why for each in excused if each.by_design), None)
+        else:
+            result.compared = nothing_compared.compared_count(self.recorded)
+            if not (result.compared or result.findings or result.stale):
+                self._compared_nothing(nothing_compared.commonest_reason(answers))
+
+    def _compared_nothing(self, reason: str) -> None:
+        if promise := nothing_compared.why_it_should_work(self.asker, self.check, self.result.case.dtype):
+            message = f"no result was compared, though {promise}; {reason}"
+            errors = (getattr(answer.verdict, "error", None) for answer in self.recorded.values())
+            error = next((each for each in errors if each is not None and str(each) in reason), None)
+            self.result.findings.append(Finding("nothing-compared", message, self.check.name, error=error))
+        else:
+            self.result.skipped = f"nothing was compared; {reason}"
+
+    def _find_leaning(self, samples: list[Sample]) -> None:
+        agreed = (each for each in samples if SPECIAL not in each.traits and not self._fails(each))
+        noted = {each: self.asker.rounding.get((self.check.name, each)) for each in agreed}
+        for found in rounding.leaning({sample: errors for sample, errors in noted.items() if errors is not None}):
+            finding = replace(found, check=self.check.name)
+            self.result.findings.append(_listed(finding, explaining_rule(finding, self.asker.rules)))
+
+    def _fails(self, sample: Sample) -> bool:
+        return bool(self.asker.ask(self.check, sample).judged)
+
+    def _has_no_answer(self, sample: Sample) -> bool:
+        verdict = self.asker.ask(self.check, sample).verdict
+        if isinstance(verdict, Compared):
+            is_refused = any(each.kind == "missing-error" for each in verdict.findings)
+        else:
+            is_refused = verdict.error is not None or not verdict.findings
+        return is_refused and not self.check.invalid
+
+    def _find_stale(self, samples: list[Sample]) -> None:
+        check, result = self.check, self.result
         by_issue: dict[str, list[Rule]] = {}
         # Such a check meets few of the eager samples, so it answers only for the entries that name it.
         unnamed = () if check.presupposes else CHECKS
-        for rule in self.rules:
+        for rule in self.asker.rules:
             if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
-        failing = [sample for sample in samples if self.ask(check, sample) and sample not in self.refused]
+        failing = [sample for sample in samples if self._fails(sample) and not self._has_no_answer(sample)]
         for issue, rules in by_issue.items():
-            if _selected(rules, check, failing):
+            if _selected(rules, check, failing) or any(each.known == issue for each in result.findings):
                 continue
             selected = _selected(rules, check, samples)
             if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
                 # A call that has no right answer can't show a wrong one.
-                selected = [sample for sample in selected if sample not in self.refused]
-            if not selected or any(self.ask(check, sample) for sample in selected):
+                selected = [sample for sample in selected if not self._has_no_answer(sample)]
+            if not selected or any(map(self._fails, selected)):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.
-            further = planning.curated(self.op, check, self.result.case.dtype, "full", self.settings.seed)
-            if not any(self.ask(check, sample) for sample in _selected(rules, check, further)):
-                (self.result.stale if any(rule.listed for rule in rules) else self.result.fixed).append(issue)
-
-    def fuzzed(self) -> None:
-        def fails(check: Check, sample: Sample) -> bool:
-            try:
-                return any(map(self.is_new, self.ask(check, sample)))
-            except NotApplicable:
-                return False
-
-        smallest = fuzz.search(self.op, self.result.case, self.settings, fails)
-        for name, sample in list(self.asked):
-            if (CHECKS[name], sample) == smallest or not fails(CHECKS[name], sample):
-                self.record(CHECKS[name], sample)
+            further = self.asker.level_samples(check, result.case.dtype, "full")
+            if not any(map(self._fails, _selected(rules, check, further))):
+                (result.stale if any(rule.listed for rule in rules) else result.fixed).append(issue)
 
 
 def _selected(rules: list[Rule], check: Check, samples: list[Sample]) -> list[Sample]:
@@ -194,11 +152,19 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def run_sample(op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default") -> list[Finding]:
-    """Asks one check of one sample as a case would, without regard to known issues."""
-    result = CaseResult(Case(op.name, check.name, device, sample.dtype))
+def ask_sample(
+    op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default", rules: Sequence[Rule] = ()
+) -> Answer:
+    """Asks one check of one sample as a case would."""
     with devices.comparable(device):
-        return _Run(op, Settings(level, sample.seed), [], result, None, {}).ask(check, sample)
+        return Asker(op, device, Settings(level, sample.seed), list(rules)).ask(check, sample)
+
+
+def run_sample(
+    op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default", rules: Sequence[Rule] = ()
+) -> list[Finding]:
+    """The findings on one sample that none of the rules explains."""
+    return [finding for finding, rule in ask_sample(op, check, sample, device, level, rules).judged if rule is None]
 
 
 def run_case(
@@ -218,13 +184,11 @@ def run_case(
     op, check = registry.get(case.op, settings.backend), CHECKS[case.check].on(case.device)
     result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
     if result.skipped is None:
-        run = _Run(op, settings, known.rules(case, torch_release(), settings.backend), result, on_step, fatal or {})
-        try:
-            with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():
-                run.fuzzed() if check is fuzz.FUZZ else run.curated(check)
-        except NotApplicable as reason:
-            result = result if result.findings else CaseResult(case, skipped=str(reason))
-    if result.skipped is None and not any(result.samples.values()):
-        result.skipped = f"{case.op} has no {case.check} sample in {case.dtype}"
+        rules = known.rules(case, torch_release(), settings.backend)
+        asker = Asker(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
+        run = _Run(asker, check, result)
+        with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():
+            run.fuzzed() if check is fuzz.FUZZ else run.curated()
+            run.conclude()
     result.seconds = time.perf_counter() - started
     return result

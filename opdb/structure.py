@@ -1,57 +1,65 @@
 """Pairs a result's tensors with the expected ones, and checks everything about them but their values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from operator import add, attrgetter, sub
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdb import torch_private
+from opdb.dtypes import is_inexact
+from opdb.findings import Fact, Path, wrong_metadata
 from reference_impls.components import Components
 
 
 class Malformed(Exception):
     """A result has the wrong type, dtype, shape, device or ragged structure."""
 
+    def __init__(
+        self, aspect: str, path: Path, problem: str, got: Fact = None, expected: Fact = None, attribute: str = ""
+    ) -> None:
+        self.finding = replace(wrong_metadata(aspect, path, problem, got, expected), attribute=attribute)
+        super().__init__(self.finding.message)
 
-Path = tuple[Any, ...]  # indices and words that lead to a tensor
+
 _SEQUENCES = (list, tuple)
 _TYPE, _SHAPE = attrgetter("dtype", "device"), attrgetter("shape")
 
 
-def describe(path: Path) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f" {step}" for step in path).strip()
-
-
-def components_of(tensor: torch.Tensor, path: Path = ("result",)) -> Components:
+def components_of(tensor: torch.Tensor, path: Path = ("result",), *, check_cache: bool = True) -> Components:
     """Reads a jagged tensor's buffer directly: `unbind` is itself under test."""
     parts = torch_private.jagged_parts(tensor)
     values, row_dim = parts.values.detach() if parts.values.requires_grad else parts.values, parts.ragged_dim - 1
     if parts.offsets.device != values.device:
-        raise Malformed(f"{describe(path)} has values on {values.device} and offsets on {parts.offsets.device}")
+        raise Malformed("offsets", path, f"has values on {values.device} and offsets on {parts.offsets.device}")
     offsets = parts.offsets.tolist()
     lengths = list(map(sub, offsets[1:], offsets)) if parts.lengths is None else parts.lengths.tolist()
     if not lengths:
         return Components([], parts.ragged_dim)
     rows, ends = values.shape[row_dim], list(map(add, offsets, lengths))
     if min(lengths) < 0 or min(offsets[: len(lengths)]) < 0 or max(ends) > rows:
-        raise Malformed(f"{describe(path)} has offsets {offsets} and lengths {lengths}, but only {rows} rows")
+        raise Malformed("offsets", path, f"has offsets {offsets} and lengths {lengths}, but only {rows} rows")
     for cached, extreme in ((parts.min_length, min), (parts.max_length, max)):
-        if cached is not None and cached != extreme(lengths):
-            raise Malformed(f"{describe(path)} caches a {extreme.__name__} length of {cached}, but has {lengths}")
+        if check_cache and cached is not None and cached != extreme(lengths):
+            problem = f"caches a {extreme.__name__} length of {{got}}, but has {lengths}"
+            raise Malformed("cached-length", path, problem, cached, extreme(lengths), extreme.__name__)
     if [0, *ends] == offsets and ends[-1] == rows:
         return Components(values.split_with_sizes(lengths, row_dim), parts.ragged_dim)
     return Components(map(values.narrow, repeat(row_dim), offsets, lengths), parts.ragged_dim)
 
 
-def to_plain(value: Any, path: Path = ("result",)) -> Any:
+def to_plain(value: Any, path: Path = ("result",), *, check_cache: bool = True) -> Any:
     """The same result with every jagged tensor as its components."""
     if torch_private.is_jagged(value):
-        return components_of(value, path)
+        return components_of(value, path, check_cache=check_cache)
     if isinstance(value, _SEQUENCES) and not isinstance(value, Components):
-        return [item if type(item) is torch.Tensor else to_plain(item, (*path, i)) for i, item in enumerate(value)]
+        return [
+            item if type(item) is torch.Tensor else to_plain(item, (*path, index), check_cache=check_cache)
+            for index, item in enumerate(value)
+        ]
     return value
 
 
@@ -76,12 +84,39 @@ def _number(value: bool | int | float | complex) -> torch.Tensor:
     return torch.tensor(value, dtype=dtypes.get(type(value)))
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Any) -> tuple[str, Any]:
     if isinstance(value, Components):
-        return f"a jagged tensor of {len(value)} components"
+        return "jagged", len(value)
     if isinstance(value, torch.Tensor):
-        return f"a tensor of shape {tuple(value.shape)}"
-    return f"a sequence of {len(value)}" if isinstance(value, _SEQUENCES) else repr(value)
+        return "tensor", tuple(value.shape)
+    return ("sequence", len(value)) if isinstance(value, _SEQUENCES) else ("value", repr(value))
+
+
+_KINDS = {
+    "jagged": "a jagged tensor of {} components",
+    "tensor": "a tensor of shape {}",
+    "sequence": "a sequence of {}",
+}
+
+
+def kind_in_words(kind: str, size: Any) -> str:
+    return _KINDS.get(kind, "{}").format(size)
+
+
+def describe_kind(value: Any) -> str:
+    return kind_in_words(*_kind(value))
+
+
+def _of_another_type(path: Path, got: Any, expected: Any) -> Malformed:
+    problem = f"is {describe_kind(got)}, expected {describe_kind(expected)}".replace("{", "{{").replace("}", "}}")
+    return Malformed("type", path, problem, _kind(got), _kind(expected))
+
+
+def _of_other_attributes(path: Path, got: torch.Tensor, expected: torch.Tensor) -> Malformed:
+    name = next(each for each in ("dtype", "shape", "device") if getattr(got, each) != getattr(expected, each))
+    ours, theirs = getattr(got, name), getattr(expected, name)
+    as_fact: Callable[[Any], Fact] = tuple if name == "shape" else str
+    return Malformed(name, path, f"has {name} {ours}, expected {theirs}", as_fact(ours), as_fact(theirs))
 
 
 @dataclass(slots=True)
@@ -97,27 +132,36 @@ class Pairs:
         first, path, is_list = next(run for run in reversed(self._runs) if run[0] <= index)
         return (*path, index - first) if is_list else path
 
+    def locate(self, place: int, among: Sequence[int]) -> tuple[Path, tuple[int, ...]]:
+        """The tensor and the index of an element, counted through the tensors with these numbers."""
+        for number in among:
+            tensor = self.got[number]
+            if place < tensor.numel():
+                return self.path(number), tuple(map(int, np.unravel_index(place, tensor.shape)))
+            place -= tensor.numel()
+        raise IndexError(place)
+
     def add(self, got: Any, expected: Any, path: Path) -> None:
         if isinstance(expected, _SEQUENCES) and isinstance(got, _SEQUENCES) and len(got) == len(expected):
             self._add_items(got, expected, path)
         elif isinstance(expected, torch.Tensor) and isinstance(got, torch.Tensor) and not got.is_nested:
             if not self._add_alike([got], [expected], path, is_list=False):
-                name = next(n for n in ("dtype", "shape", "device") if getattr(got, n) != getattr(expected, n))
-                raise Malformed(f"{describe(path)} has {name} {getattr(got, name)}, expected {getattr(expected, name)}")
+                raise _of_other_attributes(path, got, expected)
         elif isinstance(expected, dict) and isinstance(got, dict):
             for name in expected:
                 self.add(got[name], expected[name], (*path, f"({name})"))
         elif isinstance(expected, bool | int | float | complex) and type(got) is type(expected):
             self.add(_number(got), _number(expected), path)
         elif got is not None or expected is not None:
-            raise Malformed(f"{describe(path)} is {_kind(got)}, expected {_kind(expected)}")
+            raise _of_another_type(path, got, expected)
 
     def _add_items(self, got: Sequence[Any], expected: Sequence[Any], path: Path) -> None:
         if isinstance(expected, Components):
             if not isinstance(got, Components):
-                raise Malformed(f"{describe(path)} is {_kind(got)}, expected {_kind(expected)}")
+                raise _of_another_type(path, got, expected)
             if got.ragged_dim != expected.ragged_dim:
-                raise Malformed(f"{describe(path)} is ragged in dim {got.ragged_dim}, expected {expected.ragged_dim}")
+                problem = "is ragged in dim {got}, expected {expected}"
+                raise Malformed("ragged-dim", path, problem, got.ragged_dim, expected.ragged_dim)
         path = (*path, "component") if isinstance(got, Components) else path
         is_dense = _all_tensors(got) and _all_tensors(expected) and not any(each.is_nested for each in got)
         if not (is_dense and self._add_alike(got, expected, path, is_list=True)):
@@ -140,3 +184,26 @@ def pair_up(got: Any, expected: Any, path: Path = ("result",)) -> Pairs:
     pairs = Pairs()
     pairs.add(got, expected, path)
     return pairs
+
+
+def map_tensors(function: Callable[..., torch.Tensor], value: Any, *others: Any) -> Any:
+    """A plain result with the function applied to each tensor, and to its counterparts where the others have one."""
+    if all(isinstance(each, torch.Tensor) for each in (value, *others)):
+        return function(value, *others)
+    if all(isinstance(each, _SEQUENCES) and len(each) == len(value) for each in (value, *others)):
+        items = [map_tensors(function, *row) for row in zip(value, *others, strict=True)]
+        return value.like(items) if isinstance(value, Components) else items
+    return value
+
+
+def in_common_dtypes(got: Any, expected: Any) -> tuple[Any, Any]:
+    """Both results, so converted that their values can be compared though their dtypes differ."""
+
+    def common(ours: torch.Tensor, theirs: torch.Tensor) -> torch.dtype:
+        is_alike = is_inexact(ours.dtype) and is_inexact(theirs.dtype) and ours.is_complex() == theirs.is_complex()
+        return ours.dtype if is_alike and torch.finfo(ours.dtype).eps > torch.finfo(theirs.dtype).eps else theirs.dtype
+
+    return (
+        map_tensors(lambda ours, theirs: ours.to(common(ours, theirs)), got, expected),
+        map_tensors(lambda theirs, ours: theirs.to(common(ours, theirs)), expected, got),
+    )

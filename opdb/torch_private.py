@@ -215,7 +215,8 @@ def is_compiler_wrapper(error: Exception) -> bool:
     """An exception that Dynamo raises in place of one that it caught."""
     import torch._dynamo.exc
 
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    is_restated = str(error).startswith(("Dynamo failed to run FX node", "Failed running call_"))
+    return is_restated or isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
 def patched_inductor_config(**settings: Any) -> Any:

@@ -1,7 +1,6 @@
 """One sample of one op on one device: everything that a check needs to call the op and its reference."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,47 +9,28 @@ from typing import Any, NamedTuple
 import torch
 
 from opdb import devices
-from opdb.builder import Builder, NeedsGrad, Operands
+from opdb.builder import Builder, NeedsGrad, Operands, Shift
 from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, INEXACT, is_inexact, widest
+from opdb.errors import BrokenReference
 from opdb.families import LARGE, SPECIAL
 from opdb.op import Accuracy, Function, Op, PerSample
+from opdb.ops import READ_ONLY
 from opdb.recipes import Dense, Jagged, shapes_of
 from opdb.renderings import Rendering
-from opdb.results import Finding
+from opdb.rounding import RoundingErrors
 from opdb.sample import Sample
 from opdb.structure import leaves
+from opdb.verdicts import Verdict
 from reference_impls.inplace import store
 
-# How torch refuses. Anything else from a reference is a mistake in the reference, and is not caught.
+# How torch refuses. Anything else from a reference is a mistake in the reference.
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError)
-
-_RAGGED_SIZE = re.compile(r"\bj\d+\b")
-_DATA_DEPENDENT_SIZE = re.compile(r"\bu\d+\b")
-_ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
 
 
 class Outcome(NamedTuple):
     value: Any = None
     error: Exception | None = None
-
-
-def describe_error(error: BaseException) -> str:
-    """The same in every process: torch numbers its symbols by what ran before, so they are numbered anew."""
-    text = _ADDRESS.sub("0x...", " ".join(str(error).strip().splitlines()[:3]))
-    text = _DATA_DEPENDENT_SIZE.sub("u*", text)  # listed in hash order, so no numbering of these would be stable
-    numbers: dict[str, int] = {}
-    text = _RAGGED_SIZE.sub(lambda size: f"j{numbers.setdefault(size[0], len(numbers) + 1)}", text)
-    return f"{type(error).__name__}: {text[:400]}"
-
-
-def unexpected(error: Exception, doing: str = "") -> Finding:
-    return Finding("unexpected-error", f"{doing}raised {describe_error(error)}")
-
-
-def is_missing_kernel(error: Exception) -> bool:
-    """A dtype that nobody wrote a kernel for, as opposed to a call that has no answer."""
-    return "not implemented for" in str(error)
 
 
 def _is_inexact_scalar(argument: Any) -> bool:
@@ -71,8 +51,9 @@ class Trial:
     device: str = "cpu"
     level: str = "default"
     debug: bool = False
-    refused: bool = False  # set by a check when the slow path has no answer, so that nothing was compared
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
+    rounding: RoundingErrors | None = None  # where the errors of this sample's half-precision results go
+    modelled: bool = False  # the op's reference is the model of a known bug, which may read more than the components
     variant: str = field(init=False)
     written: tuple[int | str, ...] = field(init=False)  # the arguments that the call writes
 
@@ -89,15 +70,27 @@ class Trial:
         function = self.op.function(self.variant, self.sample.call.overload)
         return function.for_sample(self.sample) if isinstance(function, PerSample) else function
 
-    def builder(self, *, needs_grad: NeedsGrad | None = None, separate: bool = False) -> Builder:
+    def builder(
+        self, *, needs_grad: NeedsGrad | None = None, separate: bool = False, shift: Shift | None = None
+    ) -> Builder:
         """For the op under test."""
-        return Builder(self.sample, self.device, written=self.written, needs_grad=needs_grad, separate=separate)
+        options: dict[str, Any] = {"needs_grad": needs_grad, "separate": separate, "shift": shift}
+        return Builder(self.sample, self.device, written=self.written, **options)
 
-    def plain(self, rendering: Rendering, *, needs_grad: NeedsGrad | None = None) -> Operands:
+    @property
+    def has_own_reference(self) -> bool:
+        """Whether a user wrote it, as opposed to one of the database's."""
+        return id(self.op.reference) not in READ_ONLY or id(self.op.observe) not in READ_ONLY
+
+    def plain(
+        self, rendering: Rendering, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
+    ) -> Operands:
         """For the reference."""
         convert = None if rendering.is_slow_path else rendering.convert
         builder = Builder(self.sample, rendering.device, True, self.written, convert=convert, needs_grad=needs_grad)
-        if rendering.device == "cpu" and (needs_grad is None or convert is None) and self.variant != "inplace":
+        builder.shift, builder.stored = shift, self.modelled and rendering.loop is None
+        may_share = rendering.device == "cpu" and self.variant != "inplace" and not self.has_own_reference
+        if may_share and (needs_grad is None or convert is None):
             builder.borrow = lambda dtype: dtype
         operands = builder.build()
         if rendering.wide:
@@ -130,7 +123,7 @@ class Trial:
         return store(self.targets(operands), result) if self.variant == "inplace" else result
 
     def attempt(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
-        """Whatever the op under test raises is its answer. A reference may only raise `REFUSALS`."""
+        """Whatever the op under test raises is its answer."""
         try:
             value = action()
             devices.synchronize(self.device)
@@ -138,6 +131,14 @@ class Trial:
             devices.raise_if_lost(self.device, error)
             return Outcome(error=error)
         return Outcome(value)
+
+    def attempt_reference(self, action: Callable[[], Any]) -> Outcome:
+        """A reference may only refuse. Anything else that it raises means that it is broken."""
+        outcome = self.attempt(action)
+        error = outcome.error
+        if error is not None and (not isinstance(error, REFUSALS) or isinstance(error.__context__, ImportError)):
+            raise BrokenReference from error
+        return outcome
 
     def observed(self, result: Any, rendering: Rendering) -> Any:
         if self.op.observe is None:
@@ -147,21 +148,24 @@ class Trial:
 
     def expected(self, rendering: Rendering) -> Any:
         """The reference's result, or None where it has none in this rendering."""
-        result, error = self.attempt(lambda: self.call_reference(self.plain(rendering), rendering), REFUSALS)
+        result, error = self.attempt_reference(lambda: self.call_reference(self.plain(rendering), rendering))
         return None if error else self.observed(result, rendering)
 
     def slow_result(self) -> Outcome:
-        return self.attempt(lambda: self.call_reference(self.plain(self.slow_path), self.slow_path), REFUSALS)
+        return self.attempt_reference(lambda: self.call_reference(self.plain(self.slow_path), self.slow_path))
 
     def comparison(self, slow: Any) -> Comparison:
         op = self.op
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
+        comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
+        if len(self.written) > 1:
+            comparison.arguments = self.written
         if op.accuracy is Accuracy.REDUCTION:
             comparison.terms = max(
                 (sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0
             )
-        if self.is_tame:
+        if self.is_tame and not self.modelled:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, slow)
             if self.device != "cpu" and SPECIAL not in self.sample.traits:  # the CPU has its own bugs there
@@ -195,6 +199,7 @@ class Trial:
         if whole == torch.int64 and any(map(_is_inexact_scalar, self.sample.call.args)):
             return None  # torch rounds a scalar to the tensor's dtype before it compares them
         builder = Builder(self.sample, plain=True, borrow=lambda dtype: widest(dtype) if is_inexact(dtype) else whole)
+        builder.shared = id(numpy_reference) in READ_ONLY
         builder.joined = self._is_elementwise_on_buffers  # one call in place of one per component
         operands = builder.build()
         try:
@@ -205,8 +210,9 @@ class Trial:
             return None  # a float scalar, which torch truncates for an integer op
         return self.observed(result, _WIDE)
 
-    def report(self, findings: list[Finding], cause: Exception | None = None) -> list[Finding]:
-        """Checks pass their findings through here, so that a debugger stops where the tensors are."""
-        if findings and self.debug:
-            raise AssertionError(f"{self.sample.name}: {findings[0].kind}: {findings[0].message}") from cause
-        return findings
+    def report(self, verdict: Verdict, cause: Exception | None = None) -> Verdict:
+        """Checks pass their verdicts through here, so that a debugger stops where the tensors are."""
+        if verdict.findings and self.debug:
+            first = verdict.findings[0]
+            raise AssertionError(f"{self.sample.name}: {first.kind}: {first.message}") from cause
+        return verdict

@@ -46,14 +46,21 @@ def diff_reports(old: Json, new: Json) -> Diff:
     return diff
 
 
+def _has_run(record: Json) -> bool:
+    """A case whose samples all were refused is skipped, but it has run."""
+    return record["outcome"] != "skipped" or any(record["samples"].values())
+
+
 def _compare(old: Json | None, new: Json, diff: Diff) -> None:
     was = old["outcome"] if old else "absent"
-    if old is None or was == "skipped":
+    if old is None or not _has_run(old):
         if new["outcome"] == "failed":
             diff.broke.append(Change(new, was, _unknown(new)))
         return
-    if new["outcome"] == "skipped":
+    if new["outcome"] == "skipped" and (old.get("compared") or (was != "skipped" and not _has_run(new))):
         diff.broke.append(Change(new, was, remark=f"no longer runs: {new['skipped']}"))
+        return
+    if not _has_run(new):
         return
     if new["check"] == "fuzz":  # two runs needn't draw the same samples, so only failing and passing compare
         if new["outcome"] == "failed" != was:

@@ -66,7 +66,12 @@ def _known(globs: list[str], arguments: argparse.Namespace, settings: Settings) 
         issues = tuple(issue for issue in issues if any(each.selects_op(op) for each in issue.selectors for op in ops))
     if arguments.markdown:
         return render_markdown(issues).removesuffix("\n")
-    return _table(("id", "type", "title"), [(issue.id, issue.type, " ".join(issue.title.split())) for issue in issues])
+    return _table(("id", "type", "title"), [(issue.id, issue.type, _described(issue)) for issue in issues])
+
+
+def _described(issue: known.KnownIssue) -> str:
+    remark = f"the same bug as {issue.duplicate_of}" if issue.duplicate_of else issue.effect
+    return " ".join(issue.title.split()) + (f" ({remark})" if remark else "")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

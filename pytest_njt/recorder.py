@@ -144,5 +144,7 @@ class Recorder:
 
 def _sample_results(report: Json) -> list[CaseResult]:
     """Without the cases that broke as a whole: they have no sample to write an entry or a script for."""
-    records = [record for record in report["cases"] if all(finding["sample"] for finding in record["findings"])]
+    records = [
+        record for record in report["cases"] if all(each["sample"] or each.get("aspect") for each in record["findings"])
+    ]
     return [result_from_record(record) for record in records]

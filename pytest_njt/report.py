@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_njt.atomic import write_atomically
+from pytest_njt.finding_records import finding_from_record, finding_record
 
 if TYPE_CHECKING:
     from opdb.results import CaseResult
@@ -38,17 +39,8 @@ def case_record(result: CaseResult) -> Json:
         "outcome": result.outcome,
         "seconds": round(result.seconds, 4),
         "samples": dict(result.samples),
-        "findings": [
-            {
-                "sample": finding.sample,
-                "tags": sorted(finding.tags),
-                "kind": finding.kind,
-                "check": finding.check or case.check,
-                "message": finding.message,
-                "known": finding.known,
-            }
-            for finding in result.findings
-        ],
+        "compared": result.compared,
+        "findings": [finding_record(finding, case.check) for finding in result.findings],
         "stale": list(result.stale),
         "fixed": list(result.fixed),
         "routes": dict(result.routes),
@@ -57,15 +49,13 @@ def case_record(result: CaseResult) -> Json:
 
 
 def result_from_record(record: Json) -> CaseResult:
-    from opdb.results import Case, CaseResult, Finding
+    from opdb.results import Case, CaseResult
 
     return CaseResult(
         case=Case(record["op"], record["check"], record["device"], record["dtype"]),
         samples=dict(record["samples"]),
-        findings=[
-            Finding(each["kind"], each["message"], each["check"], each["sample"], tuple(each["tags"]), each["known"])
-            for each in record["findings"]
-        ],
+        compared=record.get("compared", 0),
+        findings=list(map(finding_from_record, record["findings"])),
         stale=list(record["stale"]),
         fixed=list(record["fixed"]),
         routes=dict(record["routes"]),
@@ -178,6 +168,8 @@ def read_report(path: FilePath) -> Json:
     for number, record in enumerate(report["cases"], 1):
         place = f"{path}: case {number}"
         _complete(record, _CASE_TYPES, {"stale": [], "fixed": [], "routes": {}}, place)
+        if not isinstance(record.get("compared", 0), int):  # the first release didn't count them
+            raise ReportError(f'{place}: "compared" has the wrong type')
         if record["outcome"] not in OUTCOMES:
             raise ReportError(f"{place}: unknown outcome {record['outcome']!r}")
         for finding in record["findings"]:

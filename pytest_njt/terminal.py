@@ -1,8 +1,10 @@
 """What a user reads: a case's failure, and the summary of the run."""
 
 import textwrap
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pytest_njt.plan import Plan
 from pytest_njt.report import Cause, Json, group_by_cause, rerun_command
@@ -10,6 +12,7 @@ from pytest_njt.report import Cause, Json, group_by_cause, rerun_command
 # Shown without -v.
 _FINDINGS_PER_CASE = 3
 _CAUSES = 20
+_FRAMES = 3
 
 Line = tuple[str, str | None]  # text, and its colour
 
@@ -23,6 +26,8 @@ def failure(record: Json, plan: Plan, verbosity: int) -> str:
         where = f"sample {finding['sample']}" if finding["sample"] else "the case as a whole"
         check = f" ({finding['check']} check)" if finding["check"] != record["check"] else ""
         body = [finding["message"].rstrip()]
+        if frames := finding.get("error", {}).get("traceback"):
+            body += ["traceback:", *_traceback(frames, verbosity)]
         if finding["tags"]:
             body.append(f"tags: {', '.join(finding['tags'])}")
         body.append(f"rerun: {_rerun(record, finding, plan)}")
@@ -65,9 +70,16 @@ def _headline(record: Json, new: list[Json]) -> str:
     if not new:
         return f"stale known issue: {', '.join(record['stale'])}"
     if not new[0]["sample"]:
+        if new[0]["kind"] == "nothing-compared" or "aspect" in new[0]:
+            return f"{new[0]['kind']} in the case as a whole"
         return f"the case could not be run to its end ({new[0]['kind']})"
     kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in new))
     return f"{kinds} in {record['samples']['failed']} of {_count(sum(record['samples'].values()), 'sample')}"
+
+
+def _traceback(frames: list[list[Any]], verbosity: int) -> list[str]:
+    shown = frames if verbosity > 0 else frames[-_FRAMES:]
+    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in shown])).splitlines()
 
 
 def _one_of_each_kind_first(findings: list[Json]) -> list[Json]:
@@ -107,6 +119,8 @@ def _totals(records: Sequence[Json], known_bugs: int) -> Iterator[str]:
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in samples.items())
     bugs = f" ({_count(known_bugs, 'known bug')})" if known_bugs else ""
     yield f"{_count(samples.total(), 'sample')} in {_count(len(records), 'case')}: {verdicts}{bugs}"
+    compared = [record["compared"] for record in records if record.get("compared")]
+    yield f"Compared with an independent answer: {_count(sum(compared), 'sample')} in {_count(len(compared), 'case')}"
     if routes.total():
         yield f"Routes: {routes['fast']:,} samples took the fast route, {routes['slow']:,} the slow one"
 

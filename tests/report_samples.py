@@ -11,7 +11,7 @@ def finding(sample="s1", kind="wrong-value", *, message="got 1, expected 2", che
 def result(op="foreach.neg", *findings, check="forward", device="cpu", dtype="float32", unsupported=0, **fields):
     known = sum(each.known is not None for each in findings)
     samples = {"known": known, "unsupported": unsupported, "failed": len(findings) - known}
-    samples = {"passed": max(0, 10 - sum(samples.values())), **samples}
+    samples = {"passed": 0 if "skipped" in fields else max(0, 10 - sum(samples.values())), **samples}
     return CaseResult(Case(op, check, device, dtype), samples, list(findings), **fields)
 
 

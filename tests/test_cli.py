@@ -124,6 +124,8 @@ def test_diff_sees_samples_change_within_a_case_that_keeps_its_outcome(command):
         (result("a", unsupported=2), result("a"), "0 cases broke, 1 fixed"),
         (result("a", unsupported=1), result("a", finding()), "1 case broke, 0 fixed"),
         (result("a"), result("a", skipped="torch lacks it"), "1 case broke, 0 fixed"),
+        (result("a", compared=8), result("a", unsupported=10, skipped="nothing"), "1 case broke, 0 fixed"),
+        (result("a", unsupported=10), result("a", unsupported=10, skipped="nothing"), "0 cases broke, 0 fixed"),
         (result("a", skipped="torch lacks it"), result("a", finding(known="bug")), "0 cases broke, 0 fixed"),
         (result("a", check="fuzz"), result("a", finding(), check="fuzz"), "1 case broke, 0 fixed"),
         (result("a", finding(), check="fuzz"), result("a", check="fuzz"), "0 cases broke, 1 fixed"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from planted import FLOAT32, HANG, THREE_CASES, on_empty
 
-from opdb.trial import describe_error
+from opdb.raised import Raised
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and process groups")
 
@@ -111,5 +111,5 @@ def test_messages_do_not_depend_on_what_ran_before(njt):
 
 
 def test_messages_do_not_depend_on_the_order_in_which_torch_lists_its_symbols():
-    early = describe_error(RuntimeError("symbols {u8, u9} are not in 12*u8"))
-    assert early == describe_error(RuntimeError("symbols {u41, u40} are not in 12*u40"))
+    early = Raised.of(RuntimeError("symbols {u8, u9} are not in 12*u8"))
+    assert early == Raised.of(RuntimeError("symbols {u41, u40} are not in 12*u40"))

@@ -49,7 +49,7 @@ def test_a_misdescribed_result_is_caught(run, kind, fact, mistake):
     def neg(tensors):
         return [mistake(x) if has_no_data(x) else -x for x in tensors]
 
-    [finding] = run("foreach.neg", f"list:sizes=3x4:tensors={kind}", call=neg).findings
+    finding = run("foreach.neg", f"list:sizes=3x4:tensors={kind}", call=neg).findings[0]
     assert (finding.check, finding.kind) == ("meta", "wrong-metadata")
     assert f"on {kind} tensors, result[0] has {fact}" in finding.message
 
@@ -71,7 +71,7 @@ def test_a_fake_view_that_lost_its_base_is_caught(run, monkeypatch):
     real = mode.from_tensor
     monkeypatch.setattr(mode, "from_tensor", lambda self, tensor, **options: real(self, tensor.data, **options))
     [finding] = run("jagged.cos", "unary:make=view:tensors=fake").findings
-    assert "the base of operand 0" in finding.message
+    assert "operand[0] base" in finding.message
 
 
 def test_reading_data_turns_the_case_red(njt):

@@ -189,3 +189,20 @@ def test_mixed_devices_give_right_results_by_the_predicted_routes(failing):
 def test_a_wrong_result_on_the_wrong_route_is_reported_once(failing):
     [finding] = failing.new_findings("foreach.div", "path")
     assert (finding["sample"], finding["check"]) == ("List:other=transposed", "forward")
+
+
+def test_a_device_that_refuses_all_that_the_cpu_answers_fails_unless_it_lacks_the_kernel(tmp_path_factory):
+    done = run_pytest(
+        tmp_path_factory,
+        "--simulated-refusal=cos=the kernel image did not load",
+        "--simulated-refusal=tan='tan' not implemented for 'Double'",
+        "--njt-level=quick",
+        "--njt-op=foreach.cos,foreach.tan",
+        "--njt-check=forward",
+        "--njt-dtype=float64",
+        "--njt-sample=list,list:sizes=block",
+    )
+    [finding] = done.new_findings("foreach.cos", dtype="float64")
+    assert finding["kind"] == "nothing-compared"
+    assert "the kernel image did not load" in finding["message"]
+    assert done.case("foreach.tan", dtype="float64")["outcome"] == "skipped"

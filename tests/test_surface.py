@@ -16,6 +16,7 @@ from opdb.devices import torch_release
 from opdb.families import LARGE
 from opdb.results import Case
 from opdb.trial import Trial
+from opdb.verdicts import Compared
 
 # Jagged kernels that no sample reaches, and why.
 NOT_SAMPLED = {
@@ -93,10 +94,9 @@ def reached():
                 for sample in few_samples(op, check):
                     if crashes(op, check, sample, issues) or (op.routed and check.name == "backward"):
                         continue
-                    trial = Trial(op, sample)
                     with ForeachCalls(overloads) if op.name.startswith("foreach.") else contextlib.nullcontext():
-                        check.run(trial)
-                    compared[op.name, sample.family] |= not trial.refused
+                        verdict = check.run(Trial(op, sample))
+                    compared[op.name, sample.family] |= isinstance(verdict, Compared)
     return overloads, compared
 
 

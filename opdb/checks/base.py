@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from opdb.covering import Strength
 from opdb.dtypes import DTYPES
 from opdb.families import Axis, Option, axis, fragile, option
+from opdb.findings import Finding
 from opdb.op import Op
-from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.trial import Trial
+from opdb.verdicts import Verdict
 
 QUICK_DTYPES = ("int64", "bfloat16", "float32")
-
-
-class NotApplicable(Exception):
-    """The question makes no sense for this implementation, so the case is skipped."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +21,21 @@ class Batching:
 
     group: Callable[[Sample], Hashable]  # samples that agree on this share their work, and are never parted
     size: int  # groups in a batch
-    # The findings of the samples that it could settle. The others are tried in smaller batches, and at last alone.
-    run: Callable[[list[list[Trial]]], dict[Sample, list[Finding]]]
+    # The verdicts on the samples that it could settle. The others are tried in smaller batches, and at last alone.
+    run: Callable[[list[list[Trial]]], dict[Sample, Verdict]]
 
 
 @dataclass(frozen=True, eq=False)
 class Check:
     name: str
-    run: Callable[[Trial], list[Finding]]
+    run: Callable[[Trial], Verdict]
     applies: Callable[[Op], bool] = lambda op: True
     # Choices of its own, which are covered and named like a family's. A "variant" axis picks what is called.
     axes: Callable[[Op], tuple[Axis, ...]] = lambda op: ()
     accepts: Callable[[Sample], bool] = lambda sample: True
     without: frozenset[str] = frozenset()  # traits of the options that it has no use for
     invalid: bool = False  # it runs the families of invalid calls, and no others
+    compares_results: bool = True  # False: it asks something else, so a case passes without a result to compare
     dtypes: tuple[str, ...] = tuple(DTYPES)  # those that it can run in
     # Those that each level runs, where that isn't the usual. An op that has none of them runs in its first.
     level_dtypes: Callable[[str], Sequence[str]] = lambda level: QUICK_DTYPES if level == "quick" else tuple(DTYPES)

@@ -5,10 +5,11 @@ from functools import partial
 
 from opdb.checks.base import Check
 from opdb.checks.call import FORWARD, INPLACE, check_call
+from opdb.findings import Finding
 from opdb.op import Op
-from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.trial import Trial
+from opdb.verdicts import Verdict
 
 # A version counter that wasn't bumped is no reason to leave further questions unasked.
 _INPLACE_RESULTS = replace(INPLACE, run=partial(check_call, versions=False))
@@ -30,16 +31,23 @@ def plain_call(op: Op, sample: Sample, inplace: Check = _INPLACE_RESULTS) -> lis
     return [] if eager is None or not check.suits(op) else [(check, eager)]
 
 
-def eager_cause(trial: Trial, findings: list[Finding]) -> list[Finding]:
-    """The plain call's findings, and those of the given ones that they don't explain."""
-    if not findings:
-        return findings
-    eager = [
+def plain_call_findings(trial: Trial) -> list[Finding]:
+    return [
         check.attributed(finding, sample)
         for check, sample in plain_call(trial.op, trial.sample, INPLACE)
-        for finding in check.run(replace(trial, sample=sample))
+        for finding in check.run(replace(trial, sample=sample, rounding=None)).findings
     ]
-    kinds = {finding.kind for finding in eager}
-    # Stray writes alone don't explain a wrong result.
-    unexplained = [] if kinds - {"out-of-bounds"} else [finding for finding in findings if finding.kind not in kinds]
-    return eager + trial.report(unexplained)
+
+
+def eager_cause(trial: Trial, verdict: Verdict) -> Verdict:
+    """The verdict with the plain call's findings, in place of those of its own that say the same."""
+    if not verdict.findings:
+        return verdict
+    eager = plain_call_findings(trial)
+    subjects = {finding.subject for finding in eager}
+    if any(finding.aspect in ("call", "refusal") for finding in eager):
+        own = []
+    else:
+        own = [finding for finding in verdict.findings if finding.subject not in subjects]
+    trial.report(replace(verdict, findings=own))
+    return replace(verdict, findings=eager + own)

@@ -1,6 +1,6 @@
 """The `forward`, `inplace` and `errors` checks: one eager call, held to the slow path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,35 +8,38 @@ from opdb import torch_private
 from opdb.builder import Operands
 from opdb.checks import side_effects
 from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
-from opdb.compare import same_bytes
+from opdb.compare import following, same_bytes
 from opdb.covering import Strength
 from opdb.dtypes import DTYPES
+from opdb.findings import Finding, broken_reference, unexpected, wrong_metadata
+from opdb.raised import Raised
 from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
-from opdb.results import Finding
 from opdb.sample import Sample
-from opdb.structure import Malformed, leaves, pair_up, to_plain
-from opdb.trial import REFUSALS, Outcome, Trial, describe_error, is_missing_kernel, unexpected
+from opdb.structure import Malformed, in_common_dtypes, leaves, pair_up, to_plain
+from opdb.trial import Trial
+from opdb.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
 
 
-def check_call(trial: Trial, *, versions: bool = True) -> list[Finding]:
+def check_call(trial: Trial, *, versions: bool = True) -> Verdict:
     rendering = trial.slow_path
     plain = trial.plain(rendering)
-    slow = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
+    slow = trial.attempt_reference(lambda: trial.call_reference(plain, rendering))
     operands = operands_for(trial, plain.args[0] if slow.error and trial.variant == "out" else slow.value)
     before = side_effects.versions(trial.targets(operands)) if trial.written and versions else []
     got = trial.attempt(lambda: trial.call(operands))
 
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
     findings = [] if slow.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
-    if got.error is not None or slow.error is not None:
-        trial.refused = slow.error is not None
-        findings += _refusal_findings(trial, got, slow, operands, plain)
-        return trial.report(findings, got.error)
+    if slow.error is not None:
+        verdict = _without_answer(trial, got.error, Raised.of(slow.error), operands, plain)
+        return trial.report(replace(verdict, findings=[*findings, *verdict.findings]), got.error or slow.error)
+    if got.error is not None:
+        return trial.report(refusal_verdict(trial, unexpected(got.error), findings), got.error)
     findings += result_findings(trial, got.value, slow.value, operands)
     findings += side_effects.cache_findings(operands)
     if before:
         findings += _version_findings(trial, before, operands)
-    return trial.report(findings)
+    return trial.report(Compared(findings))
 
 
 def operands_for(trial: Trial, like: Any, *, separate: bool = False) -> Operands:
@@ -60,29 +63,43 @@ def _shortest(cycle: tuple[Any, ...], default: Any) -> tuple[Any, ...]:
 
 
 def compared(trial: Trial, result: Any, slow: Any, *, opinions: bool = True) -> tuple[Any, list[Finding]]:
-    """The result in plain tensors, and how its structure and values differ from the reference's."""
-    try:
-        got = to_plain(result)
-        if trial.op.observe is not None:
-            pair_up(got, slow)
-    except Malformed as malformed:
-        return None, [Finding("wrong-metadata", str(malformed))]
+    """The result in plain tensors, and how its structure and values differ from the reference's.
+
+    It looks past a wrong cached length or dtype, which leave the values to be compared. Past others the result is None.
+    """
+    flaws: list[Finding] = []
+    got = None
+    while True:
+        try:
+            got = to_plain(result, check_cache=not flaws) if got is None else got
+            if trial.op.observe is not None:
+                pair_up(got, slow)
+            break
+        except Malformed as malformed:
+            flaws.append(malformed.finding)
+            if malformed.finding.aspect == "dtype":
+                got, slow = in_common_dtypes(got, slow)
+            elif malformed.finding.aspect != "cached-length":
+                return None, flaws
     comparison, rendering = trial.comparison(slow), trial.slow_path
-    if not opinions:
+    if not opinions:  # another check has asked for those, and has noted the rounding
         comparison.opinions.clear()
-    return got, comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+        comparison.rounding = None
+    findings = comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+    is_alike = all(each.aspect in ("values", "dtype") for each in findings)
+    return got if is_alike else None, flaws + following(findings) if flaws else findings
 
 
 def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
     got, findings = compared(trial, result, slow)
-    if trial.written or any(finding.kind == "wrong-metadata" for finding in findings):
+    if trial.written or got is None:
         return findings
-    findings += side_effects.aliasing_findings(got, operands, op.aliasing)
+    further = list(side_effects.aliasing_findings(got, operands, op.aliasing))
     if op.backend is None:  # how results are laid out is PyTorch's promise, not arithmetic
-        findings += _layout_findings(trial, result, slow, operands)
-    return findings
+        further += _layout_findings(trial, result, slow, operands)
+    return findings + further
 
 
 def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> Iterator[Finding]:
@@ -95,13 +112,14 @@ def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -
             if got.stride() != expected.stride() and got.numel() and not scalar_first:
                 strides = zip(got.shape, got.stride(), expected.stride(), strict=True)
                 if any(size > 1 and ours != theirs for size, ours, theirs in strides):
-                    message = f"result[{index}] has strides {got.stride()}, expected {expected.stride()}"
-                    yield Finding("wrong-metadata", message)
+                    problem = "has strides {got}, expected {expected}"
+                    yield wrong_metadata("strides", ("result", index), problem, got.stride(), expected.stride())
                     return
     elif (trial.op.pointwise or trial.op.keeps_ragged_size) and any(
         _has_new_ragged_size(tensor, operands) for tensor in filter(torch_private.is_jagged, leaves(result))
     ):
-        yield Finding("wrong-metadata", "the result has a new ragged size, so it can't be combined with its input")
+        message = "the result has a new ragged size, so it can't be combined with its input"
+        yield Finding("wrong-metadata", message, aspect="ragged-size")
 
 
 def _has_new_ragged_size(tensor: Any, operands: Operands) -> bool:
@@ -109,7 +127,7 @@ def _has_new_ragged_size(tensor: Any, operands: Operands) -> bool:
     parts = torch_private.jagged_parts(tensor)
     if any(parts.offsets is offsets and parts.lengths is lengths for offsets, lengths in operands.structures.values()):
         return False
-    return tuple(to_plain(tensor).lengths) in {ragged.lengths for ragged in operands.structures}
+    return tuple(to_plain(tensor, check_cache=False).lengths) in {ragged.lengths for ragged in operands.structures}
 
 
 def _version_findings(trial: Trial, before: list[int], operands: Operands) -> Iterator[Finding]:
@@ -125,7 +143,8 @@ def _version_findings(trial: Trial, before: list[int], operands: Operands) -> It
             same_bytes(now.cpu(), then.cpu())
             for now, then in zip(leaves(to_plain(tensors[index])), leaves(to_plain(originals[index])), strict=True)
         ):
-            yield Finding("wrong-metadata", f"wrote tensor {index} of the target without bumping its version counter")
+            message = f"wrote tensor {index} of the target without bumping its version counter"
+            yield Finding("wrong-metadata", message, aspect="version-counter", index=(index,))
             return
 
 
@@ -134,13 +153,25 @@ def _writes_jagged_into_dense(sample: Sample) -> bool:
     return isinstance(target, Dense) and any(isinstance(other, Jagged) for other in others)
 
 
-def may_refuse(trial: Trial, error: Exception) -> bool:
+def _may_refuse(trial: Trial, error: Raised) -> bool:
     """Whether an error is a right answer, though the slow path gave a result."""
     tags = trial.sample.tags
     if trial.op.pointwise and trial.variant == "inplace" and _writes_jagged_into_dense(trial.sample):
         return True  # though it happens to fit, where every component has one row
     # A dense op that has nothing to compute may return before it looks at the dtype.
-    return MAY_REFUSE in tags or ("all-empty" in tags and is_missing_kernel(error))
+    return (MAY_REFUSE in tags and not error.is_accident) or ("all-empty" in tags and error.is_missing_kernel)
+
+
+def refusal_verdict(trial: Trial, refusal: Finding, others: Sequence[Finding] = ()) -> Verdict:
+    """For an op that raised where its reference gave a result."""
+    assert refusal.error is not None
+    if _may_refuse(trial, refusal.error):
+        return NoReference(f"the op may refuse the call, and does: {refusal.error}", others)
+    return Compared([*others, refusal])
+
+
+def _is_invalid(trial: Trial) -> bool:
+    return any(family.invalid for family in trial.op.families if family.name == trial.sample.family)
 
 
 def _may_answer(trial: Trial) -> bool:
@@ -148,26 +179,42 @@ def _may_answer(trial: Trial) -> bool:
     its result wouldn't fit its target."""
     if trial.op.backend is None:
         return False
-    is_invalid = any(family.invalid for family in trial.op.families if family.name == trial.sample.family)
-    return CONVENTION in trial.sample.tags or not (is_invalid or trial.written)
+    return CONVENTION in trial.sample.tags or not (_is_invalid(trial) or trial.written)
 
 
-def _refusal_findings(
-    trial: Trial, got: Outcome, slow: Outcome, operands: Operands, plain: Operands
-) -> Iterator[Finding]:
-    if got.error is None:
-        assert slow.error is not None
-        if not _may_answer(trial) and not is_missing_kernel(slow.error):
-            yield Finding("missing-error", f"gave a result, but the slow path raises {describe_error(slow.error)}")
-    elif slow.error is None:
-        if not may_refuse(trial, got.error):
-            yield unexpected(got.error)
-    elif trial.variant == "inplace":
-        extra = side_effects.changed_tensors(operands) - side_effects.changed_tensors(plain)
-        if extra:
-            argument, index = min(extra, key=str)
-            message = f"refused the call, but only after writing tensor {index} of argument {argument}"
-            yield Finding("input-changed", f"{message}, which the slow path leaves alone")
+def _original_answers(trial: Trial) -> bool:
+    """For a backend of a user's op: whether the op's own call takes what the user's reference refuses."""
+    if trial.op.stands_in_for is None or not trial.has_own_reference:
+        return False
+    original = replace(trial, op=trial.op.stands_in_for)
+    return original.attempt(lambda: original.call(original.builder().build())).error is None
+
+
+def _without_answer(
+    trial: Trial, error: Exception | None, refusal: Raised, operands: Operands, plain: Operands
+) -> Verdict:
+    """For a call on which the reference raised. `error` is the op's, if it raised too."""
+    own = None if error is None else Raised.of(error)
+    # A slip that both share is an argument that neither takes.
+    if refusal.is_slip and not _is_invalid(trial) and not (own is not None and own.type == refusal.type):
+        return reference_refused(refusal, [broken_reference(refusal)])
+    if own is not None:
+        return BothRefused(own, list(_early_writes(operands, plain)) if trial.variant == "inplace" else [])
+    if refusal.is_missing_kernel:
+        return reference_refused(refusal)
+    if _may_answer(trial):
+        return reference_refused(refusal, [broken_reference(refusal)] if _original_answers(trial) else [])
+    message = f"gave a result, but the slow path raises {refusal}"
+    return Compared([Finding("missing-error", message, aspect="refusal", expected=str(refusal))])
+
+
+def _early_writes(operands: Operands, plain: Operands) -> Iterator[Finding]:
+    extra = side_effects.changed_tensors(operands) - side_effects.changed_tensors(plain)
+    if extra:
+        argument, index = min(extra, key=str)
+        message = f"refused the call, but only after writing tensor {index} of argument {argument}"
+        message += ", which the slow path leaves alone"
+        yield Finding("input-changed", message, aspect="early-write", argument=argument, index=(index,))
 
 
 def is_writable(sample: Sample) -> bool:
@@ -192,6 +239,7 @@ ERRORS = Check(
     applies=lambda op: any(family.invalid for family in op.families),
     axes=lambda op: (replace(variant_axis(op, "functional", "inplace", "out"), key=True),),
     invalid=True,
+    compares_results=False,
     level_dtypes=lambda level: {"quick": ("float32",), "default": QUICK_DTYPES}.get(level, tuple(DTYPES)),
     seconds=0.005,
 )

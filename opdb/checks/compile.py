@@ -18,16 +18,18 @@ from opdb.checks.base import Batching, Check
 from opdb.checks.blame import counterpart, plain_call
 from opdb.checks.call import check_call, operands_for, result_findings
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
-from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan
+from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan, requires_grad
 from opdb.checks.sparing import Chooser
 from opdb.families import LARGE
+from opdb.findings import UNTRACKED, Finding, unexpected
 from opdb.op import Function, Op
+from opdb.raised import Raised
 from opdb.recipes import Jagged
-from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.strict_dynamo import strict_dynamo
 from opdb.structure import leaves
-from opdb.trial import Trial, unexpected
+from opdb.trial import Trial
+from opdb.verdicts import Compared, NoReference, Verdict, reference_refused
 
 
 @dataclass
@@ -41,16 +43,15 @@ class _Member:
     findings: list[Finding] | None = None  # None: not judged
 
     @classmethod
-    def of(cls, asked: Trial) -> "_Member | None":
+    def of(cls, asked: Trial) -> "_Member | NoReference":
         trial = as_compiled(asked)
         needs_grad = gradient_plan(trial.sample) if trial.sample.picks["grad"] == "all" else None
         if needs_grad is not None:
             differentiation = Differentiation(trial, needs_grad)
-            if (expected := differentiation.slow_path()) is not None:
-                return cls(trial, expected[0], differentiation, expected[1])
+            if (expected := differentiation.slow_path()).gradients is not None:
+                return cls(trial, expected.result, differentiation, expected.gradients)
         slow, refused = trial.slow_result()
-        asked.refused = refused is not None
-        return None if refused else cls(trial, slow)
+        return reference_refused(Raised.of(refused)) if refused else cls(trial, slow)
 
     @property
     def graph_kind(self) -> tuple[str, bool]:
@@ -86,9 +87,17 @@ class _Call:
         self.result = trial.targets(self.operands) if trial.written else returned
         findings = list(side_effects.memory_findings(self.operands, trial.written))
         findings += result_findings(trial, self.result, self.member.slow, self.operands)
-        if not findings and self.member.differentiation and not trial.op.forward_only and not self.is_tracked:
-            return [Finding("wrong-metadata", "the result doesn't require a gradient, though its operands do")]
+        if not findings and not self.is_tracked and self._has_gradients():
+            return [UNTRACKED]
         return findings
+
+    def _has_gradients(self) -> bool:
+        """A backend needn't have any, but one that has them in eager mode may not lose them."""
+        trial, differentiation = self.member.trial, self.member.differentiation
+        if differentiation is None or not trial.op.forward_only:
+            return differentiation is not None
+        operands = trial.builder(needs_grad=differentiation.needs_grad).build()
+        return requires_grad(trial.attempt(lambda: trial.call(operands)).value)
 
     @property
     def is_tracked(self) -> bool:
@@ -116,7 +125,7 @@ def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exce
     calls, attempt = [_Call(member) for member in members], members[0].trial.attempt
     results, error = attempt(lambda: compiled([call.step for call in calls]))
     if error is not None:
-        return _failure(error, "compiled, "), error
+        return _failure(error, "compiled, ", "call"), error
     verdicts = [call.result_findings(result) for call, result in zip(calls, results, strict=True)]
 
     # The graph has one backward for all of its calls.
@@ -131,23 +140,24 @@ def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exce
     inputs = [each for index in tracked for each in calls[index].inputs]
     gradients, error = attempt(lambda: differentiate(outputs, cotangents, inputs))
     if error is not None:
-        return _failure(error, "the compiled backward "), error
+        return _failure(error, "the compiled backward ", "backward"), error
     remaining = iter(gradients)
     for index in tracked:
         verdicts[index] = calls[index].gradient_findings(remaining)
     for member, findings in zip(members, verdicts, strict=True):
-        member.findings = member.findings or member.trial.report(findings)
+        member.findings = member.findings or list(member.trial.report(Compared(findings)).findings)
     return None
 
 
-def _failure(error: Exception, doing: str) -> Finding:
+def _failure(error: Exception, doing: str, aspect: str) -> Finding:
     if not torch_private.is_recompile_error(error):
         # Dynamo's wrappers start with a dump of every argument.
         while torch_private.is_compiler_wrapper(error) and isinstance(error.__cause__ or error.__context__, Exception):
             error = error.__cause__ or error.__context__  # type: ignore[assignment]
-        return unexpected(error, doing)
+        return unexpected(error, doing, aspect)
     guards = [line.strip(" -") for line in str(error).splitlines() if line.strip().startswith("-")]
-    return Finding("wrong-path", f"recompiled for a batch with other lengths or values: {'; '.join(guards)[:300]}")
+    message = f"recompiled for a batch with other lengths or values: {'; '.join(guards)[:300]}"
+    return Finding("wrong-path", message, aspect="recompile", second_batch=True)
 
 
 @contextmanager
@@ -176,7 +186,7 @@ def _run_graph(groups: list[list[_Member]]) -> None:
             finding, error = stopped
             # The first turn traces, and that goes the same for every member.
             for member in groups[0][turn : turn + 1 if turn else None]:
-                member.findings = member.trial.report([finding], error)
+                member.findings = list(member.trial.report(Compared([finding]), error).findings)
             if not turn:
                 return
 
@@ -185,9 +195,10 @@ def _second_batch(trial: Trial) -> _Member | None:
     """The same call on other lengths, where the plain call gets that right."""
     op, sample = trial.op, trial.sample
     for other in compile_samples.followers(Chooser(op, COMPILE, sample.dtype, sample.seed), sample):
-        eager = [replace(trial, sample=each, debug=False) for _, each in plain_call(op, other)]
-        if _lengths(other) != _lengths(sample) and not any(map(check_call, eager)):
-            return _Member.of(replace(trial, sample=other))
+        eager = [replace(trial, sample=each, debug=False, rounding=None) for _, each in plain_call(op, other)]
+        if _lengths(other) != _lengths(sample) and not any(check_call(each).findings for each in eager):
+            member = _Member.of(replace(trial, sample=other, rounding=None))
+            return member if isinstance(member, _Member) else None
     return None
 
 
@@ -195,33 +206,37 @@ def _lengths(sample: Sample) -> list[tuple[int, ...]]:
     return [operand.ragged.lengths for operand in sample.call.operands if isinstance(operand, Jagged)]
 
 
-def check_compiled(trial: Trial) -> list[Finding]:
+def check_compiled(trial: Trial) -> Verdict:
     first = _Member.of(trial)
-    if first is None:
-        return []
+    if isinstance(first, NoReference):
+        return first
     second = _second_batch(trial)
     group = [first, second] if second is not None and second.graph_kind == first.graph_kind else [first]
     _run_graph([group])
-    later = [replace(each, message=f"on a second batch, {each.message}") for each in group[-1].findings or ()]
-    return first.findings or later
+    later = [
+        replace(each, message=f"on a second batch, {each.message}", second_batch=True)
+        for each in group[-1].findings or ()
+    ]
+    return Compared(first.findings or later)
 
 
-def check_together(groups: list[list[Trial]]) -> dict[Sample, list[Finding]]:
+def check_together(groups: list[list[Trial]]) -> dict[Sample, Verdict]:
     if len(groups) == len(groups[0]) == 1:
         return {groups[0][0].sample: check_compiled(groups[0][0])}
-    settled: dict[Sample, list[Finding]] = {}
+    settled: dict[Sample, Verdict] = {}
     graphs: dict[tuple[str, bool], list[list[_Member]]] = {}
     for trials in groups:
-        members = {trial.sample: _Member.of(trial) for trial in trials}
-        settled |= {sample: [] for sample, member in members.items() if member is None}
-        for kind in dict.fromkeys(member.graph_kind for member in members.values() if member):
-            graphs.setdefault(kind, []).append([m for m in members.values() if m and m.graph_kind == kind])
+        found = {trial.sample: _Member.of(trial) for trial in trials}
+        settled |= {sample: each for sample, each in found.items() if isinstance(each, NoReference)}
+        members = [each for each in found.values() if isinstance(each, _Member)]
+        for kind in dict.fromkeys(member.graph_kind for member in members):
+            graphs.setdefault(kind, []).append([member for member in members if member.graph_kind == kind])
     for graph in graphs.values():
         _run_graph(graph)
         for group in graph:
             # A finding has to be its sample's own, so it counts only from a graph with no other call.
             if len(graph) == 1 or all(member.findings == [] for member in group):
-                settled |= {member.trial.sample: member.findings or [] for member in group}
+                settled |= {member.trial.sample: Compared(member.findings or []) for member in group}
     return settled
 
 

@@ -2,22 +2,24 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from opdb import torch_private
-from opdb.builder import NeedsGrad, Operands
+from opdb.builder import NeedsGrad, Operands, Shift
 from opdb.checks.cotangents import Cotangents, Sent
+from opdb.checks.points import Point
+from opdb.checks.ties import with_fair_shares_settled
 from opdb.compare import Comparison
 from opdb.dtypes import DTYPES, is_inexact
+from opdb.findings import Finding
 from opdb.op import Accuracy
 from opdb.recipes import TensorList
 from opdb.renderings import Rendering
-from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.structure import Malformed, leaves, to_plain
-from opdb.trial import REFUSALS, Trial
+from opdb.trial import Trial
 
 
 def gradient_plan(sample: Sample) -> NeedsGrad | None:
@@ -30,6 +32,17 @@ def gradient_plan(sample: Sample) -> NeedsGrad | None:
     return (lambda operand, tensor: operand in chosen) if chosen else None
 
 
+OUTPUT_GRADIENT = "output-gradient"  # what a second derivative is also taken by, named as an argument is
+
+
+class Expected(NamedTuple):
+    """How far the reference gets with operands that need gradients."""
+
+    result: Any = None
+    gradients: Any = None
+    error: Exception | None = None  # what stopped it: in the backward pass if there is a result
+
+
 @dataclass
 class Differentiation:
     """One sample's backward passes. The slow path has to go first."""
@@ -37,6 +50,7 @@ class Differentiation:
     trial: Trial
     needs_grad: NeedsGrad
     _cotangents: list[Cotangents] = field(default_factory=list)  # for each pass
+    arguments: list[int | str] = field(default_factory=list)  # the position or keyword of each differentiated operand
 
     def _pick(self, name: str) -> str | None:
         return self.trial.sample.picks.get(name)
@@ -56,32 +70,47 @@ class Differentiation:
         used, live, sent = self.output_gradients(result, number, rendering, again=again)
         return differentiate(used, live, inputs, again=again), sent
 
-    def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
+    @property
+    def is_second_order(self) -> bool:
+        return self._pick("order") == "2"
+
+    def used(self, result: Any) -> Any:
+        """The outputs that get a gradient."""
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
-        twice = self._pick("order") == "2"
-        first, sent = self._pass(0, result[chosen] if chosen else result, operands.leaves, rendering, again=twice)
+        return result[chosen] if chosen else result
+
+    def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
+        twice = self.is_second_order
+        first, sent = self._pass(0, self.used(result), operands.leaves, rendering, again=twice)
         if not twice:
             return first
         second, _ = self._pass(1, first, [*operands.leaves, *sent], rendering, again=False)
         count = len(operands.leaves)
         return [*second[:count], leaves(to_plain(second[count:]))]
 
-    def expected(self, rendering: Rendering) -> Any:
+    def expected(self, rendering: Rendering, shift: Shift | None = None) -> Any:
         def run() -> Any:
-            operands = self.trial.plain(rendering, needs_grad=self.needs_grad)
+            operands = self.trial.plain(rendering, needs_grad=self.needs_grad, shift=shift)
             return self.gradients(self.trial.call_reference(operands, rendering), operands, rendering)
 
-        return self.trial.attempt(run, REFUSALS).value
+        return self.trial.attempt_reference(run).value
 
-    def slow_path(self) -> tuple[Any, Any] | None:
-        """The reference's result and gradients, if it has both."""
+    def slow_path(self) -> Expected:
         trial, rendering = self.trial, self.trial.slow_path
         plain = trial.plain(rendering, needs_grad=self.needs_grad)
-        slow, refused = trial.attempt(lambda: trial.call_reference(plain, rendering), REFUSALS)
-        if refused or not requires_grad(slow):
-            return None
-        slow_gradients, refused = trial.attempt(lambda: self.gradients(slow, plain, rendering), REFUSALS)
-        return None if refused else (slow, slow_gradients)
+        self.arguments = [*plain.leaf_arguments, OUTPUT_GRADIENT]
+        slow, error = trial.attempt_reference(lambda: trial.call_reference(plain, rendering))
+        if error or not requires_grad(slow):
+            return Expected(slow, error=error)
+        return Expected(slow, *trial.attempt_reference(lambda: self.gradients(slow, plain, rendering)))
+
+    def point(self) -> Point:
+        """The operands that need gradients."""
+        return Point(self.trial.plain(Rendering(), needs_grad=self.needs_grad).leaves)
+
+    def coarsest(self, slow: Any) -> torch.dtype:
+        dtypes = filter(is_inexact, [DTYPES[self.trial.sample.dtype], *(each.dtype for each in leaves(slow))])
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def findings(self, gradients: Any, slow: Any, slow_gradients: Any, result: Any = None) -> list[Finding]:
         op = self.trial.op
@@ -92,11 +121,24 @@ class Differentiation:
         try:
             got = to_plain(gradients, ("gradient",))
         except Malformed as malformed:
-            return [Finding("wrong-metadata", str(malformed))]
+            return [malformed.finding]
+        findings = self._comparison(slow).findings(got, slow_gradients)
+        if findings and op.ties and not self.is_second_order and all(each.aspect == "gradient" for each in findings):
+            true_at = partial(self.expected, Rendering(wide=True))
+            settled = with_fair_shares_settled(got, slow_gradients, self.point(), true_at, self.coarsest(slow))
+            return self._comparison(slow).findings(settled, slow_gradients)
+        return findings
+
+    def _comparison(self, slow: Any) -> Comparison:
         # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
-        comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", ties=self.trial.op.ties)
-        comparison.is_gradient, comparison.coarsest = True, _coarsest([DTYPES[self.trial.sample.dtype], *_dtypes(slow)])
-        return comparison.findings(got, slow_gradients)
+        comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
+        # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
+        comparison.ties = self.trial.op.ties and self.is_second_order
+        comparison.coarsest, comparison.is_modelled = self.coarsest(slow), self.trial.modelled
+        comparison.rounding = (
+            None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding
+        )
+        return comparison
 
 
 def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, again: bool = False) -> list[Any]:
@@ -115,11 +157,3 @@ def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], 
 def requires_grad(result: Any) -> bool:
     with torch_private.plain_attributes():
         return any(tensor.requires_grad for tensor in leaves(result))
-
-
-def _dtypes(result: Any) -> set[torch.dtype]:
-    return {tensor.dtype for tensor in leaves(result)}
-
-
-def _coarsest(dtypes: list[torch.dtype]) -> torch.dtype:
-    return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)

@@ -15,14 +15,21 @@ from opdb.checks.blame import plain_call
 from opdb.checks.call import is_writable, operands_for
 from opdb.checks.sparing import Chooser, distinct
 from opdb.families import LARGE, Axis, Family, axis
+from opdb.findings import Finding, Path, describe, unexpected
 from opdb.op import Op
-from opdb.results import Finding
+from opdb.raised import Raised
 from opdb.sample import Sample
-from opdb.structure import describe, leaves
-from opdb.trial import REFUSALS, Trial, unexpected
+from opdb.structure import leaves
+from opdb.trial import Trial
+from opdb.verdicts import Compared, Verdict, reference_refused
 
-Facts = dict[tuple[str, str], Any]  # (which tensor, which property) -> its value
+Facts = dict[tuple[Path, str], Any]  # (which tensor, which property) -> its value
 
+# The aspect of each property whose name isn't one.
+_ASPECTS = {
+    **{"length": "type", "ragged dim": "ragged-dim", "regular sizes": "shape", "the ragged size of": "ragged-size"},
+    **{"conjugate and negative bits": "strides", "the memory of": "aliasing", "storage offset": "aliasing"},
+}
 _FURTHER_SAMPLES = {"default": {"meta": 10, "fake": 2}, "full": {"meta": 100, "fake": 16, "symbolic": 8}}
 
 
@@ -37,19 +44,19 @@ class _Reader:
     operands: list[torch.Tensor]
     with_device: bool
 
-    def facts(self, value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[str, str], Any]]:
+    def facts(self, value: Any, path: Path) -> Iterator[tuple[tuple[Path, str], Any]]:
         if isinstance(value, list | tuple):
-            yield (describe(path), "length"), len(value)
+            yield (path, "length"), len(value)
             for index, item in enumerate(value):
                 yield from self.facts(item, (*path, index))
         elif torch_private.is_jagged(value):
-            yield from (((describe(path), name), fact) for name, fact in self._jagged(value))
+            yield from (((path, name), fact) for name, fact in self._jagged(value))
             for name, part in zip(("values", "offsets", "lengths"), torch_private.jagged_parts(value), strict=False):
                 yield from self.facts(part, (*path, name))
         elif isinstance(value, torch.Tensor):
-            yield from (((describe(path), name), fact) for name, fact in self._strided(value))
+            yield from (((path, name), fact) for name, fact in self._strided(value))
         else:
-            yield (describe(path), "type"), "None" if value is None else "a Python value"
+            yield (path, "type"), "None" if value is None else "a Python value"
 
     def _jagged(self, tensor: torch.Tensor) -> Iterator[tuple[str, Any]]:
         parts, shape = torch_private.jagged_parts(tensor), torch_private.jagged_shape(tensor)
@@ -95,8 +102,8 @@ def _facts(trial: Trial, operands: Operands) -> Facts:
     facts: Facts = {}
     for index, operand in enumerate(reader.operands):
         if torch_private.is_jagged(operand):
-            facts.update(reader.facts(operand, (f"operand {index}",)))
-            facts.update(reader.facts(torch_private.view_base(operand), (f"the base of operand {index}",)))
+            facts.update(reader.facts(operand, ("operand", index)))
+            facts.update(reader.facts(torch_private.view_base(operand), ("operand", index, "base")))
     facts.update(reader.facts(trial.call(operands), ("target" if trial.written else "result",)))
     return facts
 
@@ -127,29 +134,30 @@ def _agree(got: Any, real: Any) -> bool:
     return got is None or real is None or got == real
 
 
-def check_meta(trial: Trial) -> list[Finding]:
-    like = None
-    if trial.variant == "out":
-        like, refused = trial.slow_result()
-        if refused:
-            trial.refused = True
-            return []
-    real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)), REFUSALS)
+def _mismatch(kind: str, path: Path, name: str, got: Any, real: Any) -> Finding:
+    message = f"on {kind} tensors, {describe(path)} has {name} {got}; the real one: {real}"
+    facts: dict[str, Any] = {"path": path, "attribute": name, "got": str(got), "expected": str(real)}
+    return Finding("wrong-metadata", message, aspect=_ASPECTS.get(name, name), **facts)
+
+
+def check_meta(trial: Trial) -> Verdict:
+    like, refused = trial.slow_result() if trial.variant == "out" else (None, None)
+    if not refused:
+        real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)))
     if refused:  # and rightly, or the plain call's check would have spoken
-        trial.refused = True
-        return []
+        return reference_refused(Raised.of(refused))
     kind = trial.sample.picks["tensors"]
     got, error = trial.attempt(lambda: _dataless_facts(trial, like))
     if error is not None:
-        return trial.report([unexpected(error, f"on {kind} tensors, ")], error)
+        return trial.report(Compared([unexpected(error, f"on {kind} tensors, ")]), error)
     # A fact that only one side has follows from an earlier one that differs, or from a size that depends on data.
-    wrong = [key for key in real if key in got and not _agree(got[key], real[key])]
-    return trial.report(
-        [
-            Finding("wrong-metadata", f"on {kind} tensors, {key[0]} has {key[1]} {got[key]}; the real one: {real[key]}")
-            for key in wrong[:1]
-        ]
-    )
+    wrong = [
+        _mismatch(kind, key[0], key[1], got[key], real[key])
+        for key in real
+        if key in got and not _agree(got[key], real[key])
+    ]
+    firsts = {finding.aspect: finding for finding in reversed(wrong)}
+    return trial.report(Compared([finding for finding in wrong if firsts[finding.aspect] is finding]))
 
 
 def _accepts(sample: Sample) -> bool:

@@ -1,13 +1,14 @@
 """What a call did besides giving its result: to its inputs, to the memory around them, and to aliasing."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from opdb import torch_private
 from opdb.builder import Memory, Operands
 from opdb.compare import same_bits
 from opdb.dtypes import as_bits
-from opdb.results import Finding
+from opdb.findings import Finding
 from opdb.structure import Malformed, leaves, to_plain
 from opdb.tolerance import Mask
 
@@ -26,7 +27,7 @@ def _changed(memory: Memory) -> Mask | None:
     return changed if len(changed) == len(now) else changed[::2] | changed[1::2]
 
 
-def _stray_write(memory: Memory, where: Mask) -> Finding:
+def _stray_write(memory: Memory, where: Mask, aspect: str) -> Finding:
     first = int(where.argmax())
     before = [index for index, slot in enumerate(memory.block.live) if slot.offset <= first]
     place = f"{first - memory.block.live[before[-1]].offset} past the start of tensor {before[-1]}" if before else ""
@@ -35,6 +36,8 @@ def _stray_write(memory: Memory, where: Mask) -> Finding:
         f"wrote {int(where.sum())} elements that belong to no tensor of {_name(memory.argument)};"
         f" the first is {place or 'before the first tensor'}:"
         f" {memory.block.pristine[first].item()!r} became {memory.buffer[first].item()!r}",
+        aspect=aspect,
+        argument=memory.argument,
     )
 
 
@@ -45,13 +48,15 @@ def memory_findings(operands: Operands, written: Collection[int | str]) -> Itera
             continue
         stray = changed & memory.block.guards
         if stray.any():
-            yield _stray_write(memory, stray)
+            regions = ((name, stray & region) for name, region in memory.block.regions().items())
+            yield from (_stray_write(memory, where, name) for name, where in regions if where.any())
         if memory.argument not in written and (changed != stray).any():
-            yield Finding("input-changed", f"changed {int(changed.sum())} elements of {_name(memory.argument)}")
+            message = f"changed {int(changed.sum())} elements of {_name(memory.argument)}"
+            yield Finding("input-changed", message, aspect="input", argument=memory.argument)
     for ragged, (offsets, lengths) in operands.structures.items():
         now = tuple(offsets.tolist()), (ragged.lengths if lengths is None else tuple(lengths.tolist()))
         if now != (ragged.offsets, ragged.lengths):
-            yield Finding("input-changed", f"changed an operand's offsets and lengths to {now}")
+            yield Finding("input-changed", f"changed an operand's offsets and lengths to {now}", aspect="input-offsets")
 
 
 def changed_tensors(operands: Operands) -> set[tuple[int | str, int]]:
@@ -78,7 +83,7 @@ def cache_findings(operands: Operands) -> Iterator[Finding]:
             try:
                 to_plain(tensor, ("an operand",))
             except Malformed as malformed:
-                yield Finding("input-changed", str(malformed))
+                yield replace(malformed.finding, kind="input-changed", aspect="input-cache", path=())
 
 
 def aliasing_findings(result: Any, operands: Operands, aliasing: str) -> Iterator[Finding]:
@@ -91,7 +96,8 @@ def aliasing_findings(result: Any, operands: Operands, aliasing: str) -> Iterato
         shares = lowest <= address < highest and any(start <= address < end for start, end in spans)
         if shares != (aliasing == "view") and address and tensor.numel():
             problem = "shares memory with an operand" if shares else "is a copy, but has to be a view"
-            yield Finding("wrong-metadata", f"tensor {index} of the result {problem}")
+            facts: dict[str, Any] = {"aspect": "aliasing", "index": (index,), "got": shares, "expected": not shares}
+            yield Finding("wrong-metadata", f"tensor {index} of the result {problem}", **facts)
             return
 
 

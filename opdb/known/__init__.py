@@ -1,5 +1,6 @@
 """Known issues: one entry per root cause, kept in TOML files."""
 
+from opdb.known import models  # noqa: F401  (they register themselves)
 from opdb.known.loader import load
 from opdb.known.model import DynamoMark, KnownIssue, KnownIssues, Rule, Selector
 

@@ -1,13 +1,14 @@
 """Draft entries for a run's new findings.
 
-A draft names the very samples that failed, so it explains that run and hides nothing else. Widening it to the
-bug's real cause takes a person. Only a fuzz case, whose samples have no end, is excused a whole kind of finding.
+A draft names the very samples that failed and how they did, so it explains that run and hides nothing else. Widening it
+to the bug's real cause takes a person. Only a fuzz case, whose samples have no end, is excused on all of them.
 Drafts are appended, which leaves every byte that the file had as it was.
 """
 
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +18,13 @@ import torch
 
 from opdb.dtypes import DTYPES
 from opdb.errors import UsageError
-from opdb.known.model import KnownIssues
+from opdb.findings import UNTESTED_KINDS, Finding
+from opdb.known.matching import explaining_rule
+from opdb.known.model import KnownIssues, Raises
 from opdb.known.parse import FORMAT, make_issue, parse
 from opdb.known.text import SavedText, decode, read_text, replace_file
 from opdb.known.values import releases
-from opdb.results import DEFAULT_SEED, Case, CaseResult, Finding
+from opdb.results import DEFAULT_SEED, Case, CaseResult
 
 Sighting = tuple[Case, Finding]
 
@@ -55,13 +58,8 @@ def _unexplained(result: CaseResult, present: KnownIssues, backend: str | None) 
     return [
         finding
         for finding in result.new_findings
-        if not any(
-            rule.explains(finding.kind)
-            and rule.selector.selects_sample(
-                finding.check or result.case.check, finding.sample, frozenset(finding.tags)
-            )
-            for rule in rules
-        )
+        if finding.kind not in UNTESTED_KINDS
+        and explaining_rule(replace(finding, check=finding.check or result.case.check), rules) is None
     ]
 
 
@@ -73,7 +71,7 @@ def _group(sightings: list[Sighting]) -> dict[tuple[str, str, str], list[Sightin
         if case.check != "fuzz":
             groups.setdefault((case.op, finding.check or case.check, finding.kind), []).append((case, finding))
         # Excused one sample, the fuzzer goes on to the next with the same bug, and to the bug's other symptoms.
-        if (fuzz_case := replace(case, check="fuzz")) in fuzzed:
+        if (fuzz_case := replace(case, check="fuzz")) in fuzzed and finding.sample:
             groups.setdefault((case.op, "fuzz", finding.kind), []).append((fuzz_case, finding))
     return groups
 
@@ -83,8 +81,9 @@ def _draft(
 ) -> dict[str, Any]:
     # Whether a sample fails at the default seed wasn't seen at another, and a timeout depends on the machine.
     blocks = _blocks(check, sightings, repeatable=seed == DEFAULT_SEED and kind != "timeout")
+    pins = _pins([finding for _, finding in sightings])
     # The digest keeps the id apart from those of earlier drafts, in this file and in others.
-    name = f"{op}-{check}-{kind}-{hashlib.sha256(repr((backend, blocks)).encode()).hexdigest()[:6]}"
+    name = f"{op}-{check}-{kind}-{hashlib.sha256(repr((backend, blocks, pins)).encode()).hexdigest()[:6]}"
     while name in taken:
         name += "x"
     first_line = sightings[0][1].message.strip().partition("\n")[0][:160]
@@ -95,9 +94,25 @@ def _draft(
         "ops": [glob.escape(op)],
         "checks": [check],
         "kinds": [kind],
+        **pins,
         "where": blocks,
         "shared tags": _shared_tags(finding for _, finding in sightings),
     }
+
+
+def _pattern(text: str) -> str:
+    """Its first words, with any numbers and sizes in place of these."""
+    words = re.split(r"[(\[{]|[^ -~]", text[:80])[0].strip()
+    return r"-?\d+".join(re.sub(r"([.^$*+?|\\)\]}])", r"\\\1", part) for part in re.split(r"-?\d+", words))
+
+
+def _pins(findings: list[Finding]) -> dict[str, list[str]]:
+    """How they show. A finding that doesn't say, such as a crash, can't be pinned further than by its kind."""
+    if not all(finding.aspect for finding in findings):
+        return {}
+    aspects = {each.aspect + ("" if each.argument is None else f":{each.argument}") for each in findings}
+    raises = {str(Raises(each.error.type, _pattern(each.error.text))) for each in findings if each.error is not None}
+    return {key: sorted(values) for key, values in (("aspects", aspects), ("raises", raises)) if values}
 
 
 def _blocks(check: str, sightings: list[Sighting], *, repeatable: bool) -> list[dict[str, Any]]:
@@ -107,9 +122,9 @@ def _blocks(check: str, sightings: list[Sighting], *, repeatable: bool) -> list[
         by_place.setdefault((case.device.partition(":")[0], case.dtype), []).append((case, finding))
     dtypes_by_block: dict[tuple[str, tuple[str, ...], bool], list[str]] = {}
     for (device, dtype), here in by_place.items():
-        names = tuple(sorted({"*" if check == "fuzz" else glob.escape(finding.sample) for _, finding in here}))
+        names = tuple(sorted({glob.escape(finding.sample if check != "fuzz" else "") or "*" for _, finding in here}))
         # A sample that only another check's case ran has no verdict in this check's own case to hold it to.
-        strict = repeatable and any(case.check == check for case, _ in here)
+        strict = repeatable and any(case.check == check and finding.sample for case, finding in here)
         dtypes_by_block.setdefault((device, names, strict), []).append(dtype)
     return [
         {"devices": [device], "dtypes": sorted(dtypes, key=list(DTYPES).index), "samples": list(names)}

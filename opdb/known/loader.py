@@ -3,9 +3,10 @@
 import functools
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from opdb.errors import UsageError
+from opdb.errors import UsageError, unknown_name
 from opdb.known.model import DynamoMark, KnownIssue, KnownIssues
 from opdb.known.parse import Entry, KnownFile, make_issue, parse
 from opdb.known.text import read_text
@@ -25,7 +26,17 @@ def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) 
             if entry.id in issues:
                 raise UsageError(f"{entry.place}: an earlier entry in {issues[entry.id].source} has the same id")
             issues[entry.id] = make_issue(entry, file.measured)
-    shipped = [issue for issue in load_folder(SHIPPED) if issue.id not in issues]
+    # Replacing an entry replaces its own `where` blocks, and leaves those of its duplicates in force.
+    shipped = [
+        replace(issue, duplicate_of=None) if issue.duplicate_of in issues else issue
+        for issue in load_folder(SHIPPED)
+        if issue.id not in issues
+    ]
+    mains = {issue.id for issue in (*issues.values(), *shipped) if issue.duplicate_of is None}
+    for issue in issues.values():
+        if issue.duplicate_of not in (None, *mains):
+            problem = unknown_name("issue", issue.reported_id, mains)
+            raise UsageError(f"{issue.source}: issue {issue.id!r}: duplicate_of: {problem}")
     return KnownIssues((*issues.values(), *shipped), tuple(dynamo))
 
 
@@ -41,7 +52,7 @@ def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
     for entries in by_id.values():
         main, *additions = sorted(entries, key=lambda entry: "title" not in entry.fields)
         for addition in additions:
-            if repeated := sorted({"title", "type", "repro", "backend"} & addition.fields.keys()):
+            if repeated := sorted(addition.fields.keys() - {"id", "where", *addition.selector_fields}):
                 raise UsageError(f"{addition.place}: {main.path} defines it, so leave out {', '.join(repeated)} here")
         issues.append(make_issue(main, measured, additions))
     return tuple(issues)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from opdb.dtypes import DTYPES
-from opdb.known.model import KnownIssue, Release
+from opdb.known.model import EFFECTS, KnownIssue, Release
 from opdb.known.values import DTYPE_GROUPS, EVERY_RELEASE
 
 _INTRODUCTION = """\
@@ -13,20 +14,34 @@ _INTRODUCTION = """\
 <!-- Made by `pytest-njt list known --markdown` from opdb/known/data/*.toml. Edit those, not this page. -->
 
 Each bug below is one root cause. Its lines need only torch, and raise or crash while the bug is there. A sample that
-meets one of these bugs is an expected failure; see [known issues](known-issues.md)."""
+meets one of these bugs, in just the way that its entry says, is an expected failure; see
+[known issues](known-issues.md). The effects, and which entries are one bug, are model-labelled."""
+
+_HEADINGS = {
+    "silent": "Silently wrong results",
+    "crash": "Crashes and memory faults",
+    "error": "Errors on valid calls",
+    "missing-feature": "Missing features",
+    "metadata": "Wrong metadata",
+    "accepts-invalid": "Invalid calls that are accepted",
+    "disputed": "Disputed",
+    None: "Bugs",
+}
 
 
 def render_markdown(issues: Iterable[KnownIssue]) -> str:
     ordered = sorted(issues, key=lambda issue: issue.id)
-    bugs = [issue for issue in ordered if issue.type == "bug"]
+    bugs = _merged([issue for issue in ordered if issue.type == "bug"])
     unsupported = [issue for issue in ordered if issue.type == "unsupported"]
     parts = [_INTRODUCTION]
     if measured := {device: releases for issue in ordered for device, releases in issue.measured.items()}:
         where = "; ".join(f"{device} with torch {_releases(releases)}" for device, releases in measured.items())
         parts.append(f"Measured on {where}.")
-    if bugs:
-        rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), _versions(bug)) for bug in bugs]
-        parts += [f"## Bugs ({len(bugs)})", _table(("bug", "what is wrong", "torch"), rows), *map(_section, bugs)]
+    for effect in (*EFFECTS, None):
+        if some := [bug for bug in bugs if bug.effect == effect]:
+            rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), _versions(bug)) for bug in some]
+            parts += [f"## {_HEADINGS[effect]} ({len(some)})", _table(("bug", "what is wrong", "torch"), rows)]
+            parts += [_section(bug, [each for each in ordered if each.duplicate_of == bug.id]) for bug in some]
     if unsupported:
         parts += [
             f"## Unsupported ({len(unsupported)})",
@@ -39,7 +54,19 @@ def render_markdown(issues: Iterable[KnownIssue]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _section(bug: KnownIssue) -> str:
+def _merged(bugs: list[KnownIssue]) -> list[KnownIssue]:
+    """One for each root cause, with the selectors of its duplicates."""
+    ids = {bug.id for bug in bugs}
+    return [
+        replace(
+            bug, selectors=tuple(s for each in bugs if bug.id in (each.id, each.duplicate_of) for s in each.selectors)
+        )
+        for bug in bugs
+        if bug.duplicate_of not in ids
+    ]
+
+
+def _section(bug: KnownIssue, duplicates: list[KnownIssue]) -> str:
     facts = {
         "Ops": _ops(bug),
         "Torch": _versions(bug),
@@ -47,9 +74,15 @@ def _section(bug: KnownIssue) -> str:
         "Dtypes": _dtypes(_union(bug, "dtypes")),
         "Shows as": ", ".join(_union(bug, "kinds")),
         "Backend": bug.backend,
+        "Upstream": ", ".join(f"[#{n}](https://github.com/pytorch/pytorch/issues/{n})" for n in bug.upstream),
     }
     parts = [f"### {bug.id}", _text(bug.title), "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)]
-    return "\n\n".join(parts + ([f"```python\n{bug.repro}```"] if bug.repro else []))
+    parts += [f"```python\n{bug.repro}```"] if bug.repro else []
+    parts += ["Workaround:", f"```python\n{bug.workaround}```"] if bug.workaround else []
+    for each in duplicates:
+        parts += [f"#### {each.id}", f"The same bug: {_text(each.title)}"]
+        parts += [f"```python\n{each.repro}```"] if each.repro else []
+    return "\n\n".join(parts)
 
 
 def _union(issue: KnownIssue, field: str) -> list:

@@ -1,12 +1,19 @@
 """Known issues as data, and which of them bear on a case."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
+from opdb.findings import ERROR_ASPECTS, FATAL_KINDS, UNTESTED_KINDS, Finding
+from opdb.raised import Raised
 from opdb.results import Case
 
 Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
+
+# What a bug does to its victim, worst first.
+EFFECTS = ("silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "disputed")
+_RESULT_ASPECTS = ("values", "gradient", "type", "dtype", "shape", "device", "ragged-dim", "refusal")
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:
@@ -14,8 +21,22 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
 
 
 @dataclass(frozen=True)
+class Raises:
+    """An exception that an entry expects."""
+
+    type: str  # the name of its class or of a base
+    pattern: str = ""  # a regular expression that is found in its text
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.pattern}" if self.pattern else self.type
+
+    def matches(self, error: Raised) -> bool:
+        return self.type in error.types and re.search(self.pattern, error.text) is not None
+
+
+@dataclass(frozen=True)
 class Selector:
-    """A set of samples and finding kinds. An empty field selects everything."""
+    """A set of samples, and how a bug shows in them. An empty field selects everything."""
 
     ops: tuple[str, ...] = ()  # globs
     except_ops: tuple[str, ...] = ()
@@ -28,6 +49,29 @@ class Selector:
     kinds: tuple[str, ...] = ()
     versions: tuple[Release, ...] = ()
     strict: bool = True  # False where showing the bug depends on the values drawn or on the processor
+    raises: tuple[Raises, ...] = ()
+    aspects: tuple[str, ...] = ()  # "gradient:1" is that aspect of one argument only
+    behaves_like: str = ""  # the name of a model of the bug, which the result is held to
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.raises or self.aspects or self.behaves_like)
+
+    def needs_model(self, finding: Finding) -> bool:
+        is_of_result = finding.aspect in _RESULT_ASPECTS or (finding.kind == "unexpected-error" and not self.raises)
+        return bool(self.behaves_like) and is_of_result
+
+    def _has_aspect(self, finding: Finding) -> bool:
+        return finding.aspect in self.aspects or f"{finding.aspect}:{finding.argument}" in self.aspects
+
+    def shows_as(self, finding: Finding) -> bool:
+        """Whether it is wrong in the pinned way, as far as that can be told without a model."""
+        if self.raises and finding.kind == "unexpected-error":
+            is_in_place = self._has_aspect(finding) or set(ERROR_ASPECTS).isdisjoint(self.aspects)
+            return is_in_place and finding.error is not None and any(r.matches(finding.error) for r in self.raises)
+        if self.aspects and finding.kind not in FATAL_KINDS:
+            return self._has_aspect(finding)
+        return not self.is_pinned or finding.kind in self.kinds or self.needs_model(finding)
 
     def selects_op(self, op: str) -> bool:
         return (not self.ops or _matches(op, self.ops)) and not _matches(op, self.except_ops)
@@ -54,6 +98,14 @@ class KnownIssue:
     source: str = ""  # the file that it came from
     # The releases that its file was measured on, per device type. Empty: it claims every release and device.
     measured: Mapping[str, tuple[Release, ...]] = field(default_factory=dict, hash=False)
+    effect: str | None = None  # one of EFFECTS
+    workaround: str = ""  # what to write instead
+    upstream: tuple[int, ...] = ()  # the numbers of PyTorch's issues or pull requests about it
+    duplicate_of: str | None = None  # the id of the entry for the same root cause, which its findings are filed under
+
+    @property
+    def reported_id(self) -> str:
+        return self.duplicate_of or self.id
 
 
 @dataclass(frozen=True)
@@ -67,7 +119,19 @@ class Rule:
     def explains(self, kind: str) -> bool:
         if self.issue.type == "unsupported":
             return kind == "unexpected-error"
-        return not self.selector.kinds or kind in self.selector.kinds
+        return kind not in UNTESTED_KINDS and (not self.selector.kinds or kind in self.selector.kinds)
+
+    def selects(self, finding: Finding) -> bool:
+        return self.selector.selects_sample(finding.check, finding.sample, frozenset(finding.tags))
+
+    def covers(self, finding: Finding) -> bool:
+        """Whether it is in the entry's place, and wrong in its way. A model, if it needs one, has the last word."""
+        if not (self.explains(finding.kind) and self.selects(finding) and self.selector.shows_as(finding)):
+            return False
+        if self.issue.type == "bug":
+            return True
+        error = finding.error
+        return error is not None and (error.is_refusal or (bool(self.selector.raises) and not error.is_accident))
 
 
 @dataclass(frozen=True)
@@ -97,7 +161,7 @@ class KnownIssues:
             self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
         device = case.device.partition(":")[0]
         return [
-            Rule(issue, _within(case, selector), listed)
+            Rule(issue, _within(case, selector if backend else _as_worded(issue, selector, device, release)), listed)
             for issue, selector in self._by_op[case.op]
             if _binds(issue, backend)
             and (not selector.dtypes or case.dtype in selector.dtypes)
@@ -109,6 +173,14 @@ class KnownIssues:
 def _within(case: Case, selector: Selector) -> Selector:
     # A fuzz case's findings name the checks that it drew samples for, so "fuzz" alone stands for all of those.
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
+
+
+def _as_worded(issue: KnownIssue, selector: Selector, device: str, release: Release) -> Selector:
+    """Messages differ between releases and devices, so only the types count where nobody has read them."""
+    is_read = release in issue.measured.get(device, ()) and (device == "cpu" or device in selector.devices)
+    if is_read or not issue.measured:
+        return selector
+    return replace(selector, raises=tuple(Raises(each.type) for each in selector.raises))
 
 
 def _binds(issue: KnownIssue, backend: str | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from opdb.errors import UsageError, unknown_name
 from opdb.known import values
-from opdb.known.model import DynamoMark, KnownIssue, Release, Selector
+from opdb.known.model import EFFECTS, DynamoMark, KnownIssue, Release, Selector
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -97,6 +97,10 @@ _ISSUE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "title": values.text,
     "backend": values.text,
     "repro": lambda value: "" if value == "" else _code(value),
+    "effect": lambda value: values.choice("effect", value, EFFECTS),
+    "workaround": lambda value: "" if value == "" else _code(value),
+    "upstream": values.issue_numbers,
+    "duplicate_of": values.text,
     "where": lambda value: [_fields(table, values.SELECTOR_FIELDS) for table in _tables(value)],
     **values.SELECTOR_FIELDS,
 }
@@ -169,4 +173,8 @@ def make_issue(entry: Entry, measured: Measured, additions: Sequence[Entry] = ()
         backend=entry.fields.get("backend"),
         source=str(entry.path),
         measured=measured,
+        effect=entry.fields.get("effect"),
+        workaround=entry.fields.get("workaround", ""),
+        upstream=entry.fields.get("upstream", ()),
+        duplicate_of=entry.fields.get("duplicate_of"),
     )

@@ -9,8 +9,10 @@ from packaging.version import InvalidVersion, Version
 
 from opdb import dtypes
 from opdb.errors import UsageError, unknown_name
-from opdb.known.model import Release
-from opdb.results import CHECKS, KINDS
+from opdb.findings import ASPECTS, KINDS
+from opdb.known.model import Raises, Release
+from opdb.known.wrong_references import model_named
+from opdb.results import CHECKS
 
 DTYPE_GROUPS = {
     "floats": dtypes.FLOATS,
@@ -105,6 +107,49 @@ def _admitted(specifier: str) -> list[Release]:
     return found
 
 
+def _exception(value: Any) -> Raises:
+    if isinstance(value, dict):
+        if unknown := value.keys() - {"type", "match", "pattern"}:
+            raise unknown_name("key", min(unknown), ("type", "match"))
+        value = f"{value.get('type', 'Exception')}: {value.get('match', value.get('pattern', ''))}"
+    name, _, pattern = map(str.strip, text(value).partition(":"))
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(
+            f'expected a type and a pattern for its text, such as "ValueError: no holes", got {value!r:.80}'
+        )
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"{pattern!r:.80} is not a regular expression: {error}") from None
+    return Raises(name.rpartition(".")[2], pattern)
+
+
+def _aspect(value: str) -> str:
+    name, colon, argument = value.partition(":")
+    spelling = "-".join(name.lower().replace("_", " ").split())
+    valid = next((each for each in (spelling, spelling + "s", spelling.removesuffix("s")) if each in ASPECTS), name)
+    return choice("aspect", valid, ASPECTS) + (f":{text(argument)}" if colon else "")
+
+
+def _model(value: Any) -> str:
+    if value == "":  # a `where` block that takes back its entry's
+        return value
+    name = text(value) if ":" in text(value) else text(value).lower().replace("_", "-")
+    if ":" in name and not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        raise UsageError(f'expected "module:function", got {value!r:.80}')
+    model_named(name)
+    return name
+
+
+def issue_numbers(value: Any) -> tuple[int, ...]:
+    """123, "#123", or the issue's address."""
+    given = value if isinstance(value, list) else [value]
+    found = [re.fullmatch(r"(?:\S*#|\S*/(?:issues|pull)/)?(\d+)(?:[/#]\S*)?", str(each).strip()) for each in given]
+    if not all(found):
+        raise UsageError(f"expected the number of an issue of PyTorch's, got {value!r:.80}")
+    return tuple(int(match[1]) for match in found if match)
+
+
 SELECTOR_FIELDS: dict[str, Callable[[Any], Any]] = {
     "ops": names,
     "except_ops": names,
@@ -117,4 +162,7 @@ SELECTOR_FIELDS: dict[str, Callable[[Any], Any]] = {
     "kinds": lambda value: tuple(choice("kind", name, KINDS) for name in names(value)),
     "versions": releases,
     "strict": flag,
+    "raises": lambda value: tuple(map(_exception, value if isinstance(value, list) else [value])),
+    "aspects": lambda value: tuple(map(_aspect, names(value))),
+    "behaves_like": _model,
 }

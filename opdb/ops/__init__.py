@@ -42,3 +42,6 @@ ALL = [
     *optim_db,
     *jagged_db,
 ]
+
+# The references that are known to leave their arguments alone, so that samples can share them.
+READ_ONLY = frozenset(id(each) for op in ALL for each in (op.reference, op.numpy, op.observe, op.replay, None))

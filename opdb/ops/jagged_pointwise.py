@@ -65,7 +65,9 @@ def activation(name: str, rest: Axis = NO_ARGUMENTS, **fields: Any) -> Op:
 
 def special(name: str, domain: Domain = None, **fields: Any) -> Op:
     """They share the fallback with everything above, and most have no kernel in other dtypes."""
-    return unary(f"special.{name}", domain=domain, dtypes=("int32", "bfloat16", "float32", "float64"), **fields)
+    promised = ("int32", "float32", "float64")  # only some take bfloat16
+    dtypes = ("int32", "bfloat16", "float32", "float64")
+    return unary(f"special.{name}", domain=domain, dtypes=dtypes, promised_dtypes=promised, **fields)
 
 
 def predicate(path: str, numpy: Function | None = None) -> Op:
@@ -237,6 +239,7 @@ jagged_binary_db = [
         scalars=_ABOVE_ONE_SCALARS,
         left_scalars=_ABOVE_ONE_SCALARS,
         dtypes=FLOATS,
+        promised_dtypes=("float32", "float64"),
     ),
     binary("maximum", np.maximum, scalars=None, accuracy=EXACT, ties=True),
     binary("minimum", np.minimum, scalars=None, accuracy=EXACT, ties=True),

@@ -8,8 +8,9 @@ from pathlib import Path
 from opdb import known as known_issues
 from opdb import registry
 from opdb.errors import UsageError
+from opdb.findings import UNTESTED_KINDS, Finding
 from opdb.known.model import KnownIssues
-from opdb.results import Case, CaseResult, Finding, Settings
+from opdb.results import Case, CaseResult, Settings
 from opdb.scripts.search import Search, symptom
 
 __all__ = ["script_for", "write_scripts"]
@@ -34,8 +35,9 @@ def write_scripts(
     known: KnownIssues | None = None,
 ) -> list[Path]:
     """Writes one script for the case's new findings that differ only in their numbers, and up to three of a kind."""
-    by_kind: dict[tuple[str, str], dict[str, Finding]] = {}
-    for finding in sorted(result.new_findings, key=lambda each: len(each.sample)):
+    by_kind: dict[tuple[str, str], dict[object, Finding]] = {}
+    of_samples = (each for each in result.new_findings if each.sample and each.kind not in UNTESTED_KINDS)
+    for finding in sorted(of_samples, key=lambda each: len(each.sample)):
         by_kind.setdefault((finding.check, finding.kind), {}).setdefault(symptom(finding), finding)
     paths = []
     case = result.case

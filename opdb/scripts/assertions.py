@@ -1,15 +1,14 @@
-"""From what a finding says to the assertion that says the same."""
+"""From the facts of a finding to the assertion that says the same."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from opdb.results import Finding
+from opdb.findings import Finding, Path, describe
 from opdb.scripts.literals import literal
+from opdb.structure import kind_in_words
 
-_PATH = r"(?P<path>(?:result|target|out|gradient)(?:(?: component)?\[\d+\])*)"
 _LARGEST_HALF = 65504
 
 
@@ -39,30 +38,29 @@ class Scene:
     def dense(self, source: str) -> str:
         return f"dense_tensors_in({source})" if self.has_jagged else f"tensors_in({source})"
 
-    def at(self, path: str) -> str:
-        found = self.roots[re.split(r"[\[ ]", path)[0]]
-        for is_component, index in re.findall(r"( component)?\[(\d+)\]", path):
+    def at(self, path: Path) -> str:
+        found = self.roots[str(path[0])]
+        for step in path[1:]:
             if isinstance(found, list):
-                found = found[int(index)]
-            else:
-                found = f"{self.components(found)}[{index}]" if is_component else f"{found}[{index}]"
+                found = found[step] if isinstance(step, int) else found
+            elif step == "component":
+                found = self.components(found)
+            else:  # an index, or the "(name)" of something that `observe` found
+                found = f"{found}[{step if isinstance(step, int) else step[1:-1]!r}]"
         return found if isinstance(found, str) else f"[{', '.join(map(str, found))}]"
-
-    def argument(self, word: str) -> str:
-        return self.arguments[int(word) if word.isdecimal() else word.strip("'")]
 
     @property
     def all_operands(self) -> str:
         return f"[{', '.join(self.operands)}]"
 
 
-Rule = Callable[[Scene, Any], Assertion]
-_RULES: list[tuple[str, Rule]] = []
+Rule = Callable[[Scene, Any], Assertion]  # takes the finding
+_RULES: dict[str, Rule] = {}
 
 
-def _rule(pattern: str) -> Callable[[Rule], Rule]:
+def _rule(*aspects: str) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
-        _RULES.append((pattern, rule))
+        _RULES.update(dict.fromkeys(aspects, rule))
         return rule
 
     return add
@@ -70,11 +68,7 @@ def _rule(pattern: str) -> Callable[[Rule], Rule]:
 
 def assertion_for(finding: Finding, scene: Scene) -> Assertion:
     """For an error or a crash the call is enough."""
-    if finding.kind not in ("unexpected-error", "crash", "timeout", "missing-error"):
-        for pattern, rule in _RULES:
-            if match := re.search(pattern, finding.message):
-                return rule(scene, match)
-    return Assertion()
+    return _RULES[finding.aspect](scene, finding) if finding.aspect in _RULES else Assertion()
 
 
 def _holds(source: str, condition: str, expected: str) -> Assertion:
@@ -82,92 +76,87 @@ def _holds(source: str, condition: str, expected: str) -> Assertion:
     return Assertion(after=[f"got = {source}", f"assert {condition}, {message} + repr(got)"])
 
 
-def _number(text: str) -> Any:
-    if text in ("True", "False"):
-        return text == "True"
-    return int(text) if text.lstrip("-").isdecimal() else complex(text) if "j" in text else float(text)
-
-
-@_rule(_PATH + r" at index \((?P<index>[^)]*)\): got (?P<got>\S+), expected (?P<expected>\S+) \((?P<room>[^)]*)\)")
-def _value(scene: Scene, match: Any) -> Assertion:
-    expected, room = _number(match["expected"]), match["room"].rpartition(" ")[2]
-    index = match["index"].rstrip(",")
-    element = f"{scene.at(match['path'])}[{index}]" if index else f"torch.as_tensor({scene.at(match['path'])})"
+@_rule("values", "gradient")
+def _value(scene: Scene, finding: Any) -> Assertion:
+    expected, index = finding.expected, ", ".join(map(str, finding.index))
+    element = f"{scene.at(finding.path)}[{index}]" if index else f"torch.as_tensor({scene.at(finding.path)})"
     size = abs(expected)
     if isinstance(expected, complex) and not math.isfinite(size):
         return _holds(element, "not got.isfinite()", "a number that isn't finite")
     if size != size:
         return _holds(f"{element}.item()", "got != got", "nan")
-    if room != "exactly" and math.isfinite(size):
+    if finding.allowed is not None and math.isfinite(size):
+        room = f"{finding.allowed:.3g}"
         condition = f"abs(got - {literal(expected)}) <= {room}"
         if size > _LARGEST_HALF:  # the dtype may have to round it to infinity
             condition += f" or got == {element}.new_tensor({literal(expected)}).item()"
         return _holds(f"{element}.item()", condition, f"{expected!r} within {room}")
-    if _number(match["got"]) == expected:  # a zero with the wrong sign
+    if finding.got == expected:  # a zero with the wrong sign
         return _holds(f"{element}.item()", f'repr(got) == "{expected!r}"', repr(expected))
     return _holds(f"{element}.item()", f"got == {literal(expected)}", repr(expected))
 
 
-@_rule(_PATH + r" has (?P<name>dtype|shape|device|strides) .*, expected (?P<expected>.*)")
-def _attribute(scene: Scene, match: Any) -> Assertion:
-    name, expected = match["name"].replace("strides", "stride()"), match["expected"]
+@_rule("dtype", "shape", "device", "strides")
+def _attribute(scene: Scene, finding: Any) -> Assertion:
+    name, expected = finding.aspect.replace("strides", "stride()"), str(finding.expected)
     source = f'torch.device("{expected}")' if name == "device" else expected
-    return _holds(f"{scene.at(match['path'])}.{name}", f"got == {source}", expected)
+    return _holds(f"{scene.at(finding.path)}.{name}", f"got == {source}", expected)
 
 
-@_rule(_PATH + r" is ragged in dim \d+, expected (?P<dim>\d+)")
-def _ragged_dim(scene: Scene, match: Any) -> Assertion:
-    return _holds(f"ragged_dim_of({scene.at(match['path'])})", f"got == {match['dim']}", f"ragged dim {match['dim']}")
+@_rule("ragged-dim")
+def _ragged_dim(scene: Scene, finding: Any) -> Assertion:
+    dim = finding.expected
+    return _holds(f"ragged_dim_of({scene.at(finding.path)})", f"got == {dim}", f"ragged dim {dim}")
 
 
-@_rule(_PATH + r" is .*, expected (?P<expected>.*)")
-def _type(scene: Scene, match: Any) -> Assertion:
-    expected = match["expected"]
-    size = re.search(r"\(.*\)|\d+", expected)
+@_rule("type")
+def _type(scene: Scene, finding: Any) -> Assertion:
+    kind, size = finding.expected
     conditions = {
-        "a jagged": "isinstance(got, torch.Tensor) and got.is_nested and got.size(0) == {}",
-        "a tensor": "isinstance(got, torch.Tensor) and not got.is_nested and got.shape == {}",
-        "a sequen": "isinstance(got, list | tuple) and len(got) == {}",
+        "jagged": f"isinstance(got, torch.Tensor) and got.is_nested and got.size(0) == {size}",
+        "tensor": f"isinstance(got, torch.Tensor) and not got.is_nested and got.shape == {size}",
+        "sequence": f"isinstance(got, list | tuple) and len(got) == {size}",
     }
-    known = conditions.get(expected[:8])
-    condition = known.format(size[0]) if known and size else f"repr(got) == {expected!r}"
-    return _holds(scene.at(match["path"]), condition, expected)
+    return _holds(scene.at(finding.path), conditions.get(kind, f"repr(got) == {size!r}"), kind_in_words(kind, size))
 
 
-def _jagged_in(scene: Scene, match: Any) -> str:
-    source = scene.at(match["path"]) if match["path"] else scene.all_operands
+def _jagged_in(scene: Scene, finding: Finding) -> str:
+    source = scene.at(finding.path) if finding.path else scene.all_operands
     return f"for each in (tensor for tensor in tensors_in({source}) if tensor.is_nested):"
 
 
-@_rule(rf"(?:{_PATH}|an operand) caches a (?P<extreme>min|max) length")
-def _cache(scene: Scene, match: Any) -> Assertion:
-    extreme = match["extreme"]
+@_rule("cached-length", "input-cache")
+def _cache(scene: Scene, finding: Finding) -> Assertion:
+    extreme = finding.attribute
+    if not extreme:  # an operand whose offsets are wrong, and not just its cache
+        return _offsets(scene, finding)
     lines = [
         f"    cached, lengths = each._maybe_{extreme}_seqlen, lengths_of(each)",
         f'    assert cached in (None, {extreme}(lengths)), f"caches a {extreme} length of {{cached}} for {{lengths}}"',
     ]
-    return Assertion(after=[_jagged_in(scene, match), *lines])
+    return Assertion(after=[_jagged_in(scene, finding), *lines])
 
 
-@_rule(rf"(?:{_PATH}|an operand) has (?:offsets .* but only|values on)")
-def _offsets(scene: Scene, match: Any) -> Assertion:
+@_rule("offsets")
+def _offsets(scene: Scene, finding: Finding) -> Assertion:
     lines = [
         '    assert each.offsets().device == each.device, "its offsets are on another device"',
         "    rows = each.values().shape[ragged_dim_of(each) - 1]",
         "    for start, length in zip(each.offsets().tolist(), lengths_of(each)):",
         '        assert 0 <= start <= start + length <= rows, f"a component is rows {start} + {length} of {rows}"',
     ]
-    return Assertion(after=[_jagged_in(scene, match), *lines])
+    return Assertion(after=[_jagged_in(scene, finding), *lines])
 
 
-@_rule(r"tensor (?P<index>\d+) of the result (?P<problem>shares memory with an operand|is a copy)")
-def _aliasing(scene: Scene, match: Any) -> Assertion:
-    shares = f"shares_memory({scene.dense('result')}[{match['index']}], {scene.all_operands})"
-    return Assertion(after=[f'assert {"not " * ("shares" in match[0])}{shares}, "the result {match["problem"]}"'])
+@_rule("aliasing")
+def _aliasing(scene: Scene, finding: Any) -> Assertion:
+    shares = f"shares_memory({scene.dense('result')}[{finding.index[0]}], {scene.all_operands})"
+    problem = "shares memory with an operand" if finding.got else "is a copy"
+    return Assertion(after=[f'assert {"not " * finding.got}{shares}, "the result {problem}"'])
 
 
-@_rule("new ragged size")
-def _ragged_size(scene: Scene, match: Any) -> Assertion:
+@_rule("ragged-size")
+def _ragged_size(scene: Scene, finding: Finding) -> Assertion:
     return Assertion(
         after=[
             f"sizes = [each.shape[ragged_dim_of(each)] for each in tensors_in({scene.all_operands}) if each.is_nested]",
@@ -177,21 +166,21 @@ def _ragged_size(scene: Scene, match: Any) -> Assertion:
     )
 
 
-@_rule(r"wrote tensor (?P<index>\d+) of the target without bumping")
-def _version(scene: Scene, match: Any) -> Assertion:
-    version = f"tensors_in({scene.at('target')})[{match['index']}]._version"
+@_rule("version-counter")
+def _version(scene: Scene, finding: Any) -> Assertion:
+    version = f"tensors_in({scene.at(('target',))})[{finding.index[0]}]._version"
     return Assertion([f"version = {version}"], [f'assert {version} > version, "the version counter is unchanged"'])
 
 
-@_rule("doesn't require a gradient")
-def _tracked(scene: Scene, match: Any) -> Assertion:
-    tracked = f"any(each.requires_grad for each in tensors_in({scene.at('result')}))"
+@_rule("requires-grad")
+def _tracked(scene: Scene, finding: Finding) -> Assertion:
+    tracked = f"any(each.requires_grad for each in tensors_in({scene.at(('result',))}))"
     return Assertion(after=[f'assert {tracked}, "the result requires no gradient"'])
 
 
-@_rule(r"belong to no tensor of argument (?P<argument>\d+|'\w+')")
-def _stray(scene: Scene, match: Any) -> Assertion:
-    tensors = f"tensors_in({scene.argument(match['argument'])})"
+@_rule("unused-rows", "gaps", "outside")
+def _stray(scene: Scene, finding: Any) -> Assertion:
+    tensors = f"tensors_in({scene.arguments[finding.argument]})"
     after = [
         f"for tensor, buffer in zip({tensors}, buffers):",
         "    stray = differing(whole_buffer(tensor), buffer)",
@@ -202,19 +191,19 @@ def _stray(scene: Scene, match: Any) -> Assertion:
     return Assertion([f"buffers = [whole_buffer(tensor).clone() for tensor in {tensors}]"], after)
 
 
-@_rule(r"(?:changed \d+ elements|after writing tensor (?P<index>\d+)) of argument (?P<argument>\d+|'?\w+'?)")
-def _input(scene: Scene, match: Any) -> Assertion:
-    tensors = scene.dense(scene.argument(match["argument"]))
-    tensors += f"[{match['index']} : {int(match['index']) + 1}]" if match["index"] else ""
+@_rule("input", "early-write")
+def _input(scene: Scene, finding: Any) -> Assertion:
+    tensors = scene.dense(scene.arguments[finding.argument])
+    tensors += f"[{finding.index[0]} : {finding.index[0] + 1}]" if finding.index else ""
     after = [
         f"for now, then in zip({tensors}, before):",
         '    assert not differing(now, then).any(), f"an input changed from {then} to {now}"',
     ]
-    return Assertion([f"before = [tensor.clone() for tensor in {tensors}]"], after, refused=bool(match["index"]))
+    return Assertion([f"before = [tensor.clone() for tensor in {tensors}]"], after, refused=bool(finding.index))
 
 
-@_rule("changed an operand's offsets")
-def _structure(scene: Scene, match: Any) -> Assertion:
+@_rule("input-offsets")
+def _structure(scene: Scene, finding: Finding) -> Assertion:
     state = f"[(t.offsets().tolist(), lengths_of(t)) for t in tensors_in({scene.all_operands}) if t.is_nested]"
     after = [f"after = {state}", 'assert after == before, f"offsets and lengths changed from {before} to {after}"']
     return Assertion([f"before = {state}"], after)
@@ -238,20 +227,18 @@ _FACTS = {
 
 
 def meta_lines(finding: Finding, real: Scene, dataless: Scene) -> list[str]:
-    match = re.search(rf"tensors, (?P<path>.*?) has (?P<fact>{'|'.join(_FACTS)}) ", finding.message)
-    if match is None or finding.kind != "wrong-metadata":
+    if finding.attribute not in _FACTS:
         return []
 
     def fact(scene: Scene) -> str:
         operands = f"tensors_in({scene.all_operands})"
-        source = re.sub(r"^(?:result|target)", lambda _: scene.at("result"), match["path"])
-        source = re.sub(r"^the base of (operand \d+)", r"\1._base", source)
-        source = re.sub(r"^operand (\d+)", rf"{operands}[\1]", source)
-        return f"fact({re.sub(r' (values|offsets|lengths)', lambda part: '._' + part[1], source)}, {operands})"
+        source = operands if finding.path[0] == "operand" else scene.at(("result",))
+        source += "".join(f"[{step}]" if isinstance(step, int) else f"._{step}" for step in finding.path[1:])
+        return f"fact({source}, {operands})"
 
-    message = f"{match['path']} has {match['fact']} {{got}}; the real one: {{real}}"
+    message = f"{describe(finding.path)} has {finding.attribute} {{got}}; the real one: {{real}}"
     return [
-        f"def fact(t, operands):\n    return {_FACTS[match['fact']]}",
+        f"def fact(t, operands):\n    return {_FACTS[finding.attribute]}",
         f"got, real = {fact(dataless)}, {fact(real)}",
         f'assert got == real, f"{message}"',
     ]

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from opdb import packed
+from opdb import packed, routes
 from opdb.backends import Kernels
 from opdb.checks import CHECKS, compile_samples
 from opdb.checks.call import operands_for
 from opdb.checks.compile_program import as_compiled
 from opdb.checks.differentiation import gradient_plan
 from opdb.checks.sparing import Chooser
+from opdb.findings import Finding
 from opdb.op import Torch
 from opdb.recipes import Jagged
 from opdb.renderings import Rendering
-from opdb.results import Finding
 from opdb.sample import Sample
 from opdb.scripts import helpers
 from opdb.scripts.assertions import Scene, assertion_for, meta_lines
@@ -29,6 +29,7 @@ from opdb.scripts.operands import Fidelity, OperandWriter
 from opdb.trial import REFUSALS, Trial
 from reference_impls import components
 
+_OF_THE_CALL = ("call", "requires-grad", "ragged-size", "recompile")  # aspects that need no backward pass
 _WATCHDOG_SECONDS = 30
 _MODULE = "_opdb_script"
 _PLAIN = """
@@ -211,7 +212,7 @@ class _Writer:
 
     def _second_batch(self) -> Sample | None:
         sample = self.trial.sample
-        if not re.search("second batch|recompiled", self.finding.message):
+        if not self.finding.second_batch:
             return None
         chooser = Chooser(self.trial.op, CHECKS["compile"], sample.dtype, sample.seed)
         shapes = [getattr(each, "ragged", None) for each in sample.call.operands]
@@ -242,14 +243,12 @@ class _Writer:
                 call = ["with torch._dynamo.config.patch(error_on_recompile=True):", _indented(call)]
         else:
             call = self.call(writer)
-        is_of_forward = re.match(
-            r"(on a second batch, )?(result|target|the result|with operands|compiled)", finding.message
-        )
-        if writer.needs_grad is not None and not is_of_forward and "recompiled" not in finding.message:
+        is_of_forward = finding.aspect in _OF_THE_CALL or finding.path[:1] in (("result",), ("target",))
+        if writer.needs_grad is not None and not is_of_forward:
             backward, scene.roots["gradient"] = gradient_lines(
-                self.on_cpu(writer.sample), writer.needs_grad, writer, scene.at("result")
+                self.on_cpu(writer.sample), writer.needs_grad, writer, scene.at(("result",))
             )
-            if "sequence number" in finding.message:
+            if finding.aspect == "sequence-number":
                 return [*lines, *_profiled(call, backward)]
             call = [*call, *backward]
         elif op.observe is not None and finding.kind == "wrong-value":
@@ -257,13 +256,13 @@ class _Writer:
             observe = self.script.copied.function(op.observe, "observe")
             words = (f"plain({s})" if isinstance(k, int) else f"{k}=plain({s})" for k, s in writer.arguments.items())
             lines = ["\n" + _PLAIN + "\n", *lines]
-            call = [*call, f"observed = {observe}(plain({scene.at('result')}), {', '.join(words)})"]
+            call = [*call, f"observed = {observe}(plain({scene.at(('result',))}), {', '.join(words)})"]
             scene.roots, scene.is_split = dict.fromkeys(scene.roots, "observed"), True
         if finding.kind == "missing-error":
             refusal = 'except Exception:\n    pass\nelse:\n    raise AssertionError("the call was not refused")'
             return [*lines, "try:", _indented(call), refusal]
         if finding.kind == "wrong-path" and self.check == "path":
-            condition = "not " * ("took the slow" in finding.message) + "ops_under_foreach(profile)"
+            condition = "not " * (finding.got != routes.FAST) + "ops_under_foreach(profile)"
             profiled = ["with torch.autograd.profiler.profile() as profile:", _indented(call)]
             return [*lines, *profiled, f"assert {condition}, {finding.message!r}"]
         assertion = assertion_for(finding, scene)

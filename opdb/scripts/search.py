@@ -1,7 +1,6 @@
 """Finds the smallest sample that shows a finding, and the plainest script that fails on it."""
 
 import hashlib
-import re
 import traceback
 from dataclasses import dataclass, replace
 
@@ -9,14 +8,16 @@ import torch
 
 from opdb import devices, planning, torch_private
 from opdb.checks import CHECKS
-from opdb.checks.base import Check, NotApplicable
+from opdb.checks.base import Check
 from opdb.devices import torch_release
 from opdb.errors import UsageError
+from opdb.findings import FATAL_KINDS, Finding
+from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues
 from opdb.op import Op
 from opdb.recipes import Jagged
-from opdb.results import Case, Finding, Settings
-from opdb.runner import explaining_rule, run_sample
+from opdb.results import Case, Settings
+from opdb.runner import run_sample
 from opdb.sample import Sample
 from opdb.scripts.isolated import Died, Steps, TaskFailed, can_fork, run_isolated
 from opdb.scripts.operands import Fidelity
@@ -24,7 +25,6 @@ from opdb.scripts.program import Script, script_of
 from opdb.scripts.shrink import shrink_picks, shrink_values
 from opdb.trial import Trial
 
-FATAL = ("crash", "timeout")
 STEP_SECONDS = 120.0
 HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging still
 # Samples to try. Each compiled one takes a fifth of a second, and each that hangs all of its time.
@@ -32,14 +32,11 @@ _TRIES = {"compile": 25, "timeout": 4, "crash": 50}
 _USUAL_TRIES = 400
 
 
-def symptom(finding: Finding) -> str:
+def symptom(finding: Finding) -> tuple[object, ...]:
     """What findings share if they differ only in where and by how much."""
-    message = finding.message.removeprefix("on a second batch, ")
-    if finding.kind in (*FATAL, "out-of-bounds"):
-        return finding.kind
-    if finding.kind == "wrong-value":
-        return re.split(r"[\[ ]", message)[0]
-    return re.sub(r"\[[^]]*\]|\([^)]*\)|[-\d.]+|\W", "", message)[:70]
+    error = None if finding.error is None else "".join(filter(str.isalpha, str(finding.error)))[:40]
+    aspect = "" if finding.kind == "out-of-bounds" else finding.aspect
+    return finding.kind, aspect, finding.attribute, error
 
 
 @dataclass
@@ -60,7 +57,7 @@ class Search:
         if sample is None:
             raise UsageError(f"{case.id} has no {self.check.name} sample {finding.sample!r} to write a script for")
         if not can_fork(case.device):
-            return self._task(sample, None if finding.kind in FATAL else Steps())
+            return self._task(sample, None if finding.kind in FATAL_KINDS else Steps())
         if self.check.name in ("meta", "compile") or any(isinstance(each, Jagged) for each in sample.call.operands):
             with devices.comparable("cpu"):
                 torch_private.import_compiler()  # once here, and not in every child
@@ -71,28 +68,23 @@ class Search:
             raise UsageError(f"could not write a script for {finding.sample} of {case.id}: {error}") from None
 
     def _findings(self, sample: Sample) -> list[Finding]:
-        try:
-            return run_sample(self.op, self.check, sample, self.case.device, self.settings.level)
-        except NotApplicable:
-            return []
+        """The new ones, unless the script is for a known bug."""
+        case = replace(self.case, check=self.check.name)
+        rules = [] if self.finding.known else self.known.rules(case, torch_release(), self.settings.backend)
+        return run_sample(self.op, self.check, sample, case.device, self.settings.level, rules)
 
     def _same_finding(self, sample: Sample, steps: Steps) -> Finding | None:
         key = hashlib.sha256(f"{sample.name} {sample.call}".encode()).hexdigest()
         found = steps.run(key, lambda: self._findings(sample))
         if isinstance(found, Died):
             message = found.message or self.finding.message
-            found = [Finding(found.kind, message, self.check.name, sample.name, tuple(sample.tags))]
-        rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
-        for each in found:
-            rule = explaining_rule(each, rules)
-            is_alike = (each.check, each.kind, symptom(each)) == (
-                self.check.name,
-                self.finding.kind,
-                symptom(self.finding),
-            )
-            if is_alike and (rule is None or self.finding.known is not None):
-                return each
-        return None
+            death = Finding(found.kind, message, self.check.name, sample.name, tuple(sample.tags))
+            rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
+            found = [death] if self.finding.known or explaining_rule(death, rules) is None else []
+        # A finding from a report of an earlier release has no aspect.
+        alike = slice(None if self.finding.aspect else 1)
+        wanted = self.check.name, symptom(self.finding)[alike]
+        return next((each for each in found if (each.check, symptom(each)[alike]) == wanted), None)
 
     def _shrunk(self, sample: Sample, steps: Steps) -> tuple[Sample, Finding]:
         tries = min(_TRIES.get(name, _USUAL_TRIES) for name in (self.check.name, self.finding.kind))
@@ -122,7 +114,7 @@ class Search:
             sample, finding = self._shrunk(sample, steps)
         trial = Trial(self.op, sample, self.case.device)
         # Memory that nobody wrote holds NaN under the checks, and in a plain script whatever was there.
-        is_unwritten = finding.kind == "wrong-value" and re.search(r"got \(?nan", finding.message) is not None
+        is_unwritten = finding.kind == "wrong-value" and finding.got != finding.got
         least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.PLAIN
         with devices.comparable("cpu"):
             scripts = [
@@ -140,7 +132,7 @@ class Search:
         return scripts[-1].text("This script did not fail in that way when it was written: rerun the sample instead.")
 
     def _is_integer_filler(self, finding: Finding) -> bool:
-        return any(f"got {2**bits - 1}," in finding.message for bits in (7, 8, 15, 31, 63))
+        return finding.kind == "wrong-value" and any(finding.got == 2**bits - 1 for bits in (7, 8, 15, 31, 63))
 
     def _fails_alike(self, script: Script, finding: Finding) -> bool:
         with devices.comparable(self.case.device):
@@ -148,12 +140,12 @@ class Search:
             try:
                 script.run()
             except Exception as error:
-                if finding.kind == "unexpected-error" or "recompiled" in finding.message:
-                    shown = "".join(traceback.format_exception(error))
-                    raised = re.search(r"(\w+(?:Error|Exception)|Unsupported)\w*:", finding.message)
-                    return (raised[1] if raised else "Recompile" * ("recompiled" in finding.message)) in shown
+                if finding.aspect == "recompile":
+                    return torch_private.is_recompile_error(error)
+                if finding.kind == "unexpected-error":
+                    return finding.error is None or finding.error.type in "".join(traceback.format_exception(error))
                 is_own = traceback.extract_tb(error.__traceback__)[-1].filename == "<script>"
-                return isinstance(error, AssertionError) and is_own and finding.kind not in FATAL
+                return isinstance(error, AssertionError) and is_own and finding.kind not in FATAL_KINDS
             finally:
                 if self.check.name == "compile":
                     torch.compiler.reset()

@@ -124,6 +124,7 @@ function caseView(c) {
   const tally = (counts, describe) => Object.entries(counts ?? {}).filter(([, n]) => n).map(describe);
   const facts = [
     ...tally(c.samples, ([verdict, n]) => `${n} ${verdict}`),
+    c.compared && `${c.compared} compared`,
     ...tally(c.routes, ([route, n]) => `${n} on the ${route} route`),
     c.skipped,
     c.seconds && `${c.seconds.toFixed(2)} s`,
@@ -150,7 +151,7 @@ function cellView(cases) {
   if (!cases) return el("td");
   const outcome = Object.keys(OUTCOMES).find((each) => cases.some((c) => c.outcome === each));
   const samples = (verdict) => cases.reduce((sum, c) => sum + (c.samples?.[verdict] ?? 0), 0);
-  const refused = outcome === "passed" && !samples("passed") && samples("unsupported");
+  const refused = ["passed", "skipped"].includes(outcome) && !samples("passed") && samples("unsupported");
   const mark = { failed: samples("failed") || "!", xfailed: samples("known"), passed: "✓", skipped: "–" }[outcome];
   const title = `${cases[0].op} ${cases[0].dtype}: ${refused ? "unsupported" : outcome}`;
   const button = el("button", { className: refused ? "skipped" : outcome, title }, refused ? "n/a" : String(mark));

@@ -17,6 +17,7 @@ def pytest_addoption(parser):
         metavar="OP=FAULT",
         help=f"plant a fault in one foreach op of the simulated device: {', '.join(faults.FAULTS)}",
     )
+    parser.addoption("--simulated-refusal", action="append", default=[], metavar="OP=TEXT", help="a dense op raises")
     parser.addoption("--simulated-memory", type=int, metavar="BYTES", help="the largest allocation that succeeds")
 
 
@@ -30,5 +31,6 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--simulated-fault {given}: ops are {[*kernels]}, faults are {[*faults.FAULTS]}")
         kernels[op] = faults.FAULTS[fault]
     device.runtime.largest_block = config.getoption("simulated_memory")
+    device.runtime.refusals = dict(given.split("=", 1) for given in config.getoption("simulated_refusal"))
     device.install()
     foreach.install(kernels)

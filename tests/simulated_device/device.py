@@ -1,5 +1,7 @@
 """The device itself: tensors that say they are on it, in host memory, and the CPU's kernels for dense ops."""
 
+import types
+
 import torch
 from torch.utils import backend_registration
 
@@ -20,6 +22,7 @@ class Runtime:
 
     error = None  # once a kernel has asserted, every later call of this process raises it
     largest_block = None  # the most bytes that one allocation can have
+    refusals = types.MappingProxyType({})  # by the name of a dense op: the error that it raises
 
     def synchronize(self, device=None):
         if self.error is not None:
@@ -92,6 +95,8 @@ def _point_at(tensor, host):
 
 def _run_on_host(operator, *args, **kwargs):
     runtime.synchronize()
+    if (refusal := runtime.refusals.get(operator.overloadpacket.__name__)) is not None:
+        raise RuntimeError(refusal)
     pairs = []  # (device tensor, its host alias)
     mixes_devices = operator.overloadpacket.__name__ in _ACROSS_DEVICES
 

@@ -1,0 +1,189 @@
+"""Gradients from finite differences, for a reference that autograd can't differentiate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opdb import tolerance
+from opdb.checks.differentiation import Differentiation
+from opdb.checks.points import Point, vector
+from opdb.dtypes import is_inexact, widest
+from opdb.findings import Finding, wrong_element
+from opdb.op import Accuracy
+from opdb.renderings import Rendering
+from opdb.rounding import is_half_precision
+from opdb.structure import Malformed, leaves, pair_up, to_plain
+from opdb.tolerance import Precision
+from opdb.verdicts import Compared, NoReference, Verdict
+
+_WIDE = Rendering(wide=True)
+_STEP = 1e-6
+_ERROR = 1e-6  # relative: what such differences are good to
+_KINK = 1e-3  # the slopes to the left and to the right differ by more than a curve explains
+_MOST_PROBED = 48  # elements of one sample; a search adds the worst of the others
+
+
+class _NoResult(Exception):
+    pass
+
+
+class _Slopes(NamedTuple):
+    left: NDArray
+    right: NDArray
+
+    @property
+    def middle(self) -> NDArray:
+        return (self.left + self.right) / 2
+
+
+def _inexact(differentiation: Differentiation, result: Any) -> list[torch.Tensor]:
+    return [each for each in leaves(differentiation.used(result)) if is_inexact(each.dtype)]
+
+
+@dataclass
+class _Loss:
+    """The float64 reference's outputs, weighted by the output gradients, around the sample's operands."""
+
+    differentiation: Differentiation
+    point: Point
+    weights: NDArray
+
+    def __post_init__(self) -> None:
+        self._steps = _STEP * np.maximum(np.abs(self.point.elements), 1)
+        self._here = self._outputs(0 * self._steps)
+
+    def _outputs(self, steps: NDArray) -> NDArray:
+        trial, needs_grad = self.differentiation.trial, self.differentiation.needs_grad
+        with torch.no_grad():
+            operands = trial.plain(_WIDE, needs_grad=needs_grad, shift=self.point.moved_by(steps))
+        for leaf in leaves(operands.leaves):
+            leaf.requires_grad_(False)
+        result, error = trial.attempt_reference(lambda: trial.call_reference(operands, _WIDE))
+        outputs = [] if error else _inexact(self.differentiation, result)
+        if sum(each.numel() for each in outputs) != len(self.weights) or any(
+            each.dtype != widest(each.dtype) for each in outputs
+        ):
+            raise _NoResult
+        return vector(outputs)
+
+    def change(self, steps: NDArray) -> float:
+        moved = np.where(np.isfinite(self._here), self._outputs(steps) - self._here, 0)
+        return float(np.vdot(self.weights, moved).real)
+
+    def slopes(self, places: NDArray) -> _Slopes:
+        units = (1, 1j) if np.iscomplexobj(self.point.elements) else (1,)
+
+        def slope(place: int, sign: int) -> complex:
+            steps = np.where(np.arange(len(self._steps)) == place, sign * self._steps, 0)
+            return sum(unit * self.change(unit * steps) for unit in units) / steps[place]
+
+        return _Slopes(*(np.array([slope(place, sign) for place in places]) for sign in (-1, 1)))
+
+    def worst(self, gradient: NDArray) -> int:
+        """The element that disagrees most with the loss, as far as halving them finds it."""
+        signs = np.random.default_rng(0).choice([-1, 1], len(gradient))
+        signs = signs * (1 + 1j) if np.iscomplexobj(gradient) else signs
+
+        def disagreement(places: NDArray) -> float:
+            steps = np.zeros_like(gradient)
+            steps[places] = (signs * self._steps)[places]
+            expected = (self.change(steps) - self.change(-steps)) / 2
+            return float(np.nan_to_num(abs(np.vdot(gradient[places], steps[places]).real - expected), nan=np.inf))
+
+        places = np.arange(len(gradient))
+        while len(places) > 1:
+            places = max(np.array_split(places, 2), key=disagreement)
+        return int(places[0])
+
+    def probed(self, gradient: NDArray) -> NDArray:
+        """All elements if they are few. Otherwise the tensors' ends, some at random, and the worst."""
+        if len(gradient) <= _MOST_PROBED:
+            return np.arange(len(gradient))
+        random = np.random.default_rng(self.differentiation.trial.sample.seed % 2**32)
+        ends = list(accumulate(each.numel() for each in leaves(self.point.operands) if each.numel()))
+        edges = random.permutation([0, *ends[:-1], *(end - 1 for end in ends)])[: _MOST_PROBED // 2]
+        others = random.choice(len(gradient), _MOST_PROBED - len(edges), replace=False)
+        return np.unique([*edges, *others, self.worst(gradient)])
+
+    def allowance(self, places: NDArray, slopes: _Slopes, precision: Precision) -> NDArray:
+        """The rule for gradients. The curvature says what rounding the inputs would do."""
+        true, bend = slopes.middle, np.abs(slopes.right - slopes.left)
+        allowed = tolerance.allowance(true, true, Accuracy.MATMUL, precision, floor=1.0)
+        curvature = bend / self._steps[places] * np.abs(self.point.elements[places])
+        noise = _ERROR * (np.abs(true) + 1 + tolerance.typical_size(self._here))
+        return allowed + tolerance.SPREAD_FACTOR * precision.step * curvature + bend + noise
+
+
+def _weights(differentiation: Differentiation, slow: Any) -> NDArray:
+    return vector(differentiation.output_gradients(differentiation.used(slow)).everything)
+
+
+def verdict(differentiation: Differentiation, gradients: Any, slow: Any) -> Verdict:
+    """Holds the op's gradients to the slopes of the float64 reference."""
+    trial, point = differentiation.trial, differentiation.point()
+    try:
+        plain = to_plain(gradients, ("gradient",))
+        pairs = pair_up(
+            plain, trial.plain(trial.slow_path, needs_grad=differentiation.needs_grad).leaves, ("gradient",)
+        )
+    except Malformed as malformed:
+        return Compared([malformed.finding])
+    got = vector(plain)
+    if not len(got):
+        return Compared()
+    try:
+        loss = _Loss(differentiation, point, _weights(differentiation, slow))
+        places = loss.probed(got)
+        slopes = loss.slopes(places)
+    except _NoResult:
+        return NoReference("the reference can't be differentiated, and gives no float64 result for finite differences")
+    is_smooth = np.abs(slopes.right - slopes.left) <= _KINK * (np.abs(slopes.middle) + 1)
+    if not is_smooth.any():
+        return NoReference("the reference can't be differentiated, and has no slope here for finite differences")
+    places, slopes = places[is_smooth], _Slopes(slopes.left[is_smooth], slopes.right[is_smooth])
+    coarsest, true, got = differentiation.coarsest(slow), slopes.middle, got[places]
+    allowed = loss.allowance(places, slopes, Precision.of(coarsest))
+    bad = ~tolerance.acceptable(got, true, true, allowed, Precision.of(coarsest))
+
+    def findings() -> Iterator[Finding]:
+        for at in sorted(np.flatnonzero(bad), key=lambda at: -np.nan_to_num(abs(got[at] - true[at]), nan=np.inf)):
+            path, index = pairs.locate(int(places[at]), range(len(pairs.got)))
+            remark = f"{int(bad.sum())} of {len(places)} probed elements are wrong by finite differences in float64"
+            finding = wrong_element(path, index, got[at].item(), true[at].item(), float(allowed[at]), remark)
+            yield replace(finding, argument=differentiation.arguments[int(path[1])])
+
+    if not bad.any() and trial.rounding is not None and is_half_precision(Precision.of(coarsest)):
+        trial.rounding.add("gradient", None, got.real, true.real, true.real, coarsest)
+    return Compared(list({each.argument: each for each in reversed(list(findings()))}.values()))
+
+
+def follows_own_result(differentiation: Differentiation, findings: list[Finding], slow_gradients: Any) -> bool:
+    """For an op with a wrong result and wrong gradients: whether they could be that result's true gradients."""
+    if not findings or any(each.aspect != "gradient" for each in findings):
+        return False
+    trial, needs_grad, point = differentiation.trial, differentiation.needs_grad, differentiation.point()
+    if slow_gradients is None or differentiation.is_second_order or trial.op.replay is not None:
+        return True
+
+    def call(steps: NDArray) -> tuple[Any, Any]:
+        operands = trial.builder(needs_grad=needs_grad, shift=point.moved_by(steps)).build()
+        return trial.call(operands), operands
+
+    def is_nearer_its_own_slope() -> bool:
+        slow = trial.slow_result().value
+        got, expected = vector(to_plain(differentiation.gradients(*call(0 * point.elements)))), vector(slow_gradients)
+        # The direction in which the two differ most, with a step as long as the op's own dtype needs.
+        apart = np.nan_to_num(got - expected, nan=0, posinf=0, neginf=0)
+        steps = apart / np.abs(apart).max() * torch.finfo(differentiation.coarsest(slow)).eps ** (1 / 3)
+        ahead, behind = point.rounded(steps), point.rounded(-steps)
+        ends = [vector(_inexact(differentiation, to_plain(call(each)[0]))) for each in (ahead, behind)]
+        own = np.vdot(_weights(differentiation, slow), ends[0] - ends[1]).real
+        by_got, by_expected = (np.vdot(each, ahead - behind).real for each in (got, expected))
+        return not abs(own - by_got) > abs(by_got - by_expected) / 2  # a NaN decides nothing
+
+    return trial.attempt(is_nearer_its_own_slope).value is not False

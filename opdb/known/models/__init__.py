@@ -1,0 +1,9 @@
+"""Models of the shipped bugs that give wrong results, for `behaves_like`.
+
+Each takes the right answer as a function, then the call's arguments as a reference gets them, and gives the known wrong
+answer. A jagged operand is `Stored`: it knows the rest of its buffer.
+"""
+
+from opdb.known.models import foreach, gradients, jagged, optimizers, reductions
+
+__all__ = ["foreach", "gradients", "jagged", "optimizers", "reductions"]
