@@ -72,7 +72,7 @@ jagged_layer_db = [
         "jagged.embedding_bag",
         Torch("nn.functional.embedding_bag"),
         reference.embedding_bag,
-        (samples.embedding_bag, samples.BAD_EMBEDDING_BAG),
+        (samples.embedding_bag, samples.embedding_bag_with_holes, samples.BAD_EMBEDDING_BAG),
         Accuracy.REDUCTION,
         dtypes=FLOATS,
         light=True,

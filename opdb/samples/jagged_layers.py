@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from opdb.families import ONCE, RARE, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import Call, Dense, Jagged, Shape, Values, call
+from opdb.recipes import Call, Dense, Jagged, Ragged, Shape, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, plain_jagged
 from opdb.samples.jagged_padding import COPIED_VALUES
 from opdb.samples.jagged_products import DENSE_LAYOUTS, MODEST_LENGTHS, PRODUCT_VALUES
@@ -67,6 +67,14 @@ def embedding_bag(p: Picks) -> Call:
     if p.mode == "weighted":
         options |= {"mode": "sum", "per_sample_weights": jagged(p, ())}
     return call(_indices(p, ()), Dense((_ROWS, p.width), layout=p.dense), **options)
+
+
+@family("bags-with-holes", axis("mode", "sum", "mean", "max"))
+def embedding_bag_with_holes(p: Picks) -> Call:
+    """The first offset is 0, without which PyTorch refuses the call before it reads a hole."""
+    holes = Ragged((2, 3, 1), gaps=(1, 0, 2))
+    indices = Jagged(holes, dtype="int64", values=Values(domain=(0, _ROWS - 1)))
+    return call(indices, Dense((_ROWS, 4)), mode=p.mode)
 
 
 def _plain_indices(*literal: int, lengths: tuple[int, ...] = (3, 1, 2), dtype: str = "int64") -> Jagged:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opdb.builder import Stored
+from opdb.compare import ANY_VALUE
 from opdb.known.wrong_references import Reference, model
 from reference_impls.components import Components
 
@@ -75,6 +76,16 @@ def mean_rounds_its_sum(right: Reference, x: Components, *args: Any, **kwargs: A
 @model
 def ignores_weight_and_bias(right: Reference, x: Components, shape: Sequence[int], **options: Any) -> Any:
     return right(x, shape, **{name: value for name, value in options.items() if name not in ("weight", "bias")})
+
+
+@model
+def wrong_where_half_sums_overflow(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Components:
+    def overflows(c: Tensor) -> Tensor:
+        sums = torch.stack([c.sum(), (c - c.mean()).square().sum()])
+        return sums.abs().max() > 0.99 * torch.finfo(torch.float16).max  # its terms are rounded too
+
+    results = zip(right(x, *args, **kwargs), x, strict=True)
+    return x.like(result.masked_fill(overflows(c.detach().double()), ANY_VALUE) for result, c in results)
 
 
 @model
