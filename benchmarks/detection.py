@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.planted import BUGS, Bug
-from opdb import known, runner, selection
-from opdb.results import LEVELS, Finding, Settings
-from opdb.structure import leaves, to_plain
+from opdb import known
+from opdb.comparison.structure import leaves, to_components
+from opdb.engine import runner, selection
+from opdb.engine.levels import LEVELS
+from opdb.model.results import Finding, Settings
 
 LEAST_CAUGHT = 0.95
 EAGER_CHECKS = ("forward", "inplace", "backward", "errors")
@@ -32,7 +34,7 @@ def _witnessed(bug: Bug) -> str:
         return f"refused with {type(error).__name__}"
     if getattr(result, "is_nested", False):
         result = result.unbind()
-    return repr([(leaf.dtype, leaf.tolist()) for leaf in leaves(to_plain(result))])
+    return repr([(leaf.dtype, leaf.tolist()) for leaf in leaves(to_components(result))])
 
 
 def try_bug(bug: Bug, level: str = "default") -> Verdict:

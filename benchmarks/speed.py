@@ -15,11 +15,14 @@ from unittest import mock
 
 import torch
 
-from opdb import devices, known, registry, runner, selection, torch_private
+from opdb import known
 from opdb.checks import CHECKS
-from opdb.families import LARGE
-from opdb.results import Case
-from opdb.trial import Trial
+from opdb.checks.trial import Trial
+from opdb.engine import registry, runner, selection
+from opdb.model.families import LARGE
+from opdb.model.results import Case
+from opdb.model.verdicts import Compared
+from opdb.runtime import devices, torch_private
 
 _FOREACH = "abs neg exp sqrt sigmoid round add sub mul div clamp_min maximum addcmul addcdiv"
 _JAGGED = "sin exp relu sigmoid add mul div amax argmax linear unsqueeze chunk clone"
@@ -91,7 +94,7 @@ def survey(name: str) -> Survey:
             for sample in selection.samples_of(Case(op, job.check)):
                 laps.clear()
                 trial = Trial(registry.get(op), sample)
-                if CHECKS[job.check].run(trial) or trial.refused:
+                if (verdict := CHECKS[job.check].run(trial)).findings or not isinstance(verdict, Compared):
                     continue
                 if LARGE in sample.traits:
                     large[op][sample.name] = sample.call.elements

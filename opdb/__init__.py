@@ -3,13 +3,14 @@
 from importlib import import_module
 from types import ModuleType
 
-from opdb.backends import implements
-from opdb.builder import Operands, build
-from opdb.closeness import assert_close
-from opdb.errors import UsageError
-from opdb.findings import Finding
+from opdb.backends.implements import implements
+from opdb.comparison.closeness import assert_close
+from opdb.engine.registry import get, register
 from opdb.library import check, define, expected, list_ops, list_samples, run
-from opdb.op import Accuracy, Op
+from opdb.model.findings import Finding
+from opdb.model.op import Accuracy, Op
+from opdb.model.results import Case, CaseResult, Settings
+from opdb.model.sample import Sample
 from opdb.ops import (
     amp_db,
     foreach_binary_db,
@@ -23,12 +24,13 @@ from opdb.ops import (
     optim_db,
 )
 from opdb.parametrize import SampleCase, cases
-from opdb.registry import get, register
-from opdb.results import Case, CaseResult, Settings
-from opdb.sample import Sample
+from opdb.runtime.errors import UsageError
+from opdb.tensors.builder import Operands, build
 from reference_impls.components import Components
 from reference_impls.foreach import each as per_tensor
 from reference_impls.jagged_pointwise import pointwise as per_component
+
+__version__ = "0.1.0"  # a test holds it to pytest_njt's, which has to be read without importing torch
 
 __all__ = [
     "Accuracy",

@@ -8,23 +8,26 @@ from typing import Any
 
 import torch
 
-from opdb import devices, planning, registry
 from opdb import known as known_issues
 from opdb.checks import CHECKS
 from opdb.checks.base import Check
-from opdb.dtypes import dtype_name
-from opdb.errors import UsageError, unknown_name
-from opdb.families import Family, Picks, require
-from opdb.findings import Finding
-from opdb.op import Accuracy, Function, Op
-from opdb.recipes import CONVENTION, Call
-from opdb.renderings import Rendering
-from opdb.results import DEFAULT_SEED, LEVELS, CaseResult, Settings
-from opdb.runner import ask_sample, run_case
-from opdb.sample import Sample
-from opdb.selection import select_cases
-from opdb.trial import Trial
-from opdb.verdicts import NoReference
+from opdb.checks.trial import Trial
+from opdb.engine import planning, registry
+from opdb.engine.levels import LEVELS
+from opdb.engine.runner import ask_sample, run_case
+from opdb.engine.selection import select_cases
+from opdb.model.families import Family, Picks, require
+from opdb.model.findings import Finding
+from opdb.model.op import Accuracy, Function, Op
+from opdb.model.recipes import CONVENTION, Call
+from opdb.model.results import DEFAULT_SEED, CaseResult, Settings
+from opdb.model.sample import Sample
+from opdb.model.verdicts import NoReference
+from opdb.runtime import devices
+from opdb.runtime.dtypes import dtype_name
+from opdb.runtime.errors import UsageError, unknown_name
+from opdb.tensors.builder import Operands, build
+from opdb.tensors.reference_modes import ReferenceMode
 
 Dtype = str | torch.dtype
 Names = str | Iterable[str]
@@ -42,7 +45,7 @@ def _op(op: str | Op) -> Op:
     return op if isinstance(op, Op) else registry.get(op)
 
 
-def plain_check(op: Op) -> str:
+def eager_check(op: Op) -> str:
     return "forward" if op.call is not None else "inplace"
 
 
@@ -64,15 +67,29 @@ def list_samples(
     level: str = "default",
     seed: int = DEFAULT_SEED,
 ) -> list[Sample]:
-    """The samples that a check runs: by default those of the plain call, in float32 if the op has it."""
+    """The samples that a check runs: by default those of the eager call, in float32 if the op has it."""
     op = _op(op)
     if level not in LEVELS:
         raise unknown_name("level", level, LEVELS)
     name = dtype_name(dtype or op.lead_dtype)
-    chosen = _check(op, check or plain_check(op))
+    chosen = _check(op, check or eager_check(op))
     if name not in chosen.dtypes or (op.dtypes is not None and name not in op.dtypes):
         return []
-    return planning.planned(op, chosen, name, Settings(level, seed))
+    return [replace(each, op=op.name) for each in planning.planned(op, chosen, name, Settings(level, seed))]
+
+
+def _samples(self: Op, dtype: Dtype | None = None, **choices: Any) -> list[Sample]:
+    """See `opdb.list_samples`."""
+    return list_samples(self, dtype, **choices)
+
+
+def _build(self: Sample, device: str | torch.device = "cpu") -> Operands:
+    """Fresh arguments for one call: `op(*built.args, **built.kwargs)`."""
+    return build(self, device)
+
+
+# Methods for users, which the model cannot have from below the engine.
+Op.samples, Sample.build = _samples, _build
 
 
 def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:
@@ -80,9 +97,9 @@ def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -
 
     For an in-place sample it is what the written arguments hold afterwards.
     """
-    trial, rendering = Trial(_op(op), sample, str(device)), Rendering(str(device))
+    trial, mode = Trial(_op(op), sample, str(device)), ReferenceMode(str(device))
     with devices.default_dtype(torch.float32):
-        return trial.call_reference(trial.plain(rendering), rendering)
+        return trial.call_reference(trial.reference_operands(mode), mode)
 
 
 def check(
@@ -90,7 +107,7 @@ def check(
 ) -> list[Finding]:
     """What is wrong with the op on one sample, known or not. `check` is the one that the sample was listed for."""
     op = _op(op)
-    implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.picks), "forward")
+    implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.check_picks), "forward")
     is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
     verdict, judged = ask_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))
     if isinstance(verdict, NoReference) and verdict.untracked and not judged:
@@ -98,13 +115,13 @@ def check(
     return [finding for finding, _ in judged]
 
 
-def names(given: Any) -> list[str]:
+def names(given: object) -> list[str]:
     """One or several, as strings."""
     several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [each.name if isinstance(each, Op) else str(each) for each in several]
 
 
-def backend_of(ops: Any, backend: str | None) -> str | None:
+def backend_of(ops: object, backend: str | None) -> str | None:
     """A backend's op stands for itself, and not for PyTorch's op of that name."""
     given = [ops] if isinstance(ops, Op) else ops if isinstance(ops, Sequence) else []
     return backend or next((op.backend for op in given if isinstance(op, Op)), None)

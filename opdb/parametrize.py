@@ -1,21 +1,24 @@
 """`cases`: the database's samples as the parameters of a user's own test. The plugin adds ids and markers."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
-from opdb import builder, library, registry
-from opdb.builder import Operands
-from opdb.devices import comparable, lacks_dtype, torch_release
+from opdb import library
+from opdb.checks.trial import REFUSALS, Trial
+from opdb.engine import registry
+from opdb.engine.selection import samples_of, select_cases
 from opdb.known.model import KnownIssues, Rule
-from opdb.op import Function, Op
-from opdb.recipes import MAY_REFUSE
-from opdb.results import DEFAULT_SEED, Case, Settings
-from opdb.sample import Sample
-from opdb.selection import samples_of, select_cases
-from opdb.trial import REFUSALS, Trial
+from opdb.model.op import Function, Op
+from opdb.model.recipes import MAY_REFUSE
+from opdb.model.results import DEFAULT_SEED, Case, Settings
+from opdb.model.sample import Sample
+from opdb.model.tags import has_tags
+from opdb.runtime.devices import comparable, lacks_dtype, torch_release
+from opdb.tensors import builder
+from opdb.tensors.builder import Operands
 
 F = TypeVar("F", bound=Function)
 
@@ -81,21 +84,20 @@ def cases(
     settings = Settings(level, seed, backend=library.backend_of(ops, backend))
     checks = [check] if check else ["forward", "inplace"]
     selectors = {"ops": library.names(ops), "devices": library.names(devices), "dtypes": library.names(dtypes)}
-    needed, unwanted = [either.split("|") for either in library.names(tags)], library.names(without)
+    needed, unwanted = library.names(tags), library.names(without)
     found = SampleCases()
     for case in select_cases(settings, checks=checks, **selectors):
         op = registry.get(case.op, settings.backend)
-        if case.check != (check or library.plain_check(op)) or op.missing():
+        if case.check != (check or library.eager_check(op)) or op.missing():
             continue
         if case.device != "cpu" and lacks_dtype(case.device, case.dtype):
             continue
         with comparable("cpu"):
             found += (
-                SampleCase(op, sample, case.device, case.check)
+                SampleCase(op, replace(sample, op=op.name), case.device, case.check)
                 for sample in samples_of(case, settings)
-                if sample.tags.isdisjoint(unwanted)
-                and all(not sample.tags.isdisjoint(either) for either in needed)
-                and sample.picks.get("variant") != "out"  # its `out=` argument is no part of the recipe
+                if has_tags(sample.tags, needed, unwanted)
+                and sample.check_picks.get("variant") != "out"  # its `out=` argument is no part of the recipe
                 and _is_valid(op, sample) != (check == "errors")
             )
     return found

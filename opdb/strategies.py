@@ -5,103 +5,31 @@ def test_my_softmax(sample):
     built = opdb.build(sample)
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
 
 import torch
-from hypothesis import reject
 from hypothesis import strategies as st
 
-from opdb import registry
 from opdb.checks import CHECKS
-from opdb.checks.base import Check
-from opdb.dtypes import dtype_name
-from opdb.errors import UsageError, unknown_name
-from opdb.families import LARGE, Axis, Option, label_of
-from opdb.op import Op
-from opdb.planning import families_for, make_sample
-from opdb.recipes import Shape
-from opdb.sample import Sample
+from opdb.engine import registry
+from opdb.engine.drawing import checked_samples, lengths, shapes
+from opdb.model.op import Op
+from opdb.model.sample import Sample
+from opdb.runtime.dtypes import dtype_name
+from opdb.runtime.errors import UsageError, unknown_name
 
-T = TypeVar("T")
-Draw = Callable[[st.SearchStrategy[Any]], Any]
-
-_BIT = st.booleans()
-_SMALL = (1, 2, 3, 0, 4, 5, 6, 7)
-_SIZES = (*_SMALL, *_SMALL, *_SMALL[:4], 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 127, 129)
-_ATTEMPTS = 5
-
-
-def _choose(draw: Draw, choices: Sequence[T]) -> T:
-    """Drawn bit by bit. Hypothesis mixes constants from whatever modules are loaded into the integers that it draws,
-    so with those a seed would give other samples in another worker."""
-    index = 0
-    for _ in range((len(choices) - 1).bit_length()):
-        index = 2 * index + draw(_BIT)
-    return choices[index % len(choices)]
-
-
-@st.composite
-def _size(draw: Draw) -> int:
-    return _choose(draw, _SIZES)
-
-
-@st.composite
-def _shape(draw: Draw) -> Shape:
-    ndim = _choose(draw, (1, 2, 0, 3))
-    return tuple(_choose(draw, _SMALL if dim else _SIZES) for dim in range(ndim))
-
-
-def lengths() -> st.SearchStrategy[tuple[int, ...]]:
-    """The component lengths of a jagged tensor: mostly short, some empty, some around a power of two."""
-    return st.lists(_size(), min_size=1, max_size=8).map(tuple)
-
-
-def shapes() -> st.SearchStrategy[tuple[Shape, ...]]:
-    """The shapes of the tensors in a list."""
-    return st.lists(_shape(), min_size=1, max_size=5).map(tuple)
-
-
-_FREE: dict[str, st.SearchStrategy[Any]] = {
-    "int": _size().map(lambda size: size or 1),
-    "ints": lengths(),
-    "shapes": shapes(),
-}
-
-
-def _pick(draw: Draw, axis: Axis, dtype: str, without: frozenset[str]) -> Option:
-    usable = axis.usable(dtype, without | {LARGE})
-    if not usable:
-        reject()
-    if axis.free is not None and draw(_BIT):
-        value = draw(_FREE[axis.free])
-        return Option(label_of(value), value)
-    # Half of the picks are plain, or hardly a sample would get past the op's refusals.
-    return _choose(draw, usable) if len(usable) > 1 and draw(_BIT) else usable[0]
-
-
-@st.composite
-def checked_samples(draw: Draw, op: Op, checks: Sequence[Check], dtype: str, seed: int = 0) -> tuple[Check, Sample]:
-    """One of the checks, and a sample for it."""
-    for _ in range(_ATTEMPTS):
-        check = _choose(draw, checks)
-        family = _choose(draw, families_for(op, check))
-        axes = check.axes(op)
-        picked = [_pick(draw, axis, dtype, check.without) for axis in (*family.axes, *axes)]
-        sample = make_sample(family, picked, check, axes, dtype, seed)
-        if sample is not None and (op.accepts is None or op.accepts(sample)):
-            return check, sample
-    reject()
+__all__ = ["lengths", "samples", "shapes"]
 
 
 def samples(
     op: str | Op, dtype: str | torch.dtype = "float32", *, check: str | None = None, seed: int = 0
 ) -> st.SearchStrategy[Sample]:
-    """Samples of an op, with free sizes and lengths. They shrink towards its plainest."""
+    """Samples of an op, with free sizes and lengths. They shrink towards its simplest."""
     found = registry.get(op) if isinstance(op, str) else op
     name = check or ("forward" if found.call is not None else "inplace")
     if name not in CHECKS:
         raise unknown_name("check", name, CHECKS)
     if not CHECKS[name].suits(found):
         raise UsageError(f"the {name} check doesn't apply to {found.name}")
-    return checked_samples(found, [CHECKS[name]], dtype_name(dtype), seed).map(lambda drawn: drawn[1])
+    questions = checked_samples(found, [CHECKS[name]], dtype_name(dtype), seed)
+    return questions.map(lambda drawn: replace(drawn[1], op=found.name))

@@ -1,1 +1,3 @@
 """The pytest plugin: options, collection, isolation, sharding and reports."""
+
+__version__ = "0.1.0"

@@ -7,10 +7,11 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_njt.diff import diff_reports, format_diff
-from pytest_njt.html import write_html
-from pytest_njt.merge import merge_reports
-from pytest_njt.report import OUTCOMES, ReportError, check_writable, read_report, write_report
+from pytest_njt import __version__
+from pytest_njt.reporting.diff import diff_reports, format_diff
+from pytest_njt.reporting.html import write_html
+from pytest_njt.reporting.merge import merge_reports
+from pytest_njt.reporting.report import OUTCOMES, ReportError, check_writable, read_report, write_report
 
 SOMETHING_BROKE = 1
 BAD_INPUT = 2
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="pytest-njt",
         description="Lists what pytest-njt tests, and works on its reports. To run the tests: pytest --njt-ops",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{list,merge,diff}")
 
     listing = commands.add_parser("list", help="show the ops, an op's samples, or the known issues")
@@ -75,7 +77,7 @@ def _show(text: str) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from opdb.errors import UsageError
+    from opdb.runtime.errors import UsageError
     from pytest_njt.listing import listing
 
     try:

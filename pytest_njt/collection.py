@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import pytest
 
-from opdb.dtypes import DTYPES
-from opdb.results import CHECKS, Case
-from opdb.selection import estimated_seconds
+from opdb.engine.selection import estimated_seconds
+from opdb.model.results import CHECKS, Case
+from opdb.runtime.dtypes import DTYPES
 from pytest_njt import sharding
 from pytest_njt.isolation.supervisor import Supervisor
 from pytest_njt.item import CaseItem
@@ -71,7 +71,7 @@ class Collection:
             # On an accelerator, a second child would cost a second context.
             supervisor = self._tracing if case.check in ("meta", "compile") and case.device == "cpu" else self._eager
             item = CaseItem.from_parent(ops[case.op], case=case, plan=self._plan, supervisor=supervisor)
-            for name in (case.family, case.check, _device_type(case), case.dtype):
+            for name in (case.namespace, case.check, _device_type(case), case.dtype):
                 if name in self._markers:
                     item.add_marker(self._markers[name])
             if case.check == "compile":
@@ -107,7 +107,7 @@ class Collection:
             config.workeroutput["njt_census"] = self.census
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: object) -> None:
         """The xdist controller collects nothing, so it takes a worker's word."""
         self.census = getattr(node, "workeroutput", {}).get("njt_census", self.census)
 
@@ -130,8 +130,8 @@ def _register_markers(config: pytest.Config, cases: Iterable[Case]) -> dict[str,
     meanings = {"njt": "an op case"}
     meanings |= {check: f"an op case of the {check} check" for check in CHECKS}
     meanings |= {dtype: f"an op case in {dtype}" for dtype in DTYPES}
-    for family, device in sorted({(case.family, _device_type(case)) for case in cases}):
-        meanings.setdefault(family, f"an op case of the {family} family")
+    for namespace, device in sorted({(case.namespace, _device_type(case)) for case in cases}):
+        meanings.setdefault(namespace, f"an op case in the {namespace} namespace")
         meanings.setdefault(device, f"an op case on {device}")
     names = [name for name in meanings if not name.startswith("_")]  # pytest refuses such a marker
     for name in names:

@@ -61,8 +61,8 @@ def _reason(marker: pytest.Mark) -> str:
 def _mark_from_known_files(config: pytest.Config, tests: list[pytest.Function]) -> None:
     if not (files := options.known_files(config)):
         return
-    from opdb.errors import UsageError
     from opdb.known import load
+    from opdb.runtime.errors import UsageError
 
     try:
         entries = load(files).dynamo
@@ -96,7 +96,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     if strict and (strict.args or strict.kwargs.keys() - {"fullgraph"}):
         pytest.fail("dynamo_strict takes only the keyword fullgraph", pytrace=False)
-    from opdb.strict_dynamo import strict_dynamo
+    from opdb.runtime.strict_dynamo import strict_dynamo
 
     with strict_dynamo(suppress_errors=not strict):
         if not _is_compiled(item):
@@ -122,7 +122,7 @@ def _compiled_body(test: pytest.Function, *, fullgraph: bool) -> Iterator[None]:
 @functools.cache
 def _spare_pytest() -> None:
     """Dynamo trips over the code that explains a failed assert, and its error would take the assert's place."""
-    from opdb.torch_private import never_compile
+    from opdb.runtime.torch_private import never_compile
 
     never_compile("_pytest")
 
@@ -134,7 +134,7 @@ def _compile(body: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
     compiled = torch.compile(body, backend="eager", fullgraph=fullgraph)
 
     @functools.wraps(body)  # keeps the marks that unittest's decorators left on it
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         __tracebackhide__ = True
         return compiled(*args, **kwargs)
 

@@ -25,7 +25,7 @@ def importing() -> Iterator[None]:
 
 def import_compiler() -> None:
     """Jagged ops import Dynamo, which takes a second or two."""
-    from opdb import torch_private
+    from opdb.runtime import torch_private
 
     with importing():
         torch_private.import_compiler()

@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
-from opdb.results import Case
-from opdb.runner import run_case
-from pytest_njt import terminal
+from opdb.engine.runner import run_case
+from opdb.model.results import Case
 from pytest_njt.isolation.supervisor import Outcome, Supervisor
 from pytest_njt.plan import Plan
-from pytest_njt.report import case_record
+from pytest_njt.reporting import terminal
+from pytest_njt.reporting.report import case_record
 
 
 class CaseItem(pytest.Item):

@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from opdb import known, registry, selection
-from opdb.errors import UsageError
+from opdb import known
+from opdb.engine import registry, selection
 from opdb.known.markdown import render_markdown
-from opdb.results import Settings
+from opdb.model.results import Settings
+from opdb.runtime.errors import UsageError
 
 
 def listing(arguments: argparse.Namespace) -> str:

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from opdb import known as known_issues
-from opdb.errors import UsageError
+from opdb.engine.selection import select_cases
 from opdb.known.model import KnownIssues
-from opdb.results import DEFAULT_SEED, Case, Settings
-from opdb.selection import select_cases
+from opdb.model.results import DEFAULT_SEED, Case, Settings
+from opdb.runtime.errors import UsageError
 from pytest_njt.options import DEFAULT_TIMEOUT, Options
-from pytest_njt.report import ReportError, read_report
+from pytest_njt.reporting.report import ReportError, read_report
 
 _ID = re.compile(r"njt::(?P<op>[^:\[\]]+)(?:::(?P<check>\w+)(?:\[(?P<device>.+)-(?P<dtype>[^-]+)\])?)?")
 

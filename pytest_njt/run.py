@@ -49,7 +49,7 @@ class _Starter:
             from pytest_njt.collection import Collection
             from pytest_njt.isolation.spawned import SpawnedChild
             from pytest_njt.plan import make_plan
-            from pytest_njt.recorder import Recorder
+            from pytest_njt.reporting.recorder import Recorder
 
             plan = make_plan(config, self._options)
         if (child := SpawnedChild.from_environment(plan)) is not None:

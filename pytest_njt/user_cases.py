@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if "opdb.parametrize" not in sys.modules:
         return
     from opdb import known
-    from opdb.errors import UsageError
+    from opdb.runtime.errors import UsageError
 
     parameters = ((item, getattr(getattr(item, "callspec", None), "params", {})) for item in items)
     found = [(item, value) for item, values in parameters for value in values.values() if _is_case(value)]

@@ -1,1 +1,1 @@
-"""What each op should compute, slowly and obviously: plain dense tensors, one list element or component at a time."""
+"""What each op should compute, slowly and obviously: dense tensors, one list element or component at a time."""

@@ -1,4 +1,4 @@
-"""The fused optimizer steps and AMP's unscaling, as plain arithmetic on one parameter at a time.
+"""The fused optimizer steps and AMP's unscaling, as arithmetic on one parameter at a time.
 
 Half-precision operands are worked on in float32, and rounded once when they are stored.
 """

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opdb
-from opdb import registry
+from opdb.engine import registry
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Small made-up results and reports, for the tests of what reads them."""
 
-from opdb.results import Case, CaseResult, Finding
-from pytest_njt.report import build_report, case_record
+from opdb.model.results import Case, CaseResult, Finding
+from pytest_njt.reporting.report import build_report, case_record
 
 
 def finding(sample="s1", kind="wrong-value", *, message="got 1, expected 2", check="forward", tags=(), known=None):

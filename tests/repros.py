@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from opdb.raised import Raised
+from opdb.model.raised import Raised
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.nested._internal.ops", "opdb.raised", "pytest"])

@@ -2,30 +2,28 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.autograd import profiler_legacy  # the newer one takes a second to start, and logs to stderr
 
-from opdb.builder import Operands
 from opdb.checks import finite_differences, side_effects
 from opdb.checks.base import Check, variant_axis
-from opdb.checks.blame import eager_cause, plain_call_findings
 from opdb.checks.call import compared, is_writable, refusal_verdict
 from opdb.checks.differentiation import Differentiation, Expected, gradient_plan, requires_grad
-from opdb.compare import following
-from opdb.covering import Strength
-from opdb.dtypes import INEXACT
-from opdb.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
-from opdb.findings import UNTRACKED, Finding, unexpected
-from opdb.op import Op
-from opdb.raised import Raised
-from opdb.recipes import MAY_REFUSE
-from opdb.structure import Malformed, leaves
-from opdb.trial import REFUSALS, Trial
-from opdb.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
+from opdb.checks.eager import eager_call
+from opdb.checks.trial import REFUSALS, Trial
+from opdb.comparison.compare import following
+from opdb.comparison.structure import Malformed, leaves
+from opdb.model.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
+from opdb.model.findings import UNTRACKED, Finding, unexpected
+from opdb.model.op import Op
+from opdb.model.raised import Raised
+from opdb.model.recipes import MAY_REFUSE
+from opdb.model.types import Result
+from opdb.model.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
+from opdb.runtime.dtypes import INEXACT
+from opdb.tensors.builder import Operands
 
-_DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64")
 _DERIVATIVE = re.compile(r"\w+Backward\d*")  # as opposed to the nodes that autograd adds by itself
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
@@ -35,8 +33,8 @@ def _lacks_autograd(error: Exception) -> bool:
     return any(words in str(error) for words in _NO_AUTOGRAD)
 
 
-def _has_elements(plain: Any) -> bool:
-    return any(tensor.numel() for tensor in leaves(plain))
+def _has_elements(result: Result) -> bool:
+    return any(tensor.numel() for tensor in leaves(result))
 
 
 def _without_gradients(trial: Trial, expected: Expected, finding: Finding) -> Verdict:
@@ -62,23 +60,23 @@ def _raised(trial: Trial, expected: Expected, error: Exception, *, in_backward: 
 
 
 def _gradient_verdict(
-    differentiation: Differentiation, expected: Expected, slow: Any, result: Any, operands: Operands
+    differentiation: Differentiation, expected: Expected, ref: Result, result: Result, operands: Operands
 ) -> Verdict:
     trial = differentiation.trial
     if not requires_grad(result):
-        if trial.op.backend is not None and not all(map(_has_elements, (slow, differentiation.point().operands))):
+        if trial.op.backend is not None and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
         return _without_gradients(trial, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
-        differentiation.output_gradients(differentiation.used(slow))
+        differentiation.output_gradients(differentiation.used(ref))
         if differentiation.is_second_order:
             return NoReference("the reference has no second derivative", by_design=expected.error is not None)
     gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
     if error is not None:
         return _raised(trial, expected, error, in_backward=True)
     if expected.gradients is None:
-        return finite_differences.verdict(differentiation, gradients, slow)
-    return Compared(differentiation.findings(gradients, slow, expected.gradients, result))
+        return finite_differences.verdict(differentiation, gradients, ref)
+    return Compared(differentiation.findings(gradients, ref, expected.gradients, result))
 
 
 def _differentiated(trial: Trial) -> Verdict:
@@ -86,27 +84,26 @@ def _differentiated(trial: Trial) -> Verdict:
     needs_grad = gradient_plan(trial.sample)
     assert needs_grad is not None
     differentiation = Differentiation(trial, needs_grad)
-    expected = differentiation.slow_path()
-    slow, refusal = trial.slow_result() if expected.result is None else (expected.result, None)
+    expected = differentiation.run_reference()
+    ref, refusal = trial.reference_result() if expected.result is None else (expected.result, None)
     if refusal is not None:
-        raised = Raised.of(refusal)
-        return reference_refused(raised, plain_call_findings(trial) if raised.is_slip else [])
+        return reference_refused(Raised.of(refusal))
 
     operands = trial.builder(needs_grad=needs_grad).build()
     result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
-        return eager_cause(trial, _raised(trial, expected, error, in_backward=False))
-    got, findings = compared(trial, result, slow, opinions=False)
+        return trial.report(_raised(trial, expected, error, in_backward=False))
+    got, findings = compared(trial, result, ref, opinions=False)
     if got is None:
-        return eager_cause(trial, Compared(findings))
-    verdict = _gradient_verdict(differentiation, expected, slow, result, operands)
+        return trial.report(Compared(findings))
+    verdict = _gradient_verdict(differentiation, expected, ref, result, operands)
     own = list(verdict.findings)
     if any(each.kind == "wrong-metadata" for each in findings):
         own = following(own)
     elif findings and finite_differences.follows_own_result(differentiation, own, expected.gradients):
         own = [replace(each, incidental=True) for each in own]
     findings += [*own, *side_effects.memory_findings(operands, trial.written)]
-    return eager_cause(trial, replace(verdict, findings=findings)) if findings or verdict.findings else verdict
+    return trial.report(replace(verdict, findings=findings))
 
 
 def _profiler_findings(trial: Trial) -> list[Finding]:
@@ -130,12 +127,12 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
 
 
 def check_backward(trial: Trial) -> Verdict:
-    if MAY_REFUSE in trial.sample.call.labels and trial.sample.picks.get("order") == "2":
+    if MAY_REFUSE in trial.sample.call.labels and trial.sample.check_picks.get("order") == "2":
         return NoReference("it would differentiate by the output gradient of a result that is undefined")
     verdict = _differentiated(trial)
-    if isinstance(verdict, Compared) and not verdict.findings and trial.sample.picks.get("profiled") == "True":
+    if isinstance(verdict, Compared) and not verdict.findings and trial.sample.check_picks.get("profiled") == "True":
         # An error here is one that the reference shares, or it would be among the findings.
-        return eager_cause(trial, Compared(trial.attempt(lambda: _profiler_findings(trial), REFUSALS).value or []))
+        return trial.report(Compared(trial.attempt(lambda: _profiler_findings(trial), REFUSALS).value or []))
     return verdict
 
 
@@ -162,8 +159,5 @@ BACKWARD = Check(
     accepts=lambda sample: is_writable(sample) and gradient_plan(sample) is not None,
     without=frozenset({SPECIAL, LARGE}),
     dtypes=INEXACT,
-    # A foreach op's gradients are the dense formulas, one tensor at a time.
-    strongest=lambda op: Strength.KEY_PAIRS if op.routed else Strength.PAIRS,
-    level_dtypes=lambda level: {"quick": ("float32",), "default": _DEFAULT_DTYPES}.get(level, INEXACT),
-    seconds=0.025,
+    builds_on=eager_call,
 )

@@ -1,18 +1,15 @@
 """A check: one question, asked of a sample."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from opdb.covering import Strength
-from opdb.dtypes import DTYPES
-from opdb.families import Axis, Option, axis, fragile, option
-from opdb.findings import Finding
-from opdb.op import Op
-from opdb.sample import Sample
-from opdb.trial import Trial
-from opdb.verdicts import Verdict
-
-QUICK_DTYPES = ("int64", "bfloat16", "float32")
+from opdb.checks.trial import Trial
+from opdb.model.families import Axis, Option, axis, fragile, option
+from opdb.model.findings import Finding
+from opdb.model.op import Op
+from opdb.model.sample import Sample
+from opdb.model.verdicts import Verdict
+from opdb.runtime.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
@@ -37,22 +34,10 @@ class Check:
     invalid: bool = False  # it runs the families of invalid calls, and no others
     compares_results: bool = True  # False: it asks something else, so a case passes without a result to compare
     dtypes: tuple[str, ...] = tuple(DTYPES)  # those that it can run in
-    # Those that each level runs, where that isn't the usual. An op that has none of them runs in its first.
-    level_dtypes: Callable[[str], Sequence[str]] = lambda level: QUICK_DTYPES if level == "quick" else tuple(DTYPES)
-    strongest: Callable[[Op], Strength] = lambda op: Strength.PAIRS  # below the full level
-    strongest_at_full: Strength = Strength.EVERY_PAIR
-    by_default: Callable[[Op], bool] = lambda op: True  # False: only when it is asked for by name
-    has_case: Callable[[Op, str], bool] = lambda op, level: True  # False: at that level, only when asked for by name
-    # For a check that can't afford to cover the options: its samples for (op, dtype, level, seed).
-    choose: Callable[[Op, str, str, int], list[Sample]] | None = None
-    # Cheaper questions about the same call. The first that has findings answers for the sample: one bug, one entry.
-    presupposes: Callable[[Op, Sample], list[tuple["Check", Sample]]] | None = None
+    # Simpler questions about the same call, which get the blame for what they find too: one bug, one entry.
+    builds_on: Callable[[Op, Sample], list["Question"]] = lambda op, sample: []
+    traces: bool = False  # it costs a hundred calls, so it gets few samples, and only those that the simpler ones pass
     batching: Batching | None = None
-    seconds: float = 0.011  # a rough cost per case, for balancing shards
-    on_cpu: "Check | None" = None  # a smaller version of it, where the CPU has little to show
-
-    def on(self, device: str) -> "Check":
-        return self.on_cpu if device == "cpu" and self.on_cpu is not None else self
 
     def attributed(self, finding: Finding, sample: Sample) -> Finding:
         """The finding as this check's on this sample, unless it is blamed on another already."""
@@ -62,6 +47,9 @@ class Check:
 
     def suits(self, op: Op) -> bool:
         return self.name not in op.without_checks and self.applies(op)
+
+
+Question = tuple[Check, Sample]
 
 
 def variant_axis(op: Op, *variants: str) -> Axis:

@@ -1,48 +1,47 @@
-"""The `forward`, `inplace` and `errors` checks: one eager call, held to the slow path."""
+"""The `forward`, `inplace` and `errors` checks: one eager call, held to the reference."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opdb import torch_private
-from opdb.builder import Operands
 from opdb.checks import side_effects
-from opdb.checks.base import QUICK_DTYPES, Check, variant_axis
-from opdb.compare import following, same_bytes
-from opdb.covering import Strength
-from opdb.dtypes import DTYPES
-from opdb.findings import Finding, broken_reference, unexpected, wrong_metadata
-from opdb.raised import Raised
-from opdb.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
-from opdb.sample import Sample
-from opdb.structure import Malformed, in_common_dtypes, leaves, pair_up, to_plain
-from opdb.trial import Trial
-from opdb.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
+from opdb.checks.base import Check, variant_axis
+from opdb.checks.trial import Trial
+from opdb.comparison.compare import following, same_bytes
+from opdb.comparison.structure import Malformed, in_common_dtypes, leaves, pair_up, to_components
+from opdb.model.findings import Finding, broken_reference, unexpected, wrong_metadata
+from opdb.model.raised import Raised
+from opdb.model.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
+from opdb.model.sample import Sample
+from opdb.model.types import Result
+from opdb.model.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
+from opdb.runtime import torch_private
+from opdb.tensors.builder import Operands
 
 
 def check_call(trial: Trial, *, versions: bool = True) -> Verdict:
-    rendering = trial.slow_path
-    plain = trial.plain(rendering)
-    slow = trial.attempt_reference(lambda: trial.call_reference(plain, rendering))
-    operands = operands_for(trial, plain.args[0] if slow.error and trial.variant == "out" else slow.value)
+    mode = trial.reference_mode
+    ref_operands = trial.reference_operands(mode)
+    ref = trial.attempt_reference(lambda: trial.call_reference(ref_operands, mode))
+    operands = operands_for(trial, ref_operands.args[0] if ref.error and trial.variant == "out" else ref.value)
     before = side_effects.versions(trial.targets(operands)) if trial.written and versions else []
     got = trial.attempt(lambda: trial.call(operands))
 
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
-    findings = [] if slow.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
-    if slow.error is not None:
-        verdict = _without_answer(trial, got.error, Raised.of(slow.error), operands, plain)
-        return trial.report(replace(verdict, findings=[*findings, *verdict.findings]), got.error or slow.error)
+    findings = [] if ref.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
+    if ref.error is not None:
+        verdict = _without_answer(trial, got.error, Raised.of(ref.error), operands, ref_operands)
+        return trial.report(replace(verdict, findings=[*findings, *verdict.findings]), got.error or ref.error)
     if got.error is not None:
         return trial.report(refusal_verdict(trial, unexpected(got.error), findings), got.error)
-    findings += result_findings(trial, got.value, slow.value, operands)
+    findings += result_findings(trial, got.value, ref.value, operands)
     findings += side_effects.cache_findings(operands)
     if before:
         findings += _version_findings(trial, before, operands)
     return trial.report(Compared(findings))
 
 
-def operands_for(trial: Trial, like: Any, *, separate: bool = False) -> Operands:
+def operands_for(trial: Trial, like: Result, *, separate: bool = False) -> Operands:
     """The operands of the op under test. An `out=` argument is shaped `like` the result, and holds other numbers."""
     builder = trial.builder(separate=separate)
     operands = builder.build()
@@ -58,12 +57,12 @@ def operands_for(trial: Trial, like: Any, *, separate: bool = False) -> Operands
     return operands
 
 
-def _shortest(cycle: tuple[Any, ...], default: Any) -> tuple[Any, ...]:
+def _shortest(cycle: tuple[Any, ...], default: object) -> tuple[Any, ...]:
     return cycle if len(set(cycle)) > 1 else cycle[:1] or (default,)
 
 
-def compared(trial: Trial, result: Any, slow: Any, *, opinions: bool = True) -> tuple[Any, list[Finding]]:
-    """The result in plain tensors, and how its structure and values differ from the reference's.
+def compared(trial: Trial, result: Result, ref: Result, *, opinions: bool = True) -> tuple[Result, list[Finding]]:
+    """The result with jagged tensors as components, and how its structure and values differ from the reference's.
 
     It looks past a wrong cached length or dtype, which leave the values to be compared. Past others the result is None.
     """
@@ -71,42 +70,42 @@ def compared(trial: Trial, result: Any, slow: Any, *, opinions: bool = True) -> 
     got = None
     while True:
         try:
-            got = to_plain(result, check_cache=not flaws) if got is None else got
+            got = to_components(result, check_cache=not flaws) if got is None else got
             if trial.op.observe is not None:
-                pair_up(got, slow)
+                pair_up(got, ref)
             break
         except Malformed as malformed:
             flaws.append(malformed.finding)
             if malformed.finding.aspect == "dtype":
-                got, slow = in_common_dtypes(got, slow)
+                got, ref = in_common_dtypes(got, ref)
             elif malformed.finding.aspect != "cached-length":
                 return None, flaws
-    comparison, rendering = trial.comparison(slow), trial.slow_path
+    comparison, mode = trial.comparison(ref), trial.reference_mode
     if not opinions:  # another check has asked for those, and has noted the rounding
         comparison.opinions.clear()
         comparison.rounding = None
-    findings = comparison.findings(trial.observed(got, rendering), trial.observed(slow, rendering))
+    findings = comparison.findings(trial.observed(got, mode), trial.observed(ref, mode))
     is_alike = all(each.aspect in ("values", "dtype") for each in findings)
     return got if is_alike else None, flaws + following(findings) if flaws else findings
 
 
-def result_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> list[Finding]:
+def result_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
-    got, findings = compared(trial, result, slow)
+    got, findings = compared(trial, result, ref)
     if trial.written or got is None:
         return findings
     further = list(side_effects.aliasing_findings(got, operands, op.aliasing))
     if op.backend is None:  # how results are laid out is PyTorch's promise, not arithmetic
-        further += _layout_findings(trial, result, slow, operands)
+        further += _layout_findings(trial, result, ref, operands)
     return findings + further
 
 
-def _layout_findings(trial: Trial, result: Any, slow: Any, operands: Operands) -> Iterator[Finding]:
+def _layout_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> Iterator[Finding]:
     if trial.op.routed:
         if not trial.sample.tags.isdisjoint(("strided", "expanded")):
             return  # only the strides of dense operands are promised to carry over
-        for index, (got, expected) in enumerate(zip(leaves(result), leaves(slow), strict=True)):
+        for index, (got, expected) in enumerate(zip(leaves(result), leaves(ref), strict=True)):
             # A dense op with a scalar in front gives a contiguous result, where a fast route keeps the list's strides.
             scalar_first = not isinstance(operands.args[0], list)
             if got.stride() != expected.stride() and got.numel() and not scalar_first:
@@ -127,7 +126,7 @@ def _has_new_ragged_size(tensor: Any, operands: Operands) -> bool:
     parts = torch_private.jagged_parts(tensor)
     if any(parts.offsets is offsets and parts.lengths is lengths for offsets, lengths in operands.structures.values()):
         return False
-    return tuple(to_plain(tensor, check_cache=False).lengths) in {ragged.lengths for ragged in operands.structures}
+    return tuple(to_components(tensor, check_cache=False).lengths) in {ragged.lengths for ragged in operands.structures}
 
 
 def _version_findings(trial: Trial, before: list[int], operands: Operands) -> Iterator[Finding]:
@@ -141,7 +140,9 @@ def _version_findings(trial: Trial, before: list[int], operands: Operands) -> It
     for index in stale:
         if not all(
             same_bytes(now.cpu(), then.cpu())
-            for now, then in zip(leaves(to_plain(tensors[index])), leaves(to_plain(originals[index])), strict=True)
+            for now, then in zip(
+                leaves(to_components(tensors[index])), leaves(to_components(originals[index])), strict=True
+            )
         ):
             message = f"wrote tensor {index} of the target without bumping its version counter"
             yield Finding("wrong-metadata", message, aspect="version-counter", index=(index,))
@@ -154,7 +155,7 @@ def _writes_jagged_into_dense(sample: Sample) -> bool:
 
 
 def _may_refuse(trial: Trial, error: Raised) -> bool:
-    """Whether an error is a right answer, though the slow path gave a result."""
+    """Whether an error is a right answer, though the reference gave a result."""
     tags = trial.sample.tags
     if trial.op.pointwise and trial.variant == "inplace" and _writes_jagged_into_dense(trial.sample):
         return True  # though it happens to fit, where every component has one row
@@ -191,7 +192,7 @@ def _original_answers(trial: Trial) -> bool:
 
 
 def _without_answer(
-    trial: Trial, error: Exception | None, refusal: Raised, operands: Operands, plain: Operands
+    trial: Trial, error: Exception | None, refusal: Raised, operands: Operands, ref_operands: Operands
 ) -> Verdict:
     """For a call on which the reference raised. `error` is the op's, if it raised too."""
     own = None if error is None else Raised.of(error)
@@ -199,28 +200,28 @@ def _without_answer(
     if refusal.is_slip and not _is_invalid(trial) and not (own is not None and own.type == refusal.type):
         return reference_refused(refusal, [broken_reference(refusal)])
     if own is not None:
-        return BothRefused(own, list(_early_writes(operands, plain)) if trial.variant == "inplace" else [])
+        return BothRefused(own, list(_early_writes(operands, ref_operands)) if trial.variant == "inplace" else [])
     if refusal.is_missing_kernel:
         return reference_refused(refusal)
     if _may_answer(trial):
         return reference_refused(refusal, [broken_reference(refusal)] if _original_answers(trial) else [])
-    message = f"gave a result, but the slow path raises {refusal}"
+    message = f"gave a result, but the reference raises {refusal}"
     return Compared([Finding("missing-error", message, aspect="refusal", expected=str(refusal))])
 
 
-def _early_writes(operands: Operands, plain: Operands) -> Iterator[Finding]:
-    extra = side_effects.changed_tensors(operands) - side_effects.changed_tensors(plain)
+def _early_writes(operands: Operands, ref_operands: Operands) -> Iterator[Finding]:
+    extra = side_effects.changed_tensors(operands) - side_effects.changed_tensors(ref_operands)
     if extra:
         argument, index = min(extra, key=str)
         message = f"refused the call, but only after writing tensor {index} of argument {argument}"
-        message += ", which the slow path leaves alone"
+        message += ", which the reference leaves alone"
         yield Finding("input-changed", message, aspect="early-write", argument=argument, index=(index,))
 
 
 def is_writable(sample: Sample) -> bool:
     """A tensor that is twice in the target list is written twice by the slow path, and in a race by a fast one."""
     first = sample.call.args[0] if sample.call.args else None
-    return sample.picks.get("variant") != "inplace" or not (isinstance(first, TensorList) and first.first_twice)
+    return sample.check_picks.get("variant") != "inplace" or not (isinstance(first, TensorList) and first.first_twice)
 
 
 FORWARD = Check("forward", check_call, applies=lambda op: op.call is not None)
@@ -230,8 +231,6 @@ INPLACE = Check(
     applies=lambda op: op.variants != ("functional",),
     axes=lambda op: (variant_axis(op, "inplace", "out"),),
     accepts=is_writable,
-    # A foreach op's variants run one kernel, which `forward` gives pairs.
-    strongest=lambda op: Strength.KEY_PAIRS if op.routed and op.call is not None else Strength.PAIRS,
 )
 ERRORS = Check(
     "errors",
@@ -240,6 +239,6 @@ ERRORS = Check(
     axes=lambda op: (replace(variant_axis(op, "functional", "inplace", "out"), key=True),),
     invalid=True,
     compares_results=False,
-    level_dtypes=lambda level: {"quick": ("float32",), "default": QUICK_DTYPES}.get(level, tuple(DTYPES)),
-    seconds=0.005,
 )
+# It draws samples for the other eager checks, and asks their questions.
+FUZZ = Check("fuzz", check_call)

@@ -10,26 +10,27 @@ from typing import Any
 
 import torch
 
-from opdb import torch_private
-from opdb.builder import Operands
 from opdb.checks import compile_samples, side_effects
 from opdb.checks.backward import BACKWARD
-from opdb.checks.base import Batching, Check
-from opdb.checks.blame import counterpart, plain_call
+from opdb.checks.base import Batching, Check, Question
 from opdb.checks.call import check_call, operands_for, result_findings
+from opdb.checks.chooser import Chooser
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
 from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan, requires_grad
-from opdb.checks.sparing import Chooser
-from opdb.families import LARGE
-from opdb.findings import UNTRACKED, Finding, unexpected
-from opdb.op import Function, Op
-from opdb.raised import Raised
-from opdb.recipes import Jagged
-from opdb.sample import Sample
-from opdb.strict_dynamo import strict_dynamo
-from opdb.structure import leaves
-from opdb.trial import Trial
-from opdb.verdicts import Compared, NoReference, Verdict, reference_refused
+from opdb.checks.eager import counterpart, eager_call
+from opdb.checks.trial import Trial
+from opdb.comparison.structure import leaves
+from opdb.model.families import LARGE
+from opdb.model.findings import UNTRACKED, Finding, unexpected
+from opdb.model.op import Function, Op
+from opdb.model.raised import Raised
+from opdb.model.recipes import Jagged
+from opdb.model.sample import Sample
+from opdb.model.types import Result
+from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
+from opdb.runtime import torch_private
+from opdb.runtime.strict_dynamo import strict_dynamo
+from opdb.tensors.builder import Operands
 
 
 @dataclass
@@ -37,26 +38,26 @@ class _Member:
     """A sample that has a right answer, and what the graph made of it."""
 
     trial: Trial
-    slow: Any
+    ref: Any
     differentiation: Differentiation | None = None
-    slow_gradients: Any = None
+    ref_gradients: Any = None
     findings: list[Finding] | None = None  # None: not judged
 
     @classmethod
     def of(cls, asked: Trial) -> "_Member | NoReference":
         trial = as_compiled(asked)
-        needs_grad = gradient_plan(trial.sample) if trial.sample.picks["grad"] == "all" else None
+        needs_grad = gradient_plan(trial.sample) if trial.sample.check_picks["grad"] == "all" else None
         if needs_grad is not None:
             differentiation = Differentiation(trial, needs_grad)
-            if (expected := differentiation.slow_path()).gradients is not None:
+            if (expected := differentiation.run_reference()).gradients is not None:
                 return cls(trial, expected.result, differentiation, expected.gradients)
-        slow, refused = trial.slow_result()
-        return reference_refused(Raised.of(refused)) if refused else cls(trial, slow)
+        ref, refused = trial.reference_result()
+        return reference_refused(Raised.of(refused)) if refused else cls(trial, ref)
 
     @property
     def graph_kind(self) -> tuple[str, bool]:
         """AOTAutograd has one path for graphs with gradients and another for those without."""
-        return self.trial.sample.picks["compiler"], self.differentiation is not None
+        return self.trial.sample.check_picks["compiler"], self.differentiation is not None
 
 
 @dataclass
@@ -71,22 +72,22 @@ class _Call:
     def __post_init__(self) -> None:
         trial, differentiation = self.member.trial, self.member.differentiation
         if differentiation is None:
-            self.operands = operands_for(trial, self.member.slow, separate=True)
+            self.operands = operands_for(trial, self.member.ref, separate=True)
         else:
             self.operands = trial.builder(needs_grad=differentiation.needs_grad, separate=True).build()
         args, kwargs = self.operands.args, self.operands.kwargs
-        builds = trial.sample.picks["operands"] == "built"
+        builds = trial.sample.check_picks["operands"] == "built"
         if builds:
             jagged = any(isinstance(operand, Jagged) for operand in trial.sample.call.operands)
             args = taken_apart(args, jagged=jagged)
             kwargs = {name: taken_apart(value, jagged=jagged) for name, value in kwargs.items()}
         self.step = Step(trial.function, args, kwargs, builds)
 
-    def result_findings(self, returned: Any) -> list[Finding]:
+    def result_findings(self, returned: Result) -> list[Finding]:
         trial = self.member.trial
         self.result = trial.targets(self.operands) if trial.written else returned
         findings = list(side_effects.memory_findings(self.operands, trial.written))
-        findings += result_findings(trial, self.result, self.member.slow, self.operands)
+        findings += result_findings(trial, self.result, self.member.ref, self.operands)
         if not findings and not self.is_tracked and self._has_gradients():
             return [UNTRACKED]
         return findings
@@ -103,11 +104,11 @@ class _Call:
     def is_tracked(self) -> bool:
         return any(tensor.requires_grad for tensor in leaves(self.result))
 
-    def _is_rebuilt(self, leaf: Any) -> bool:
+    def _is_rebuilt(self, leaf: object) -> bool:
         return self.step.builds and torch_private.is_jagged(leaf)
 
     @property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[torch.Tensor]:
         """What the graph gives gradients for."""
         return [torch_private.jagged_parts(x).values if self._is_rebuilt(x) else x for x in self.operands.leaves]
 
@@ -117,7 +118,7 @@ class _Call:
             for x, g in zip(self.operands.leaves, gradients, strict=False)
         ]
         assert self.member.differentiation is not None
-        return self.member.differentiation.findings(own, self.member.slow, self.member.slow_gradients, self.result)
+        return self.member.differentiation.findings(own, self.member.ref, self.member.ref_gradients, self.result)
 
 
 def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exception] | None:
@@ -192,10 +193,10 @@ def _run_graph(groups: list[list[_Member]]) -> None:
 
 
 def _second_batch(trial: Trial) -> _Member | None:
-    """The same call on other lengths, where the plain call gets that right."""
+    """The same call on other lengths, where the eager call gets that right."""
     op, sample = trial.op, trial.sample
     for other in compile_samples.followers(Chooser(op, COMPILE, sample.dtype, sample.seed), sample):
-        eager = [replace(trial, sample=each, debug=False, rounding=None) for _, each in plain_call(op, other)]
+        eager = [replace(trial, sample=each, debug=False, rounding=None) for _, each in eager_call(op, other)]
         if _lengths(other) != _lengths(sample) and not any(check_call(each).findings for each in eager):
             member = _Member.of(replace(trial, sample=other, rounding=None))
             return member if isinstance(member, _Member) else None
@@ -240,9 +241,9 @@ def check_together(groups: list[list[Trial]]) -> dict[Sample, Verdict]:
     return settled
 
 
-def _eager_questions(op: Op, sample: Sample) -> list[tuple[Check, Sample]]:
-    backward = counterpart(op, sample, BACKWARD) if sample.picks["grad"] == "all" else None
-    return plain_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])
+def _eager_questions(op: Op, sample: Sample) -> list[Question]:
+    backward = counterpart(op, sample, BACKWARD) if sample.check_picks["grad"] == "all" else None
+    return eager_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])
 
 
 COMPILE: Check = Check(
@@ -251,11 +252,7 @@ COMPILE: Check = Check(
     axes=compile_samples.axes,
     accepts=compile_samples.accepts,
     without=frozenset({LARGE}),
-    level_dtypes=lambda level: ("float32",),
-    by_default=lambda op: op.backend is None,
-    has_case=lambda op, level: level != "quick" or not op.light,
-    choose=lambda op, dtype, level, seed: compile_samples.choose(Chooser(op, COMPILE, dtype, seed), level),
-    presupposes=_eager_questions,
+    builds_on=_eager_questions,
+    traces=True,
     batching=Batching(compile_samples.signature, 24, check_together),
-    seconds=0.4,
 )

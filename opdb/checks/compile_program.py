@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opdb import torch_private
 from opdb.checks.compile_samples import like_the_target
-from opdb.op import Function
-from opdb.torch_private import JaggedParts
-from opdb.trial import Trial
+from opdb.checks.trial import Trial
+from opdb.model.op import Function
+from opdb.model.types import Argument, Result
+from opdb.runtime import torch_private
+from opdb.runtime.torch_private import JaggedParts
 from reference_impls.components import Components
 
 
@@ -26,7 +27,7 @@ class _Stacked(NamedTuple):
     base: torch.Tensor  # the operand, with one more dim
 
 
-def program(steps: list[Step]) -> list[Any]:
+def program(steps: list[Step]) -> list[torch.Tensor]:
     results = []
     for function, args, kwargs, builds in steps:
         if builds:
@@ -46,7 +47,7 @@ def taken_apart(argument: Any, *, jagged: bool) -> Any:
     return _Stacked(argument.unsqueeze(0)) if isinstance(argument, torch.Tensor) and not jagged else argument
 
 
-def _built(argument: Any) -> Any:
+def _built(argument: Argument) -> Any:
     if isinstance(argument, JaggedParts):
         return torch.nested.nested_tensor_from_jagged(*argument)
     if isinstance(argument, _Stacked):
@@ -56,7 +57,7 @@ def _built(argument: Any) -> Any:
     return tuple([_built(item) for item in argument]) if isinstance(argument, tuple) else argument
 
 
-def _reversed(operand: Any) -> Any:
+def _reversed(operand: Any) -> Result:
     if isinstance(operand, torch.Tensor) and operand.is_nested:
         jagged: Any = operand
         return torch.nested.nested_tensor_from_jagged(jagged.values().flip(-1), jagged.offsets(), jagged.lengths())
@@ -68,12 +69,12 @@ def _reversed(operand: Any) -> Any:
 
 def as_compiled(trial: Trial) -> Trial:
     """The trial, with an op that computes an operand from its target where the sample asks for that."""
-    position = like_the_target(trial.sample) if trial.sample.picks["operands"] == "from-target" else None
+    position = like_the_target(trial.sample) if trial.sample.check_picks["operands"] == "from-target" else None
     if position is None:
         return trial
 
     def reading_the_target(function: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Argument, **kwargs: Argument) -> Result:
             return function(*args[:position], _reversed(args[0]), *args[position + 1 :], **kwargs)
 
         return call

@@ -1,22 +1,20 @@
-"""Which calls the `compile` check traces, and which further samples then run through the same graph."""
+"""Which calls the `compile` check can trace, and which further samples then run through the same graph."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from itertools import islice, zip_longest
-from typing import Any
+from itertools import zip_longest
 
 from opdb.checks.backward import BACKWARD
 from opdb.checks.base import variant_axis
 from opdb.checks.call import is_writable
+from opdb.checks.chooser import Chooser, Labels, distinct
 from opdb.checks.differentiation import gradient_plan
-from opdb.checks.sparing import Chooser, Labels, distinct
-from opdb.dtypes import INEXACT
-from opdb.families import SPECIAL, Axis, Family, axis
-from opdb.op import Op
-from opdb.recipes import MAY_REFUSE, Dense, Jagged, TensorList, Values
-from opdb.sample import Sample
+from opdb.model.families import SPECIAL, Axis, Family, axis
+from opdb.model.op import Op
+from opdb.model.recipes import MAY_REFUSE, Dense, Jagged, TensorList, Values
+from opdb.model.sample import Sample
+from opdb.runtime.dtypes import INEXACT
 
-_FURTHER_CALLS = {"default": 2, "full": 10, "light": 4}  # per op, besides those of `_essential`
 _VALUES = ("ties", "negative", "nan", "inf")
 
 
@@ -24,7 +22,7 @@ def axes(op: Op) -> tuple[Axis, ...]:
     return (
         variant_axis(op, "functional", "inplace", "out"),
         axis("grad", "none", *["all"] * BACKWARD.suits(op)),
-        # built: each operand is made inside the graph, as a view of a plain input.
+        # built: each operand is made inside the graph, as a view of a dense input.
         # from-target: a later operand is the in-place target, reversed inside the graph.
         axis("operands", "inputs", "built", "from-target"),
         axis("compiler", "aot_eager", "inductor"),
@@ -42,7 +40,11 @@ def like_the_target(sample: Sample) -> int | None:
 
 
 def accepts(sample: Sample) -> bool:
-    variant, operands, has_grad = sample.picks["variant"], sample.picks["operands"], sample.picks["grad"] == "all"
+    variant, operands, has_grad = (
+        sample.check_picks["variant"],
+        sample.check_picks["operands"],
+        sample.check_picks["grad"] == "all",
+    )
     if has_grad and (variant == "out" or SPECIAL in sample.traits or gradient_plan(sample) is None):
         return False
     if operands == "from-target" and (variant != "inplace" or like_the_target(sample) is None):
@@ -54,7 +56,7 @@ def accepts(sample: Sample) -> bool:
     return is_writable(sample) and MAY_REFUSE not in sample.tags
 
 
-def _outline(argument: Any, *, exact_extremes: bool = False) -> Hashable:
+def _outline(argument: object, *, exact_extremes: bool = False) -> Hashable:
     """What Dynamo may specialize on. That includes whether a size is 0 or 1."""
     if isinstance(argument, list | tuple):
         return tuple(_outline(item, exact_extremes=exact_extremes) for item in argument)
@@ -71,7 +73,7 @@ def _outline(argument: Any, *, exact_extremes: bool = False) -> Hashable:
 
 def signature(sample: Sample) -> Hashable:
     """Samples that agree on this differ only in data and in ragged lengths, so one graph has to serve them all."""
-    call, picks = sample.call, sample.picks
+    call, picks = sample.call, sample.check_picks
     is_built = picks["operands"] == "built"  # the cached lengths are then Python ints
     arguments = _outline([call.args, list(call.kwargs.items())], exact_extremes=is_built)
     return call.overload, arguments, *(picks[name] for name in ("variant", "grad", "operands", "compiler"))
@@ -113,65 +115,3 @@ def followers(chooser: Chooser, sample: Sample) -> list[Sample]:
         other = kind and chooser.exactly(family, {**labels, "values": kind})
         found.append(other if other and signature(other) == signature(sample) else chooser.exactly(family, labels))
     return [other for other in distinct(found) if other != sample]
-
-
-def _first(chooser: Chooser, compiler: str, *alternatives: Labels, row: int = 0) -> Sample | None:
-    """From the first family that can make one of them."""
-    made = (
-        chooser.sample(family, {**labels, "compiler": compiler}, chooser.row(family, row))
-        for labels in alternatives
-        for family in chooser.families
-    )
-    return next(distinct(made), None)
-
-
-def _essential(chooser: Chooser, compiler: str) -> Iterator[Sample | None]:
-    """Every overload in every variant, gradients, and an operand that depends on the target."""
-    for family in chooser.families:
-        yield from (chooser.sample(family, {"variant": each, "compiler": compiler}) for each in chooser.op.variants)
-    yield _first(chooser, compiler, {"grad": "all"}, row=1)
-    yield _first(chooser, compiler, {"operands": "from-target", "variant": "inplace"})
-    yield _first(chooser, compiler, {"operands": "built", "variant": "inplace"})
-
-
-def _further(chooser: Chooser, own: list[Labels]) -> Iterator[Sample]:
-    return distinct(
-        chooser.sample(family, {**picks, **own[number % len(own)]}, wishes) or chooser.sample(family, picks, wishes)
-        for number, (family, picks, wishes) in enumerate(chooser.ways())
-    )
-
-
-def _traced(chooser: Chooser, level: str) -> Iterator[Sample | None]:
-    op, families = chooser.op, chooser.families
-    if op.light:
-        # A graph with gradients costs twice as much, and the pointwise fallback has no backward of its own.
-        if op.pointwise:
-            yield _first(chooser, "aot_eager", {})
-        if level == "full" or not op.pointwise:
-            yield _first(chooser, "aot_eager", {"grad": "all"}, {})
-        if level == "full":
-            yield from (chooser.sample(family, {"variant": op.variants[-1]}) for family in families)
-        if level == "full" and not op.pointwise:
-            yield from islice(_further(chooser, [{}, {"grad": "all"}]), _FURTHER_CALLS["light"])
-            yield _first(chooser, "inductor", {"grad": "all"}, {})
-        return
-    plainest = _first(chooser, "aot_eager", {})
-    yield plainest
-    if level == "quick":
-        return
-    yield from _essential(chooser, "aot_eager")
-    variants: list[Labels] = [{"variant": variant} for variant in op.variants if variant != "out"]
-    yield from islice(_further(chooser, variants), _FURTHER_CALLS["default"])
-    # With dense operands these two take well-trodden paths through AOTAutograd.
-    if level == "full" or (plainest and any(isinstance(each, Jagged) for each in plainest.call.operands)):
-        yield _first(chooser, "aot_eager", {"operands": "built", "grad": "all"}, {"operands": "built"})
-        yield _first(chooser, "aot_eager", {"variant": "inplace", "grad": "all"})
-    if level == "full":
-        yield from (chooser.sample(family, {"grad": "all"}, chooser.row(family, 1)) for family in families)
-        yield from islice(_further(chooser, [*variants, {"grad": "all"}]), _FURTHER_CALLS["full"])
-        yield from _essential(chooser, "inductor")
-
-
-def choose(chooser: Chooser, level: str) -> list[Sample]:
-    traced = distinct(_traced(chooser, level))
-    return list(distinct(each for sample in traced for each in (sample, *followers(chooser, sample))))

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb import torch_private
-from opdb.dtypes import as_bits, from_bits, is_inexact
-from opdb.memory import GUARD, Slot, strides_for
-from opdb.recipes import CLEAN_GRADIENT, Shape, Values
-from opdb.renderings import Rendering
-from opdb.sample import Sample
-from opdb.values import draw, filler
+from opdb.model.recipes import CLEAN_GRADIENT, Shape, Values
+from opdb.model.sample import Sample
+from opdb.runtime import torch_private
+from opdb.runtime.dtypes import as_bits, from_bits, is_inexact
+from opdb.tensors.memory import GUARD, Slot, strides_for
+from opdb.tensors.reference_modes import ReferenceMode
+from opdb.tensors.values import draw, filler
 
 _POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
 
@@ -53,7 +53,7 @@ def _slots(shapes: tuple[Shape, ...], layout: str, start: int) -> tuple[list[Slo
 
 @dataclass(slots=True)
 class Cotangents:
-    """For one backward pass: an output gradient for each plain tensor of the slow path's outputs."""
+    """For one backward pass: an output gradient for each dense tensor of the reference's outputs."""
 
     sample: Sample
     layout: str
@@ -64,7 +64,7 @@ class Cotangents:
     @classmethod
     def like(cls, outputs: list[torch.Tensor], sample: Sample, number: int) -> "Cotangents":
         """Each pass has a `number`, and gets other values by it."""
-        layout = sample.picks.get("cotangent", "contiguous")
+        layout = sample.check_picks.get("cotangent", "contiguous")
         slots, length = _slots(tuple([output.shape for output in outputs]), layout, 7 * GUARD * number)
         return cls(sample, layout, [output.dtype for output in outputs], slots, length)
 
@@ -93,11 +93,11 @@ class Cotangents:
             raise RuntimeError("the result's shape is not that of its own buffer and offsets")
         return cotangent
 
-    def send(self, outputs: list[Any], rendering: Rendering | None = None, *, tracked: bool = False) -> Sent:
+    def send(self, outputs: list[torch.Tensor], mode: ReferenceMode | None = None, *, tracked: bool = False) -> Sent:
         """For the op's outputs, or those of a run of the reference."""
         sent, start = Sent([], [], []), 0
         buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
-        with torch_private.plain_attributes():
+        with torch_private.without_torch_function():
             attributes = [(output.requires_grad, output.device) for output in outputs]
         for output, (is_needed, device) in zip(outputs, attributes, strict=True):
             is_jagged = torch_private.is_jagged(output)
@@ -111,8 +111,8 @@ class Cotangents:
                 if key not in buffers:
                     buffers[key] = from_bits(self._numbers(dtype), dtype).to(device)
                 cotangent = self.slots[first].view(buffers[key])
-                if rendering is not None and rendering.wide:
-                    cotangent = rendering.convert(cotangent)
+                if mode is not None and mode.wide:
+                    cotangent = mode.convert(cotangent)
                 if tracked:
                     cotangent = cotangent.data.requires_grad_()
             sent.everything.append(cotangent)

@@ -6,26 +6,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opdb import torch_private
-from opdb.builder import NeedsGrad, Operands, Shift
 from opdb.checks.cotangents import Cotangents, Sent
 from opdb.checks.points import Point
 from opdb.checks.ties import with_fair_shares_settled
-from opdb.compare import Comparison
-from opdb.dtypes import DTYPES, is_inexact
-from opdb.findings import Finding
-from opdb.op import Accuracy
-from opdb.recipes import TensorList
-from opdb.renderings import Rendering
-from opdb.sample import Sample
-from opdb.structure import Malformed, leaves, to_plain
-from opdb.trial import Trial
+from opdb.checks.trial import Trial
+from opdb.comparison.compare import Comparison
+from opdb.comparison.structure import Malformed, leaves, to_components
+from opdb.model.findings import Finding
+from opdb.model.op import Accuracy
+from opdb.model.recipes import TensorList
+from opdb.model.sample import Sample
+from opdb.model.types import Result
+from opdb.runtime import torch_private
+from opdb.runtime.dtypes import DTYPES, is_inexact
+from opdb.tensors.builder import NeedsGrad, Operands, Shift
+from opdb.tensors.reference_modes import ReferenceMode
 
 
 def gradient_plan(sample: Sample) -> NeedsGrad | None:
     """Which tensors need a gradient, or None where the sample has too few operands for its `grad` pick."""
     chosen = sample.differentiated
-    if sample.picks.get("grad") == "alternate":
+    if sample.check_picks.get("grad") == "alternate":
         if not any(isinstance(sample.call.operands[index], TensorList) for index in chosen):
             return None
         return lambda operand, tensor: operand in chosen and (operand + tensor) % 2 == 0
@@ -45,7 +46,7 @@ class Expected(NamedTuple):
 
 @dataclass
 class Differentiation:
-    """One sample's backward passes. The slow path has to go first."""
+    """One sample's backward passes. The reference has to go first."""
 
     trial: Trial
     needs_grad: NeedsGrad
@@ -53,107 +54,109 @@ class Differentiation:
     arguments: list[int | str] = field(default_factory=list)  # the position or keyword of each differentiated operand
 
     def _pick(self, name: str) -> str | None:
-        return self.trial.sample.picks.get(name)
+        return self.trial.sample.check_picks.get(name)
 
     def output_gradients(
-        self, result: Any, number: int = 0, rendering: Rendering | None = None, *, again: bool = False
+        self, result: Result, number: int = 0, mode: ReferenceMode | None = None, *, again: bool = False
     ) -> Sent:
         outputs = leaves(result)
         if number == len(self._cotangents):
             self._cotangents.append(Cotangents.like(outputs, self.trial.sample, number))
-        return self._cotangents[number].send(outputs, rendering, tracked=again)
+        return self._cotangents[number].send(outputs, mode, tracked=again)
 
     def _pass(
-        self, number: int, result: Any, inputs: list[Any], rendering: Rendering | None, *, again: bool
+        self, number: int, result: Result, inputs: list[torch.Tensor], mode: ReferenceMode | None, *, again: bool
     ) -> tuple[list[Any], list[Any]]:
         """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
-        used, live, sent = self.output_gradients(result, number, rendering, again=again)
+        used, live, sent = self.output_gradients(result, number, mode, again=again)
         return differentiate(used, live, inputs, again=again), sent
 
     @property
     def is_second_order(self) -> bool:
         return self._pick("order") == "2"
 
-    def used(self, result: Any) -> Any:
+    def used(self, result: Any) -> Result:
         """The outputs that get a gradient."""
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
         return result[chosen] if chosen else result
 
-    def gradients(self, result: Any, operands: Operands, rendering: Rendering | None = None) -> Any:
+    def gradients(self, result: Result, operands: Operands, mode: ReferenceMode | None = None) -> Result:
         twice = self.is_second_order
-        first, sent = self._pass(0, self.used(result), operands.leaves, rendering, again=twice)
+        first, sent = self._pass(0, self.used(result), operands.leaves, mode, again=twice)
         if not twice:
             return first
-        second, _ = self._pass(1, first, [*operands.leaves, *sent], rendering, again=False)
+        second, _ = self._pass(1, first, [*operands.leaves, *sent], mode, again=False)
         count = len(operands.leaves)
-        return [*second[:count], leaves(to_plain(second[count:]))]
+        return [*second[:count], leaves(to_components(second[count:]))]
 
-    def expected(self, rendering: Rendering, shift: Shift | None = None) -> Any:
-        def run() -> Any:
-            operands = self.trial.plain(rendering, needs_grad=self.needs_grad, shift=shift)
-            return self.gradients(self.trial.call_reference(operands, rendering), operands, rendering)
+    def expected(self, mode: ReferenceMode, shift: Shift | None = None) -> Result:
+        def run() -> Result:
+            operands = self.trial.reference_operands(mode, needs_grad=self.needs_grad, shift=shift)
+            return self.gradients(self.trial.call_reference(operands, mode), operands, mode)
 
         return self.trial.attempt_reference(run).value
 
-    def slow_path(self) -> Expected:
-        trial, rendering = self.trial, self.trial.slow_path
-        plain = trial.plain(rendering, needs_grad=self.needs_grad)
-        self.arguments = [*plain.leaf_arguments, OUTPUT_GRADIENT]
-        slow, error = trial.attempt_reference(lambda: trial.call_reference(plain, rendering))
-        if error or not requires_grad(slow):
-            return Expected(slow, error=error)
-        return Expected(slow, *trial.attempt_reference(lambda: self.gradients(slow, plain, rendering)))
+    def run_reference(self) -> Expected:
+        trial, mode = self.trial, self.trial.reference_mode
+        operands = trial.reference_operands(mode, needs_grad=self.needs_grad)
+        self.arguments = [*operands.leaf_arguments, OUTPUT_GRADIENT]
+        ref, error = trial.attempt_reference(lambda: trial.call_reference(operands, mode))
+        if error or not requires_grad(ref):
+            return Expected(ref, error=error)
+        return Expected(ref, *trial.attempt_reference(lambda: self.gradients(ref, operands, mode)))
 
     def point(self) -> Point:
         """The operands that need gradients."""
-        return Point(self.trial.plain(Rendering(), needs_grad=self.needs_grad).leaves)
+        return Point(self.trial.reference_operands(ReferenceMode(), needs_grad=self.needs_grad).leaves)
 
-    def coarsest(self, slow: Any) -> torch.dtype:
-        dtypes = filter(is_inexact, [DTYPES[self.trial.sample.dtype], *(each.dtype for each in leaves(slow))])
+    def coarsest(self, ref: Result) -> torch.dtype:
+        dtypes = filter(is_inexact, [DTYPES[self.trial.sample.dtype], *(each.dtype for each in leaves(ref))])
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
-    def findings(self, gradients: Any, slow: Any, slow_gradients: Any, result: Any = None) -> list[Finding]:
+    def findings(self, gradients: Result, ref: Result, ref_gradients: Result, result: Result = None) -> list[Finding]:
         op = self.trial.op
         if op.replay is not None:  # the gradient has to follow the random choices of this very call
-            op = replace(op, reference=partial(op.replay, to_plain(result)), replay=None)
+            op = replace(op, reference=partial(op.replay, to_components(result)), replay=None)
             replayed = replace(self, trial=replace(self.trial, op=op))
-            return replayed.findings(gradients, slow, replayed.expected(self.trial.slow_path))
+            return replayed.findings(gradients, ref, replayed.expected(self.trial.reference_mode))
         try:
-            got = to_plain(gradients, ("gradient",))
+            got = to_components(gradients, ("gradient",))
         except Malformed as malformed:
             return [malformed.finding]
-        findings = self._comparison(slow).findings(got, slow_gradients)
+        findings = self._comparison(ref).findings(got, ref_gradients)
         if findings and op.ties and not self.is_second_order and all(each.aspect == "gradient" for each in findings):
-            true_at = partial(self.expected, Rendering(wide=True))
-            settled = with_fair_shares_settled(got, slow_gradients, self.point(), true_at, self.coarsest(slow))
-            return self._comparison(slow).findings(settled, slow_gradients)
+            true_at = partial(self.expected, ReferenceMode(wide=True))
+            settled = with_fair_shares_settled(got, ref_gradients, self.point(), true_at, self.coarsest(ref))
+            return self._comparison(ref).findings(settled, ref_gradients)
         return findings
 
-    def _comparison(self, slow: Any) -> Comparison:
+    def _comparison(self, ref: Result) -> Comparison:
         # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = self.trial.op.ties and self.is_second_order
-        comparison.coarsest, comparison.is_modelled = self.coarsest(slow), self.trial.modelled
+        comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = (
             None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding
         )
         return comparison
 
 
-def differentiate(outputs: list[Any], cotangents: list[Any], inputs: list[Any], *, again: bool = False) -> list[Any]:
+def differentiate(
+    outputs: list[torch.Tensor], cotangents: list[torch.Tensor], inputs: list[torch.Tensor], *, again: bool = False
+) -> list[torch.Tensor]:
     """The gradients, shaped like `inputs`, which holds tensors and lists of them."""
     flat_inputs = leaves(inputs)
     gradients: Any = [None] * len(flat_inputs)
     if outputs:
         gradients = torch_private.gradients(outputs, cotangents, flat_inputs, create_graph=again)
     # No gradient and a gradient of zeros say the same.
-    with torch_private.plain_attributes():
+    with torch_private.without_torch_function():
         is_absent = [each is None or torch_private.is_symbolic_zero(each) for each in gradients]
     filled = (torch.zeros_like(x) if no else g for g, x, no in zip(gradients, flat_inputs, is_absent, strict=True))
     return [[next(filled) for _ in each] if isinstance(each, list) else next(filled) for each in inputs]
 
 
-def requires_grad(result: Any) -> bool:
-    with torch_private.plain_attributes():
+def requires_grad(result: Result) -> bool:
+    with torch_private.without_torch_function():
         return any(tensor.requires_grad for tensor in leaves(result))

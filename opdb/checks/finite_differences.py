@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb import tolerance
 from opdb.checks.differentiation import Differentiation
 from opdb.checks.points import Point, vector
-from opdb.dtypes import is_inexact, widest
-from opdb.findings import Finding, wrong_element
-from opdb.op import Accuracy
-from opdb.renderings import Rendering
-from opdb.rounding import is_half_precision
-from opdb.structure import Malformed, leaves, pair_up, to_plain
-from opdb.tolerance import Precision
-from opdb.verdicts import Compared, NoReference, Verdict
+from opdb.comparison import tolerance
+from opdb.comparison.rounding import is_half_precision
+from opdb.comparison.structure import Malformed, leaves, pair_up, to_components
+from opdb.comparison.tolerance import Precision
+from opdb.model.findings import Finding, wrong_element
+from opdb.model.op import Accuracy
+from opdb.model.types import Result
+from opdb.model.verdicts import Compared, NoReference, Verdict
+from opdb.runtime.dtypes import is_inexact, widest
+from opdb.tensors.reference_modes import ReferenceMode
 
-_WIDE = Rendering(wide=True)
+_WIDE = ReferenceMode(wide=True)
 _STEP = 1e-6
 _ERROR = 1e-6  # relative: what such differences are good to
 _KINK = 1e-3  # the slopes to the left and to the right differ by more than a curve explains
@@ -41,7 +42,7 @@ class _Slopes(NamedTuple):
         return (self.left + self.right) / 2
 
 
-def _inexact(differentiation: Differentiation, result: Any) -> list[torch.Tensor]:
+def _inexact(differentiation: Differentiation, result: Result) -> list[torch.Tensor]:
     return [each for each in leaves(differentiation.used(result)) if is_inexact(each.dtype)]
 
 
@@ -60,7 +61,7 @@ class _Loss:
     def _outputs(self, steps: NDArray) -> NDArray:
         trial, needs_grad = self.differentiation.trial, self.differentiation.needs_grad
         with torch.no_grad():
-            operands = trial.plain(_WIDE, needs_grad=needs_grad, shift=self.point.moved_by(steps))
+            operands = trial.reference_operands(_WIDE, needs_grad=needs_grad, shift=self.point.moved_by(steps))
         for leaf in leaves(operands.leaves):
             leaf.requires_grad_(False)
         result, error = trial.attempt_reference(lambda: trial.call_reference(operands, _WIDE))
@@ -119,25 +120,27 @@ class _Loss:
         return allowed + tolerance.SPREAD_FACTOR * precision.step * curvature + bend + noise
 
 
-def _weights(differentiation: Differentiation, slow: Any) -> NDArray:
-    return vector(differentiation.output_gradients(differentiation.used(slow)).everything)
+def _weights(differentiation: Differentiation, ref: Result) -> NDArray:
+    return vector(differentiation.output_gradients(differentiation.used(ref)).everything)
 
 
-def verdict(differentiation: Differentiation, gradients: Any, slow: Any) -> Verdict:
+def verdict(differentiation: Differentiation, gradients: Result, ref: Result) -> Verdict:
     """Holds the op's gradients to the slopes of the float64 reference."""
     trial, point = differentiation.trial, differentiation.point()
     try:
-        plain = to_plain(gradients, ("gradient",))
+        components = to_components(gradients, ("gradient",))
         pairs = pair_up(
-            plain, trial.plain(trial.slow_path, needs_grad=differentiation.needs_grad).leaves, ("gradient",)
+            components,
+            trial.reference_operands(trial.reference_mode, needs_grad=differentiation.needs_grad).leaves,
+            ("gradient",),
         )
     except Malformed as malformed:
         return Compared([malformed.finding])
-    got = vector(plain)
+    got = vector(components)
     if not len(got):
         return Compared()
     try:
-        loss = _Loss(differentiation, point, _weights(differentiation, slow))
+        loss = _Loss(differentiation, point, _weights(differentiation, ref))
         places = loss.probed(got)
         slopes = loss.slopes(places)
     except _NoResult:
@@ -146,7 +149,7 @@ def verdict(differentiation: Differentiation, gradients: Any, slow: Any) -> Verd
     if not is_smooth.any():
         return NoReference("the reference can't be differentiated, and has no slope here for finite differences")
     places, slopes = places[is_smooth], _Slopes(slopes.left[is_smooth], slopes.right[is_smooth])
-    coarsest, true, got = differentiation.coarsest(slow), slopes.middle, got[places]
+    coarsest, true, got = differentiation.coarsest(ref), slopes.middle, got[places]
     allowed = loss.allowance(places, slopes, Precision.of(coarsest))
     bad = ~tolerance.acceptable(got, true, true, allowed, Precision.of(coarsest))
 
@@ -162,12 +165,12 @@ def verdict(differentiation: Differentiation, gradients: Any, slow: Any) -> Verd
     return Compared(list({each.argument: each for each in reversed(list(findings()))}.values()))
 
 
-def follows_own_result(differentiation: Differentiation, findings: list[Finding], slow_gradients: Any) -> bool:
+def follows_own_result(differentiation: Differentiation, findings: list[Finding], ref_gradients: Result) -> bool:
     """For an op with a wrong result and wrong gradients: whether they could be that result's true gradients."""
     if not findings or any(each.aspect != "gradient" for each in findings):
         return False
     trial, needs_grad, point = differentiation.trial, differentiation.needs_grad, differentiation.point()
-    if slow_gradients is None or differentiation.is_second_order or trial.op.replay is not None:
+    if ref_gradients is None or differentiation.is_second_order or trial.op.replay is not None:
         return True
 
     def call(steps: NDArray) -> tuple[Any, Any]:
@@ -175,14 +178,17 @@ def follows_own_result(differentiation: Differentiation, findings: list[Finding]
         return trial.call(operands), operands
 
     def is_nearer_its_own_slope() -> bool:
-        slow = trial.slow_result().value
-        got, expected = vector(to_plain(differentiation.gradients(*call(0 * point.elements)))), vector(slow_gradients)
+        ref = trial.reference_result().value
+        got, expected = (
+            vector(to_components(differentiation.gradients(*call(0 * point.elements)))),
+            vector(ref_gradients),
+        )
         # The direction in which the two differ most, with a step as long as the op's own dtype needs.
         apart = np.nan_to_num(got - expected, nan=0, posinf=0, neginf=0)
-        steps = apart / np.abs(apart).max() * torch.finfo(differentiation.coarsest(slow)).eps ** (1 / 3)
+        steps = apart / np.abs(apart).max() * torch.finfo(differentiation.coarsest(ref)).eps ** (1 / 3)
         ahead, behind = point.rounded(steps), point.rounded(-steps)
-        ends = [vector(_inexact(differentiation, to_plain(call(each)[0]))) for each in (ahead, behind)]
-        own = np.vdot(_weights(differentiation, slow), ends[0] - ends[1]).real
+        ends = [vector(_inexact(differentiation, to_components(call(each)[0]))) for each in (ahead, behind)]
+        own = np.vdot(_weights(differentiation, ref), ends[0] - ends[1]).real
         by_got, by_expected = (np.vdot(each, ahead - behind).real for each in (got, expected))
         return not abs(own - by_got) > abs(by_got - by_expected) / 2  # a NaN decides nothing
 

@@ -3,25 +3,24 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import torch
 
-from opdb import torch_private
-from opdb.builder import Operands
 from opdb.checks.base import Check, variant_axis
-from opdb.checks.blame import plain_call
 from opdb.checks.call import is_writable, operands_for
-from opdb.checks.sparing import Chooser, distinct
-from opdb.families import LARGE, Axis, Family, axis
-from opdb.findings import Finding, Path, describe, unexpected
-from opdb.op import Op
-from opdb.raised import Raised
-from opdb.sample import Sample
-from opdb.structure import leaves
-from opdb.trial import Trial
-from opdb.verdicts import Compared, Verdict, reference_refused
+from opdb.checks.eager import eager_call
+from opdb.checks.trial import Trial
+from opdb.comparison.structure import leaves
+from opdb.model.families import LARGE, Axis, axis
+from opdb.model.findings import Finding, Path, describe, unexpected
+from opdb.model.op import Op
+from opdb.model.raised import Raised
+from opdb.model.sample import Sample
+from opdb.model.types import Result
+from opdb.model.verdicts import Compared, Verdict, reference_refused
+from opdb.runtime import torch_private
+from opdb.tensors.builder import Operands
 
 Facts = dict[tuple[Path, str], Any]  # (which tensor, which property) -> its value
 
@@ -30,7 +29,6 @@ _ASPECTS = {
     **{"length": "type", "ragged dim": "ragged-dim", "regular sizes": "shape", "the ragged size of": "ragged-size"},
     **{"conjugate and negative bits": "strides", "the memory of": "aliasing", "storage offset": "aliasing"},
 }
-_FURTHER_SAMPLES = {"default": {"meta": 10, "fake": 2}, "full": {"meta": 100, "fake": 16, "symbolic": 8}}
 
 
 def _hints(sizes: Any) -> tuple[int | None, ...]:
@@ -97,7 +95,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _facts(trial: Trial, operands: Operands) -> Facts:
     """Calls the op. Fake operands are themselves under test: a view has to stay a view of a base like its own."""
-    is_meta = trial.sample.picks["tensors"] == "meta"
+    is_meta = trial.sample.check_picks["tensors"] == "meta"
     reader = _Reader(leaves(operands.tensors), with_device=not is_meta)
     facts: Facts = {}
     for index, operand in enumerate(reader.operands):
@@ -108,14 +106,14 @@ def _facts(trial: Trial, operands: Operands) -> Facts:
     return facts
 
 
-def _converted(value: Any, convert: Any) -> Any:
+def _converted(value: Result, convert: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)([_converted(item, convert) for item in value])
     return convert(value) if isinstance(value, torch.Tensor) else value
 
 
-def _dataless_facts(trial: Trial, like: Any) -> Facts:
-    kind = trial.sample.picks["tensors"]
+def _dataless_facts(trial: Trial, like: Result) -> Facts:
+    kind = trial.sample.check_picks["tensors"]
     if kind == "meta":
         trial = replace(trial, device="meta")
         return _facts(trial, operands_for(trial, _converted(like, lambda each: each.to("meta")), separate=True))
@@ -128,25 +126,25 @@ def _dataless_facts(trial: Trial, like: Any) -> Facts:
         return _facts(trial, Operands(args, dict(zip(real.kwargs, values, strict=True)), tensors=tensors))
 
 
-def _agree(got: Any, real: Any) -> bool:
+def _agree(got: Result, real: Result) -> bool:
     if isinstance(got, tuple) and isinstance(real, tuple):
         return len(got) == len(real) and all(map(_agree, got, real))
     return got is None or real is None or got == real
 
 
-def _mismatch(kind: str, path: Path, name: str, got: Any, real: Any) -> Finding:
+def _mismatch(kind: str, path: Path, name: str, got: Result, real: Result) -> Finding:
     message = f"on {kind} tensors, {describe(path)} has {name} {got}; the real one: {real}"
     facts: dict[str, Any] = {"path": path, "attribute": name, "got": str(got), "expected": str(real)}
     return Finding("wrong-metadata", message, aspect=_ASPECTS.get(name, name), **facts)
 
 
 def check_meta(trial: Trial) -> Verdict:
-    like, refused = trial.slow_result() if trial.variant == "out" else (None, None)
+    like, refused = trial.reference_result() if trial.variant == "out" else (None, None)
     if not refused:
         real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)))
-    if refused:  # and rightly, or the plain call's check would have spoken
+    if refused:  # and rightly, or the eager call's check would have spoken
         return reference_refused(Raised.of(refused))
-    kind = trial.sample.picks["tensors"]
+    kind = trial.sample.check_picks["tensors"]
     got, error = trial.attempt(lambda: _dataless_facts(trial, like))
     if error is not None:
         return trial.report(Compared([unexpected(error, f"on {kind} tensors, ")]), error)
@@ -162,30 +160,7 @@ def check_meta(trial: Trial) -> Verdict:
 
 def _accepts(sample: Sample) -> bool:
     # A list that mixes devices has no counterpart on the one meta device.
-    return is_writable(sample) and not (sample.picks["tensors"] == "meta" and "mixed-devices" in sample.tags)
-
-
-def _chosen(chooser: Chooser, level: str) -> Iterator[Sample | None]:
-    op = chooser.op
-    is_brief = level == "quick" or (op.light and level != "full")
-    for family in chooser.families[:1] if is_brief else chooser.families:
-        yield from (chooser.sample(family, {"variant": variant}) for variant in op.variants)
-        if level != "quick":
-            yield chooser.sample(family, {"tensors": "fake"})
-    if is_brief:
-        return
-    for family in chooser.families[:1]:
-        yield chooser.sample(family, {"tensors": "symbolic"}, {**chooser.row(family, 1), **_views(family)})
-    for kind, count in _FURTHER_SAMPLES["default" if op.light else level].items():
-        further = (
-            chooser.sample(family, {**picks, "tensors": kind}, {**wishes, "variant": op.variants[n % len(op.variants)]})
-            for n, (family, picks, wishes) in enumerate(chooser.ways())
-        )
-        yield from islice(distinct(further), count)
-
-
-def _views(family: Family) -> dict[str, str]:
-    return {each.name: "view" for each in family.axes if each.find("view")}
+    return is_writable(sample) and not (sample.check_picks["tensors"] == "meta" and "mixed-devices" in sample.tags)
 
 
 def _axes(op: Op) -> tuple[Axis, ...]:
@@ -199,9 +174,6 @@ META: Check = Check(
     axes=_axes,
     accepts=_accepts,
     without=frozenset({LARGE}),
-    level_dtypes=lambda level: ("int64", "bfloat16", "float32") if level == "full" else ("float32",),
-    by_default=lambda op: op.backend is None,
-    choose=lambda op, dtype, level, seed: list(distinct(_chosen(Chooser(op, META, dtype, seed), level))),
-    presupposes=plain_call,
-    seconds=0.06,
+    builds_on=eager_call,
+    traces=True,
 )

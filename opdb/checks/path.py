@@ -1,16 +1,14 @@
 """The `path` check: a foreach call takes the route, fast or slow, that the rules predict."""
 
-from dataclasses import replace
-
-from opdb import routes
+from opdb.checks import routes
 from opdb.checks.base import Check
-from opdb.checks.blame import plain_call_findings
 from opdb.checks.call import is_writable
-from opdb.covering import Strength
-from opdb.families import LARGE, SPECIAL, axis
-from opdb.findings import Finding
-from opdb.trial import Trial
-from opdb.verdicts import Compared, NoReference, Verdict
+from opdb.checks.eager import eager_call
+from opdb.checks.trial import Trial
+from opdb.model.families import SPECIAL, axis
+from opdb.model.findings import Finding
+from opdb.model.routing import SLOW
+from opdb.model.verdicts import Compared, NoReference, Verdict
 
 
 def check_path(trial: Trial) -> Verdict:
@@ -26,14 +24,12 @@ def check_path(trial: Trial) -> Verdict:
         return NoReference(f"either route is right: {reason}")
     if expected == call.route:
         return Compared()
-    taken = f"the slow route ({call.per_tensor_op} on each tensor)" if call.route == routes.SLOW else "the fast route"
+    taken = f"the slow route ({call.per_tensor_op} on each tensor)" if call.route == SLOW else "the fast route"
     finding = Finding("wrong-path", f"took {taken}, but {reason}", aspect="route", got=call.route, expected=expected)
-    # Where the wrong route gives a wrong result, that is the one bug.
-    wrong = [each for each in plain_call_findings(trial) if each.aspect != "version-counter"]
-    return Compared(wrong) if wrong else trial.report(Compared([finding]))
+    return trial.report(Compared([finding]))
 
 
-_EVERYWHERE = Check(
+PATH = Check(
     "path",
     check_path,
     applies=lambda op: op.routed and op.backend is None,
@@ -41,17 +37,5 @@ _EVERYWHERE = Check(
     accepts=is_writable,
     compares_results=False,
     without=frozenset({SPECIAL}),  # no rule looks at the values
-    seconds=0.01,
-)
-# The CPU has only the slow route, so a few samples are enough to show that the route is seen.
-PATH = replace(
-    _EVERYWHERE,
-    on_cpu=replace(
-        _EVERYWHERE,
-        without=frozenset({SPECIAL, LARGE}),
-        level_dtypes=lambda level: ("float32",),
-        strongest=lambda op: Strength.SINGLES,
-        strongest_at_full=Strength.SINGLES,
-        seconds=0.002,
-    ),
+    builds_on=eager_call,
 )

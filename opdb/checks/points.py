@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb.builder import Shift
-from opdb.structure import leaves
+from opdb.comparison.structure import leaves
+from opdb.tensors.builder import Shift
 
 
 def vector(value: Any) -> NDArray:
-    """The elements of a plain result end to end, in float64 or complex128."""
+    """The elements of a result of dense tensors end to end, in float64 or complex128."""
     tensors = leaves(value)
     wide = torch.complex128 if any(each.is_complex() for each in tensors) else torch.float64
     return np.concatenate(
@@ -33,7 +33,7 @@ def _pieces(elements: NDArray) -> Shift:
 
 class Point:
     def __init__(self, operands: Any) -> None:
-        self.operands = operands  # plain, and in the sample's dtypes
+        self.operands = operands  # dense, and in the sample's dtypes
         self.elements = vector(operands)
 
     def moved_by(self, steps: NDArray) -> Shift:

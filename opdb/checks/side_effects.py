@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from opdb import torch_private
-from opdb.builder import Memory, Operands
-from opdb.compare import same_bits
-from opdb.dtypes import as_bits
-from opdb.findings import Finding
-from opdb.structure import Malformed, leaves, to_plain
-from opdb.tolerance import Mask
+from opdb.comparison.compare import same_bits
+from opdb.comparison.structure import Malformed, leaves, to_components
+from opdb.comparison.tolerance import Mask
+from opdb.model.findings import Finding
+from opdb.model.types import Result
+from opdb.runtime import torch_private
+from opdb.runtime.dtypes import as_bits
+from opdb.tensors.builder import Memory, Operands
 
 
 def _name(argument: int | str) -> str:
@@ -81,12 +82,12 @@ def cache_findings(operands: Operands) -> Iterator[Finding]:
         lengths = next((r.lengths for r, (offsets, _) in operands.structures.items() if offsets is parts.offsets), ())
         if not lengths or parts.min_length not in (None, min(lengths)) or parts.max_length not in (None, max(lengths)):
             try:
-                to_plain(tensor, ("an operand",))
+                to_components(tensor, ("an operand",))
             except Malformed as malformed:
                 yield replace(malformed.finding, kind="input-changed", aspect="input-cache", path=())
 
 
-def aliasing_findings(result: Any, operands: Operands, aliasing: str) -> Iterator[Finding]:
+def aliasing_findings(result: Result, operands: Operands, aliasing: str) -> Iterator[Finding]:
     if aliasing == "either":
         return
     spans = [(start := memory.buffer.data_ptr(), start + memory.buffer.nbytes) for memory in operands.memory]
@@ -101,6 +102,6 @@ def aliasing_findings(result: Any, operands: Operands, aliasing: str) -> Iterato
             return
 
 
-def versions(targets: Any) -> list[int]:
-    with torch_private.plain_attributes():
+def versions(targets: Result) -> list[int]:
+    with torch_private.without_torch_function():
         return [torch_private.version(tensor) for tensor in leaves(targets)]

@@ -1,17 +1,17 @@
 """Gradients at ties: the tied elements may share a gradient in any way, but their shares have to add up to it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb.builder import Shift
 from opdb.checks.points import Point, vector
-from opdb.op import Accuracy
-from opdb.structure import leaves, map_tensors
-from opdb.tolerance import ULPS, Mask, Precision, typical_size
+from opdb.comparison.structure import leaves, map_tensors
+from opdb.comparison.tolerance import ULPS, Mask, Precision, typical_size
+from opdb.model.op import Accuracy
+from opdb.model.types import Result
+from opdb.tensors.builder import Shift
 
 _TIE_BREAK = 1e-10  # relative; a step of a few float64 ulps often rounds away
 _MOST_ROUNDS = 24
@@ -19,14 +19,16 @@ _JUMP = 1e-6  # a gradient that moves by more under such a step has jumped
 
 
 def with_fair_shares_settled(
-    got: Any, slow: Any, point: Point, true_at: Callable[[Shift], Any], coarsest: torch.dtype
-) -> Any:
-    """`got`, with the slow path's numbers wherever it has only shared a tie differently.
+    got: Result, ref: Result, point: Point, true_at: Callable[[Shift], Result], coarsest: torch.dtype
+) -> Result:
+    """`got`, with the reference's numbers wherever it has only shared a tie differently.
 
     `true_at` gives the float64 reference's gradients at moved operands.
     """
-    ours, theirs = vector(got), vector(slow)
-    step = Precision.of(coarsest).step
+    ours, theirs = vector(got), vector(ref)
+    # A narrower operand's share is rounded to its own dtype.
+    steps_by_tensor = [max(Precision.of(each.dtype).step, Precision.of(coarsest).step) for each in leaves(got)]
+    step = np.repeat(steps_by_tensor, [each.numel() for each in leaves(got)])
     room = ULPS[Accuracy.MATMUL] * step * (np.abs(theirs) + max(typical_size(theirs), 0.25))
     differs = ~(np.abs(ours - theirs) <= room) & np.isfinite(theirs)
     if np.iscomplexobj(ours) or not differs.any():
@@ -46,14 +48,14 @@ def with_fair_shares_settled(
     slack = np.sqrt(np.bincount(equal, np.where(ours != theirs, room, 0) ** 2))
     adds_up = (np.abs(np.bincount(equal, ours - theirs)) <= slack)[equal]
     is_a_share = (np.min(runs, axis=0) - room <= ours) & (ours <= np.max(runs, axis=0) + room)
-    return _replaced(got, slow, tied & np.where(is_open, is_a_share | ~_has_jumped(runs), adds_up))
+    return _replaced(got, ref, tied & np.where(is_open, is_a_share | ~_has_jumped(runs), adds_up))
 
 
 def _has_jumped(runs: list[NDArray]) -> Mask:
     return np.ptp(runs, axis=0) > _JUMP
 
 
-def _break_ties(doubtful: Mask, point: Point, true_at: Callable[[Shift], Any]) -> tuple[Mask, list[NDArray]]:
+def _break_ties(doubtful: Mask, point: Point, true_at: Callable[[Shift], Result]) -> tuple[Mask, list[NDArray]]:
     """Which elements are in a tie, and the gradients with the ties broken in several ways.
 
     Each round lets one more of a tie's doubtful elements win, until none is left or none of the rest can.
@@ -76,6 +78,6 @@ def _break_ties(doubtful: Mask, point: Point, true_at: Callable[[Shift], Any]) -
     return tied | (doubtful & np.isin(point.elements, point.elements[tied])), runs
 
 
-def _replaced(got: Any, slow: Any, where: Mask) -> Any:
+def _replaced(got: Result, ref: Result, where: Mask) -> Result:
     masks = iter(torch.from_numpy(where).split([each.numel() for each in leaves(got)]))
-    return map_tensors(lambda ours, theirs: theirs.where(next(masks).view(ours.shape).to(ours.device), ours), got, slow)
+    return map_tensors(lambda ours, theirs: theirs.where(next(masks).view(ours.shape).to(ours.device), ours), got, ref)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from opdb.errors import UsageError, unknown_name
 from opdb.known.model import DynamoMark, KnownIssue, KnownIssues
 from opdb.known.parse import Entry, KnownFile, make_issue, parse
 from opdb.known.text import read_text
+from opdb.runtime.errors import UsageError, unknown_name
 
 SHIPPED = Path(__file__).parent / "data"
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from opdb.dtypes import DTYPES
 from opdb.known.model import EFFECTS, KnownIssue, Release
 from opdb.known.values import DTYPE_GROUPS, EVERY_RELEASE
+from opdb.runtime.dtypes import DTYPES
 
 _INTRODUCTION = """\
 # PyTorch bugs that pytest-njt finds

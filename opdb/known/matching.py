@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from opdb.findings import Finding
 from opdb.known.model import Rule
 from opdb.known.wrong_references import Model, model_named
-from opdb.verdicts import Compared, NoReference, Verdict
+from opdb.model.findings import Finding
+from opdb.model.verdicts import Compared, NoReference, Verdict
 
 Judged = tuple[Finding, Rule | None]
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from opdb.findings import ERROR_ASPECTS, FATAL_KINDS, UNTESTED_KINDS, Finding
-from opdb.raised import Raised
-from opdb.results import Case
+from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, UNTESTED_KINDS, Finding
+from opdb.model.raised import Raised
+from opdb.model.results import Case
+from opdb.model.tags import has_tags
 
 Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
 
@@ -79,8 +80,7 @@ class Selector:
     def selects_sample(self, check: str, name: str, tags: frozenset[str]) -> bool:
         return (
             (not self.checks or check in self.checks)
-            and all(not tags.isdisjoint(either.split("|")) for either in self.tags)
-            and tags.isdisjoint(self.without)
+            and has_tags(tags, self.tags, self.without)
             and (not self.samples or _matches(name, self.samples))
         )
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opdb.errors import UsageError, unknown_name
 from opdb.known import values
 from opdb.known.model import EFFECTS, DynamoMark, KnownIssue, Release, Selector
+from opdb.runtime.errors import UsageError, unknown_name
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -87,7 +87,7 @@ def _fields(table: Fields, readers: Mapping[str, Callable[[Any], Any]], required
     return fields
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
     return values.text(textwrap.dedent(value)) + "\n" if isinstance(value, str) else values.text(value)
 
 

@@ -1,12 +1,10 @@
 """A known-issues file as text, however its editor encoded it."""
 
 import codecs
-import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from opdb.errors import UsageError
+from opdb.runtime.errors import UsageError
 
 MAX_BYTES = 10_000_000
 
@@ -65,23 +63,3 @@ def _unmarked_encodings(data: bytes) -> list[str]:
     if data[:1] == b"\0":
         return ["utf-16-be"]
     return ["utf-8", "cp1252"]
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Writes atomically, through symlinks, and keeps the file's permissions."""
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"{path}: can't write the known-issues file: {error.strerror}") from None

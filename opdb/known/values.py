@@ -7,12 +7,13 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from opdb import dtypes
-from opdb.errors import UsageError, unknown_name
-from opdb.findings import ASPECTS, KINDS
 from opdb.known.model import Raises, Release
 from opdb.known.wrong_references import model_named
-from opdb.results import CHECKS
+from opdb.model.findings import ASPECTS, KINDS
+from opdb.model.results import CHECKS
+from opdb.model.tags import alternatives
+from opdb.runtime import dtypes
+from opdb.runtime.errors import UsageError, unknown_name
 
 DTYPE_GROUPS = {
     "floats": dtypes.FLOATS,
@@ -26,13 +27,13 @@ DTYPE_GROUPS = {
 EVERY_RELEASE = tuple((major, minor) for major in (2, 3) for minor in range(100))
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise UsageError(f"expected text in quotes, got {value!r:.80}")
     return value.strip()
 
 
-def flag(value: Any) -> bool:
+def flag(value: object) -> bool:
     return value if isinstance(value, bool) else choice("value", str(value), ("true", "false")) == "true"
 
 
@@ -43,11 +44,11 @@ def choice(what: str, value: Any, valid: Iterable[str]) -> str:
     return name
 
 
-def texts(value: Any) -> tuple[str, ...]:
+def texts(value: object) -> tuple[str, ...]:
     return tuple(text(each) for each in (value if isinstance(value, list) else [value]))
 
 
-def names(value: Any) -> tuple[str, ...]:
+def names(value: object) -> tuple[str, ...]:
     """Like the command line's selectors, these take commas."""
     return tuple(text(part) for each in texts(value) for part in each.removesuffix(",").split(","))
 
@@ -56,11 +57,11 @@ def device(name: str) -> str:
     return name.strip().lower().partition(":")[0]
 
 
-def _tags(value: Any) -> tuple[str, ...]:
-    return tuple("|".join(tag.strip() for tag in name.split("|")) for name in names(value))
+def _tags(value: object) -> tuple[str, ...]:
+    return tuple("|".join(tag.strip() for tag in alternatives(name)) for name in names(value))
 
 
-def _dtypes(value: Any) -> tuple[str, ...]:
+def _dtypes(value: object) -> tuple[str, ...]:
     found: list[str] = []
     for name in names(value):
         try:
@@ -70,7 +71,7 @@ def _dtypes(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def releases(value: Any) -> tuple[Release, ...]:
+def releases(value: object) -> tuple[Release, ...]:
     for each in value if isinstance(value, list) else [value]:
         if isinstance(each, int | float):
             raise UsageError(f'write the version {each} in quotes, as in "2.10": as a number, 2.10 is the same as 2.1')
@@ -107,7 +108,7 @@ def _admitted(specifier: str) -> list[Release]:
     return found
 
 
-def _exception(value: Any) -> Raises:
+def _exception(value: object) -> Raises:
     if isinstance(value, dict):
         if unknown := value.keys() - {"type", "match", "pattern"}:
             raise unknown_name("key", min(unknown), ("type", "match"))
@@ -131,7 +132,7 @@ def _aspect(value: str) -> str:
     return choice("aspect", valid, ASPECTS) + (f":{text(argument)}" if colon else "")
 
 
-def _model(value: Any) -> str:
+def _model(value: object) -> str:
     if value == "":  # a `where` block that takes back its entry's
         return value
     name = text(value) if ":" in text(value) else text(value).lower().replace("_", "-")
@@ -141,7 +142,7 @@ def _model(value: Any) -> str:
     return name
 
 
-def issue_numbers(value: Any) -> tuple[int, ...]:
+def issue_numbers(value: object) -> tuple[int, ...]:
     """123, "#123", or the issue's address."""
     given = value if isinstance(value, list) else [value]
     found = [re.fullmatch(r"(?:\S*#|\S*/(?:issues|pull)/)?(\d+)(?:[/#]\S*)?", str(each).strip()) for each in given]
@@ -157,7 +158,7 @@ SELECTOR_FIELDS: dict[str, Callable[[Any], Any]] = {
     "devices": lambda value: tuple(map(device, names(value))),
     "dtypes": _dtypes,
     "tags": _tags,
-    "without": lambda value: tuple(tag for either in _tags(value) for tag in either.split("|")),
+    "without": lambda value: tuple(tag for either in _tags(value) for tag in alternatives(either)),
     "samples": names,
     "kinds": lambda value: tuple(choice("kind", name, KINDS) for name in names(value)),
     "versions": releases,

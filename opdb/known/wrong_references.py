@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from opdb.errors import UsageError, unknown_name
-from opdb.op import Function, Op
-from opdb.sample import Sample
+from opdb.model.op import Function, Op
+from opdb.model.sample import Sample
+from opdb.model.types import Argument, Result
+from opdb.runtime.errors import UsageError, unknown_name
 
 Model = Callable[..., Any]  # takes a `Reference`, and then the call's arguments as the reference does
 
@@ -22,7 +23,7 @@ class Reference:
     function: Function
     tags: frozenset[str]  # the sample's
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Argument) -> Any:
         return self.function(*args, **kwargs)
 
 
@@ -39,7 +40,7 @@ def model_named(name: str) -> Model:
         return _SHIPPED[name]
 
     # Imported only when a finding needs it, so that reading a file runs no code.
-    def imported(*args: Any, **kwargs: Any) -> Any:
+    def imported(*args: Argument, **kwargs: Argument) -> Result:
         return pkgutil.resolve_name(name)(*args, **kwargs)
 
     return imported

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from opdb import routes
-from opdb.dtypes import FLOATS, INEXACT, REALS
-from opdb.families import LARGE, Family
-from opdb.op import Accuracy, Function, Op, Torch
-from opdb.recipes import Values
-from opdb.routes import Routing
+from opdb.model import routing
+from opdb.model.families import LARGE, Family
+from opdb.model.op import Accuracy, Function, Op, Torch
+from opdb.model.recipes import Values
+from opdb.model.routing import Routing
+from opdb.runtime.dtypes import FLOATS, INEXACT, REALS
 from opdb.samples import foreach as samples
 from opdb.samples.numbers import POSITIVE, UNIT
 from reference_impls import foreach as reference
@@ -20,7 +20,7 @@ from reference_impls import with_numpy
 EXACT, REDUCTION = Accuracy.EXACT, Accuracy.REDUCTION
 
 ANY_DTYPE = Routing()
-ADDS = Routing(unsettled=routes.mixes_float32_with_half)
+ADDS = Routing(unsettled=routing.mixes_float32_with_half)
 
 
 def foreach(
@@ -68,7 +68,7 @@ def minmax(name: str, numpy: Function, dense: str) -> Op:
 def pointwise(name: str, numpy: Function, *, divides: bool = False) -> Op:
     misuse = samples.misuse("Scalar", "ScalarList", "Tensor", lists=3)
     op = foreach(name, *samples.pointwise(divides=divides), misuse, numpy=numpy, lift=reference.each_with_value)
-    return replace(op, routing=Routing(INEXACT, unsettled=routes.has_zero_dim_factor))
+    return replace(op, routing=Routing(INEXACT, unsettled=routing.has_zero_dim_factor))
 
 
 def reduction(name: str, family: Family, overload: str, **fields: Any) -> Op:
@@ -121,7 +121,7 @@ foreach_unary_db = [
         samples.misuse(""),
         has_inplace=False,
         accuracy=EXACT,
-        routing=Routing(unsettled=routes.changes_memory_format),
+        routing=Routing(unsettled=routing.changes_memory_format),
     ),
 ]
 
@@ -137,7 +137,7 @@ foreach_binary_db = [
         samples.with_scalar_list(samples.EXPONENTS, samples.BASES),
         samples.scalar_first,
         samples.misuse("List", "Scalar", "ScalarList"),
-        routing=Routing(INEXACT, unsettled=routes.raises_scalar_to_integers),
+        routing=Routing(INEXACT, unsettled=routing.raises_scalar_to_integers),
     ),
     foreach(
         "copy",
@@ -188,7 +188,7 @@ foreach_reduce_db = [
         dense=reference.norm,
         numpy=with_numpy.norm,
         accuracy=REDUCTION,
-        routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routes.counts_nonzeros),
+        routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routing.counts_nonzeros),
     ),
     reduction(
         "powsum",

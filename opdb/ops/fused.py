@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from opdb.dtypes import FLOATS
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, Function, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, Function, Op, Torch
+from opdb.runtime.dtypes import FLOATS
 from opdb.samples import fused as samples
 from reference_impls import fused as reference
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.types import Argument, Result
 from opdb.samples import jagged_constructors as samples
 from reference_impls import jagged_constructors as reference
 
@@ -14,11 +15,13 @@ ONLY_EAGER = ("backward", "compile", "meta")
 _FEW_DTYPES = ("bool", "int64", "bfloat16", "float32", "complex64")
 
 
-def constructor(name: str, call: Function, slow: Function, *families: Family, light: bool = True, **fields: Any) -> Op:
-    return Op(f"jagged.{name}", call, slow, families, Accuracy.EXACT, light=light, **fields)
+def constructor(
+    name: str, call: Function, expected: Function, *families: Family, light: bool = True, **fields: Any
+) -> Op:
+    return Op(f"jagged.{name}", call, expected, families, Accuracy.EXACT, light=light, **fields)
 
 
-def pickled(x: torch.Tensor, way: str) -> Any:
+def pickled(x: torch.Tensor, way: str) -> Result:
     import io
     import pickle
 
@@ -36,7 +39,7 @@ def deepcopy(x: torch.Tensor) -> torch.Tensor:
     return copy.deepcopy(x)
 
 
-def inference_mode(x: torch.Tensor, made_inside: bool, called_inside: bool, method: str, *args: Any) -> Any:
+def inference_mode(x: torch.Tensor, made_inside: bool, called_inside: bool, method: str, *args: Argument) -> Result:
     with torch.inference_mode(made_inside):
         operand = x.clone()
     with torch.inference_mode(called_inside):

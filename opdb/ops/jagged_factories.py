@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import FLOATS, INEXACT, REALS
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, JaggedKernel, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, JaggedKernel, Op, Torch
 from opdb.ops.jagged_shapes import QUERY, moving
+from opdb.runtime.dtypes import FLOATS, INEXACT, REALS
 from opdb.samples import jagged_factories as samples
 from reference_impls import jagged_random as random
 from reference_impls.jagged_copying import each, metadata_only, of_first

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opdb.op import Op, Torch
+from opdb.model.op import Op, Torch
 from opdb.ops.jagged_shapes import QUERY, REPACKS, moving
 from opdb.samples import jagged_copying as copies
 from opdb.samples import jagged_indexing as picks
@@ -96,7 +96,7 @@ jagged_indexing_db = [
         light=True,
         devices=("cpu",),
         dtypes=("float32", "float64"),
-        without_checks=("backward", "compile", "meta"),  # it calls Python for each element, so it needs plain data
+        without_checks=("backward", "compile", "meta"),  # it calls Python for each element, so it needs real data
     ),
     moving("equal", Torch("equal"), jagged_copying.equal, copies.equal, **QUERY),
 ]

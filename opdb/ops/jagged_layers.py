@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from opdb.dtypes import FLOATS
-from opdb.families import Family
-from opdb.op import Accuracy, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import Accuracy, Op, Torch
+from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_layers as samples
 from reference_impls import jagged_layers as reference
 
 
 def convolution(name: str, path: str, *families: Family) -> Op:
-    slow = reference.convolution(getattr(torch, name))
-    return Op(f"jagged.{name}", Torch(path), slow, families, Accuracy.MATMUL, dtypes=FLOATS, light=True)
+    convolve = reference.convolution(getattr(torch, name))
+    return Op(f"jagged.{name}", Torch(path), convolve, families, Accuracy.MATMUL, dtypes=FLOATS, light=True)
 
 
 def mask_decoder(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opdb import torch_private
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, Accuracy, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, Accuracy, Op, Torch
+from opdb.runtime import torch_private
 from opdb.samples import jagged_padding as samples
 from reference_impls import jagged_padding as reference
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opdb.dtypes import FLOATS
-from opdb.families import Axis, Family
-from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
-from opdb.recipes import Values, call
+from opdb.model.families import Axis, Family
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.recipes import Values, call
+from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_pointwise as samples
 from opdb.samples.jagged_pointwise import NO_ARGUMENTS, Domain, arguments
 from opdb.samples.numbers import ABOVE_ONE, POSITIVE, PROBABILITY, SCALARS, UNIT

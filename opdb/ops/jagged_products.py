@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import FLOATS
-from opdb.op import Accuracy, Op, Torch
+from opdb.model.op import Accuracy, Op, Torch
+from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_attention as attention_samples
 from opdb.samples import jagged_products as samples
 from reference_impls import jagged_attention as attention_reference

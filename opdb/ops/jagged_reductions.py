@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, Accuracy, Function, JaggedKernel, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, JaggedKernel, Op, Torch
 from opdb.samples import jagged_reductions as samples
 from opdb.samples.jagged_reductions import ONE_DIM_OR_NONE, SEVERAL_DIMS
 from opdb.samples.numbers import SUMMED_VALUES

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opdb.families import Family
-from opdb.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
 from opdb.samples import jagged_joining as joins
 from opdb.samples import jagged_views as views
 from reference_impls import jagged_joining, jagged_views
@@ -31,27 +31,27 @@ def cutting(name: str, reference: Function, *families: Family, **fields: Any) ->
     return viewing(name, reference, *families, several_outputs=True, **fields)
 
 
-def _sizes(x: torch.Tensor, sizes: Sequence[Any]) -> list[Any]:
+def _sizes(x: torch.Tensor, sizes: Sequence[int]) -> list[Any]:
     return [x.shape[dim] if size == "ragged" else size for dim, size in enumerate(sizes)]
 
 
-def view(x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+def view(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return x.view(_sizes(x, sizes))
 
 
-def unsafe_view(x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+def unsafe_view(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return torch.ops.aten._unsafe_view(x, _sizes(x, sizes))
 
 
-def reshape(x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+def reshape(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return x.reshape(_sizes(x, sizes))
 
 
-def expand(x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+def expand(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return x.expand(_sizes(x, sizes))
 
 
-def broadcast_to(x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+def broadcast_to(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return x.broadcast_to(_sizes(x, sizes))
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import FLOATS, INEXACT
-from opdb.families import Axis, axis, option
-from opdb.op import Op, Torch
+from opdb.model.families import Axis, axis, option
+from opdb.model.op import Op, Torch
+from opdb.model.types import Argument
+from opdb.runtime.dtypes import FLOATS, INEXACT
 from opdb.samples import optimizers as samples
 from opdb.samples.optimizers import BETAS, CAPTURABLE, EPS, WEIGHT_DECAY, flag
 from reference_impls import optimizers as reference
@@ -21,7 +22,7 @@ def optimize(
     absent: Collection[tuple[int, int]] = (),
     grad_scale: float | None = None,
     found_inf: Sequence[bool] | None = None,
-    **options: Any,
+    **options: Argument,
 ) -> list[list[torch.Tensor]]:
     """Steps copies of the parameters. Gives, for each, its final value and then its state in the order of the keys."""
     params = [tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) for tensor in initial]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import INEXACT, INTEGRAL, category, dtype_name, widest
-from opdb.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
+from opdb.model.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
+from opdb.runtime.dtypes import INEXACT, INTEGRAL, category, dtype_name, widest
 from opdb.samples.lists import RELATIONS, WITH_COMPLEX128_SCALAR_LIST, list_axes, related_list, tensor_list
 from opdb.samples.numbers import (
     OTHER_DTYPE,
@@ -134,7 +134,6 @@ def _three_lists(p: Picks, last: Values) -> tuple[Any, ...]:
     return first, *(_further(p, first, values[i]) if i == related else replace(alike, values=values[i]) for i in (1, 2))
 
 
-@cache
 def pointwise(*, divides: bool = False) -> tuple[Family, ...]:
     """For `self + value * tensor1 (op) tensor2`."""
     last = Values(divisor=divides)
@@ -200,7 +199,6 @@ _ORDERS = axis(
 _RESULT_DTYPES = axis("result", "absent", fragile("same"), "wider", fragile("float32"), key=True)
 
 
-@cache
 def norm(*, finite_orders: bool = False) -> Family:
     orders = _ORDERS.without("inf", "-inf", "-1", "0") if finite_orders else _ORDERS
 
@@ -281,7 +279,6 @@ def matrices(p: Picks) -> Call:
     return Call((left, TensorList(tuple(each[1:] for each in p.products), layouts=(p.right,), values=ORDINARY)))
 
 
-@cache
 def with_keyword(original: Family, position: int, keyword: str) -> Family:
     """The same calls, for an API that takes one of their arguments by keyword only."""
 

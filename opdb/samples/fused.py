@@ -10,13 +10,13 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from opdb.dtypes import dtype_name
-from opdb.families import HUGE, RARE, SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
-from opdb.memory import strides_for
-from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
-from opdb.sample import CHUNK
+from opdb.model.families import HUGE, RARE, SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
+from opdb.model.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
+from opdb.model.tags import CHUNK
+from opdb.runtime.dtypes import dtype_name
 from opdb.samples.lists import ALIGNMENTS, LAYOUTS, MIXTURES, related_list, sizes, tensor_list
 from opdb.samples.numbers import VALUES
+from opdb.tensors.memory import strides_for
 
 HALVES = ("float16", "bfloat16")
 WRITABLE_LAYOUTS = LAYOUTS.without("strided", "expanded", "conjugate", "negative").plus(once("strided", ("strided",)))
@@ -130,9 +130,9 @@ def _adam(p: Picks, *, amsgrad: bool) -> Call:
 
 
 def adam(*, boundaries: bool) -> tuple[Family, Family]:
-    plain = _axes(4, _BETAS, _EPS, at_full=() if boundaries else None)
+    usual = _axes(4, _BETAS, _EPS, at_full=() if boundaries else None)
     amsgrad = _axes(5, _BETAS, _EPS, at_full=_COSTLIEST if boundaries else None)
-    return Family("plain", plain, partial(_adam, amsgrad=False)), Family(
+    return Family("plain", usual, partial(_adam, amsgrad=False)), Family(
         "amsgrad", amsgrad, partial(_adam, amsgrad=True)
     )
 
@@ -155,16 +155,16 @@ def adagrad(p: Picks) -> Call:
 
 
 def misuse(valid: Family) -> Family:
-    """The family's plainest call, with gradients that don't fit the parameters."""
-    plainest = valid.with_labels({}, "float32")
-    assert plainest is not None
-    params, grads, *rest = plainest.call.args
+    """The family's simplest call, with gradients that don't fit the parameters."""
+    simplest = valid.with_labels({}, "float32")
+    assert simplest is not None
+    params, grads, *rest = simplest.call.args
     shapes = grads.shapes
     wrong = {"too-many-grads": (*shapes, (3,)), "grad-too-short": (shapes[0], (5,), *shapes[2:])}
     return invalid(
         "invalid",
         {
-            label: replace(plainest.call, args=(params, replace(grads, shapes=each), *rest))
+            label: replace(simplest.call, args=(params, replace(grads, shapes=each), *rest))
             for label, each in wrong.items()
         },
     )

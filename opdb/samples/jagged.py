@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import LARGE, ONCE, RARE, Axis, Picks, axis, fragile, option, require
-from opdb.recipes import Jagged, Ragged, Values
+from opdb.model.families import LARGE, ONCE, RARE, Axis, Picks, axis, fragile, option, require
+from opdb.model.recipes import Jagged, Ragged, Values
 
 _TILES = (32, 64, 128, 256, 512, 1024)
 
@@ -123,6 +123,6 @@ def size_of(operand: Jagged, dim: int) -> int:
     return (len(operand.ragged.lengths), *operand.shape_with(-1))[dim]
 
 
-def plain_jagged(regular: tuple[int, ...] = (4,), lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:
+def small_jagged(regular: tuple[int, ...] = (4,), lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:
     """For the families of invalid calls."""
     return Jagged(Ragged(lengths), regular, **fields)

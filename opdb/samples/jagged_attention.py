@@ -7,9 +7,9 @@ from rows that lie end to end.
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import ONCE, RARE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import Call, Dense, Jagged, Same, Values, call
-from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, plain_jagged
+from opdb.model.families import ONCE, RARE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import Call, Dense, Jagged, Same, Values, call
+from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
 from opdb.samples.numbers import VALUES
 
@@ -159,7 +159,7 @@ def within_rows(p: Picks) -> Call:
 
 @family("headless")
 def headless(p: Picks) -> Call:
-    return call(*[plain_jagged((8,), values=_MODERATE)] * 3)
+    return call(*[small_jagged((8,), values=_MODERATE)] * 3)
 
 
 @family(
@@ -185,10 +185,10 @@ def packed(p: Picks) -> Call:
 
 
 def _heads(heads: int = 2, size: int = 8, lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:
-    return plain_jagged((heads, size), lengths, ragged_dim=2, layout="transposed", **fields)
+    return small_jagged((heads, size), lengths, ragged_dim=2, layout="transposed", **fields)
 
 
-_ROWS = plain_jagged((3, 8))
+_ROWS = small_jagged((3, 8))
 BAD_ATTENTION = invalid(
     "invalid",
     {
@@ -199,6 +199,6 @@ BAD_ATTENTION = invalid(
         "groups-not-enabled": call(_heads(4), _heads(2), _heads(2)),
         "uneven-groups": call(_heads(3), _heads(2), _heads(2), enable_gqa=True),
         "other-ragged-dim": call(_heads(), _ROWS, _ROWS),
-        "rows-other-raggedness": call(_ROWS, *[plain_jagged((3, 8), (1, 3, 2))] * 2),
+        "rows-other-raggedness": call(_ROWS, *[small_jagged((3, 8), (1, 3, 2))] * 2),
     },
 )

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import category, widest
-from opdb.families import ONCE, Family, Option, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import CLEAN_GRADIENT, Call, Dense, Shape, TensorList, Values, call
+from opdb.model.families import ONCE, Family, Option, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import CLEAN_GRADIENT, Call, Dense, Shape, TensorList, Values, call
+from opdb.runtime.dtypes import category, widest
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, ragged
 from opdb.samples.jagged_padding import COPIED_VALUES, cached_lengths, indices
 
@@ -43,7 +43,7 @@ def from_list(p: Picks) -> Call:
     return call(TensorList(tuple(_with_rows(p, length) for length in p.lengths), layouts=layouts), **_cast(p))
 
 
-def _bad(tensors: Any) -> Call:
+def _bad(tensors: object) -> Call:
     return call(tensors, layout=torch.jagged)
 
 
@@ -141,7 +141,7 @@ def _span(name: str, rows: int) -> tuple[int, int]:
     return dict(zip(_SPANS, spans, strict=True)).get(name, (0, rows))
 
 
-def _narrow_call(p: Picks, spans: list[tuple[int, int]], start: Any, length: Any) -> Call:
+def _narrow_call(p: Picks, spans: list[tuple[int, int]], start: object, length: object) -> Call:
     starts, lengths = zip(*spans, strict=True)
     ends_flush = [start + length == p.rows for start, length in spans]
     labels = {
@@ -170,7 +170,7 @@ _NARROWED = (
     axis("indices", "int64", option("int32", ..., ONCE)),
 )
 def narrow(p: Picks) -> Call:
-    """A component that is taken whole is the plainest: it is when most are that the view can do without lengths."""
+    """A component that is taken whole is the simplest: it is when most are that the view can do without lengths."""
     require(p.batch > 3 or p.rest == "whole")
     require(p.batch > 2 or p.second == "whole")
     require(p.batch > 1 or p.last == "whole")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import DTYPES, is_inexact
-from opdb.families import Picks, axis, family, fragile, invalid, once, option, require
-from opdb.recipes import Call, Dense, Jagged, Same, Values, call
-from opdb.samples.jagged import jagged, plain_jagged
+from opdb.model.families import Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.recipes import Call, Dense, Jagged, Same, Values, call
+from opdb.runtime.dtypes import DTYPES, is_inexact
+from opdb.samples.jagged import jagged, small_jagged
 from opdb.samples.jagged_movement import (
     COPIED_VALUES,
     FEW_LENGTHS,
@@ -104,7 +104,7 @@ def fill(p: Picks) -> Call:
     return call(jagged(p), p.scalar(p.dtype))
 
 
-BAD_FILL = invalid("invalid", {"several-values": call(plain_jagged(), Dense((4,)))})
+BAD_FILL = invalid("invalid", {"several-values": call(small_jagged(), Dense((4,)))})
 
 _DIFFERENCES = axis("difference", "none", "first-element", "last-element", "lengths", "width")
 

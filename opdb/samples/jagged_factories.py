@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import DTYPES
-from opdb.families import ONCE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import ORDINARY, Call, call
-from opdb.samples.jagged import jagged, plain_jagged
+from opdb.model.families import ONCE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import ORDINARY, Call, call
+from opdb.runtime.dtypes import DTYPES
+from opdb.samples.jagged import jagged, small_jagged
 from opdb.samples.jagged_copying import FILLS, FORMATS, format_argument
 from opdb.samples.jagged_movement import FEW_LENGTHS, mismatches, moved_axes
 from opdb.samples.jagged_pointwise import NO_ARGUMENTS, arguments
@@ -55,7 +55,7 @@ def _random_like(rest: Axis) -> Family:
 
 random_like = _random_like(NO_ARGUMENTS)
 randint_like = _random_like(arguments(high=call(7), low_high=call(3, 100), two_values=call(0, 2), one_value=call(5, 6)))
-BAD_RANDINT = invalid("invalid", {"empty-range": call(plain_jagged(), 3, 3), "no-range": call(plain_jagged(), 0)})
+BAD_RANDINT = invalid("invalid", {"empty-range": call(small_jagged(), 3, 3), "no-range": call(small_jagged(), 0)})
 
 _CHANCES = axis("p", 0.3, 0.9, 0.0, 1.0)
 
@@ -68,7 +68,7 @@ def dropout(p: Picks) -> Call:
 
 
 BAD_DROPOUT = invalid(
-    "invalid", {"negative-p": call(plain_jagged(), -0.1, True), "p-above-one": call(plain_jagged(), 1.1, True)}
+    "invalid", {"negative-p": call(small_jagged(), -0.1, True), "p-above-one": call(small_jagged(), 1.1, True)}
 )
 
 

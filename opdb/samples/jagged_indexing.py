@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opdb.dtypes import DTYPES
-from opdb.families import ONCE, RARE, Picks, axis, family, fragile, invalid, once, option, require
-from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, plain_jagged
+from opdb.model.families import ONCE, RARE, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
+from opdb.runtime.dtypes import DTYPES
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, small_jagged
 from opdb.samples.jagged_movement import COPIED_VALUES, mismatches, moved_axes, rare, sturdy
 from opdb.samples.jagged_pointwise import other_operand
 from opdb.samples.numbers import OTHER_DTYPE, fitting_scalar, other_dtype
@@ -91,7 +91,7 @@ def index_put(p: Picks) -> Call:
 
 
 def _bad_put(*columns: Sequence[int], source: Shape = ()) -> Call:
-    return call(plain_jagged(), tuple(map(_index, columns)), Dense(source))  # of 3, 1 and 2 rows, 4 wide
+    return call(small_jagged(), tuple(map(_index, columns)), Dense(source))  # of 3, 1 and 2 rows, 4 wide
 
 
 BAD_INDEX_PUT = invalid(
@@ -135,8 +135,8 @@ BAD_MASKED_SELECT = invalid(
     "invalid",
     mismatches(lambda x, mask: call(x, replace(mask, dtype="bool")), ())
     | {
-        "integer-mask": call(plain_jagged(()), plain_jagged((), dtype="int64")),
-        "mask-like-the-buffer": call(plain_jagged(()), Dense((6,), "bool")),
+        "integer-mask": call(small_jagged(()), small_jagged((), dtype="int64")),
+        "mask-like-the-buffer": call(small_jagged(()), Dense((6,), "bool")),
     },
 )
 
@@ -179,7 +179,7 @@ BAD_WHERE = invalid(
     "invalid",
     mismatches(lambda x, other: call(replace(x, dtype="bool"), x, other))
     | {
-        "float-condition": call(plain_jagged(dtype="float32"), plain_jagged(), plain_jagged()),
-        "dense-like-the-buffer": call(plain_jagged(dtype="bool"), plain_jagged(), Dense((6, 4))),
+        "float-condition": call(small_jagged(dtype="float32"), small_jagged(), small_jagged()),
+        "dense-like-the-buffer": call(small_jagged(dtype="bool"), small_jagged(), Dense((6, 4))),
     },
 )

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import Picks, axis, family, invalid, once, option, require
-from opdb.recipes import CONVENTION, MAY_REFUSE, Call, Dense, Jagged, Ragged, call
-from opdb.samples.jagged import SPELLINGS, dim_of, jagged, plain_jagged, size_of
+from opdb.model.families import Picks, axis, family, invalid, once, option, require
+from opdb.model.recipes import CONVENTION, MAY_REFUSE, Call, Dense, Jagged, Ragged, call
+from opdb.samples.jagged import SPELLINGS, dim_of, jagged, size_of, small_jagged
 from opdb.samples.jagged_movement import (
     COPIED_VALUES,
     FEW_SHAPES,
@@ -63,7 +63,7 @@ BAD_CAT = invalid(
     "invalid",
     mismatches(lambda a, b: call([a, b], 3))
     | bad_dims(lambda x, dim: call([x, x], dim))
-    | {"other-rank": call([plain_jagged((6, 4)), plain_jagged((6,))], 2)},
+    | {"other-rank": call([small_jagged((6, 4)), small_jagged((6,))], 2)},
 )
 
 
@@ -78,16 +78,16 @@ BAD_STACK = invalid(
     "invalid",
     mismatches(lambda a, b: call([a, b], 3))
     | bad_dims(lambda x, dim: call([x, x], dim), added=1)
-    | {"batch-dim": call([plain_jagged(), plain_jagged()], 0)},
+    | {"batch-dim": call([small_jagged(), small_jagged()], 0)},
 )
 
 
-def _cut(operand: Jagged, how: Any, dim: int) -> Call:
+def _cut(operand: Jagged, how: object, dim: int) -> Call:
     return Call((operand, how, dim), labels=dim_labels(operand, dim))
 
 
-def _bad_cuts(fitting: Any, **wrong: Any) -> dict[str, Call]:
-    operand = plain_jagged((6, 4))
+def _bad_cuts(fitting: object, **wrong: Any) -> dict[str, Call]:
+    operand = small_jagged((6, 4))
     return {
         **{label.replace("_", "-"): call(operand, how, 2) for label, how in wrong.items()},
         **bad_dims(lambda x, dim: call(x, fitting, dim)),
@@ -148,7 +148,7 @@ def unbind(p: Picks) -> Call:
     return call(operand, *{"absent": [], "batch": [0], "negative": [-operand.ndim]}[p.dim])
 
 
-BAD_UNBIND = invalid("invalid", bad_dims(call) | {"ragged-dim": call(plain_jagged(), 1)})
+BAD_UNBIND = invalid("invalid", bad_dims(call) | {"ragged-dim": call(small_jagged(), 1)})
 
 
 # The rows of a buffer that belong to no component are in no reference.

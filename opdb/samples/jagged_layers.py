@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import ONCE, RARE, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import Call, Dense, Jagged, Ragged, Shape, Values, call
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, plain_jagged
+from opdb.model.families import ONCE, RARE, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import Call, Dense, Jagged, Ragged, Shape, Values, call
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_padding import COPIED_VALUES
 from opdb.samples.jagged_products import DENSE_LAYOUTS, MODEST_LENGTHS, PRODUCT_VALUES
 
@@ -77,25 +77,25 @@ def embedding_bag_with_holes(p: Picks) -> Call:
     return call(indices, Dense((_ROWS, 4)), mode=p.mode)
 
 
-def _plain_indices(*literal: int, lengths: tuple[int, ...] = (3, 1, 2), dtype: str = "int64") -> Jagged:
-    return plain_jagged((), lengths, dtype=dtype, values=Values(literal=literal))
+def _small_indices(*literal: int, lengths: tuple[int, ...] = (3, 1, 2), dtype: str = "int64") -> Jagged:
+    return small_jagged((), lengths, dtype=dtype, values=Values(literal=literal))
 
 
 _TABLE = Dense((_ROWS, 4))
 _NO_LOOK_UP = {
-    "index-too-large": call(_plain_indices(0, _ROWS), _TABLE),
-    "float-indices": call(_plain_indices(0, dtype="float32"), _TABLE),
-    "padding-index-too-large": call(_plain_indices(0), _TABLE, padding_idx=_ROWS),
+    "index-too-large": call(_small_indices(0, _ROWS), _TABLE),
+    "float-indices": call(_small_indices(0, dtype="float32"), _TABLE),
+    "padding-index-too-large": call(_small_indices(0), _TABLE, padding_idx=_ROWS),
 }
 BAD_EMBEDDING = invalid("invalid", _NO_LOOK_UP)
 BAD_EMBEDDING_BAG = invalid(
     "invalid",
     {
         **_NO_LOOK_UP,
-        "no-such-mode": call(_plain_indices(0), _TABLE, mode="median"),
-        "weighted-mean": call(_plain_indices(0), _TABLE, per_sample_weights=plain_jagged(())),
+        "no-such-mode": call(_small_indices(0), _TABLE, mode="median"),
+        "weighted-mean": call(_small_indices(0), _TABLE, per_sample_weights=small_jagged(())),
         "weights-other-raggedness": call(
-            _plain_indices(0), _TABLE, mode="sum", per_sample_weights=plain_jagged((), (1, 3, 2))
+            _small_indices(0), _TABLE, mode="sum", per_sample_weights=small_jagged((), (1, 3, 2))
         ),
     },
 )
@@ -149,16 +149,16 @@ conv_transpose2d = _convolution("convolve", "2d-transposed")
 
 @family("along-ragged")
 def convolution_along_ragged(p: Picks) -> Call:
-    sequences = plain_jagged((4,), (5, 3, 4), ragged_dim=2, layout="transposed")
+    sequences = small_jagged((4,), (5, 3, 4), ragged_dim=2, layout="transposed")
     return call(sequences, Dense((6, 4, 3)), None, [1], [1], [1], False, [0], 1)
 
 
 BAD_CONVOLUTION = invalid(
     "invalid",
     {
-        "other-channels": call(plain_jagged((4, 5, 3)), Dense((3, 3, 2, 2))),
-        "bias-other-channels": call(plain_jagged((4, 5, 3)), Dense((4, 4, 2, 2)), Dense((3,))),
-        "channels-like-the-buffer": call(plain_jagged((5, 3)), Dense((6, 6, 2, 2))),
+        "other-channels": call(small_jagged((4, 5, 3)), Dense((3, 3, 2, 2))),
+        "bias-other-channels": call(small_jagged((4, 5, 3)), Dense((4, 4, 2, 2)), Dense((3,))),
+        "channels-like-the-buffer": call(small_jagged((5, 3)), Dense((6, 6, 2, 2))),
     },
 )
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from opdb.families import FRAGILE, RARE, Axis, Picks, axis, fragile, once, require
-from opdb.recipes import Call, Jagged
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, plain_jagged
+from opdb.model.families import FRAGILE, RARE, Axis, Picks, axis, fragile, once, require
+from opdb.model.recipes import Call, Jagged
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, small_jagged
 from opdb.samples.numbers import VALUES
 
 
@@ -77,21 +77,21 @@ def partners(first: Jagged, kind: str) -> tuple[Jagged, Jagged]:
 
 def mismatches(make: Callable[[Jagged, Jagged], Call], regular: tuple[int, ...] = (6, 4)) -> dict[str, Call]:
     """Calls on two jagged operands that don't go together, though their buffers mostly would."""
-    first = plain_jagged(regular)
+    first = small_jagged(regular)
     others = {
-        "other-lengths": plain_jagged(regular, lengths=(1, 2, 3)),
-        "other-batch": plain_jagged(regular, lengths=(3, 3)),
-        "other-rows": plain_jagged(regular, lengths=(3, 1, 4)),
+        "other-lengths": small_jagged(regular, lengths=(1, 2, 3)),
+        "other-batch": small_jagged(regular, lengths=(3, 3)),
+        "other-rows": small_jagged(regular, lengths=(3, 1, 4)),
     }
     if regular:
         others["other-width"] = resized(first, 2, 5)
-        others["other-ragged-dim"] = plain_jagged(regular, ragged_dim=2)
+        others["other-ragged-dim"] = small_jagged(regular, ragged_dim=2)
     return {label: make(first, other) for label, other in others.items()}
 
 
 def bad_dims(make: Callable[[Jagged, int], Call], *, added: int = 0) -> dict[str, Call]:
     """`added` counts the dims that the op adds."""
-    operand = plain_jagged((6, 4))
+    operand = small_jagged((6, 4))
     ndim = operand.ndim + added
     return {"dim-too-large": make(operand, ndim), "dim-too-small": make(operand, -ndim - 1)}
 

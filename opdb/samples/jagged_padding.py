@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opdb.dtypes import DTYPES, FLOATS, INEXACT
-from opdb.families import ONCE, SPECIAL, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import MAY_REFUSE, Call, Dense, Ragged, Shape, TensorList, Values, call
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, plain_jagged
+from opdb.model.families import ONCE, SPECIAL, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.recipes import MAY_REFUSE, Call, Dense, Ragged, Shape, TensorList, Values, call
+from opdb.runtime.dtypes import DTYPES, FLOATS, INEXACT
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, small_jagged
 from opdb.samples.numbers import VALUES
 
 # Nothing is computed, so what matters is that every bit arrives.
@@ -67,7 +67,7 @@ def to_padded_tensor(p: Picks) -> Call:
     return Call((operand, p.padding, size), labels=(MAY_REFUSE,) * (p.output_size == "shorter"))
 
 
-_CACHED = replace(plain_jagged(), ragged=Ragged((3, 1, 2), cache="both"))
+_CACHED = replace(small_jagged(), ragged=Ragged((3, 1, 2), cache="both"))
 BAD_TO_PADDED = invalid(
     "invalid",
     {
@@ -178,6 +178,6 @@ BAD_PAD_SEQUENCE = invalid(
     {
         "no-sequences": call([]),
         "other-width": call([Dense((3, 4)), Dense((2, 5))]),
-        "no-such-side": call(plain_jagged(), padding_side="middle"),
+        "no-such-side": call(small_jagged(), padding_side="middle"),
     },
 )

@@ -6,9 +6,9 @@ from functools import cache
 from itertools import dropwhile
 from typing import Any
 
-from opdb.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, once, option, require
-from opdb.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
-from opdb.samples.jagged import jagged, jagged_axes, plain_jagged
+from opdb.model.families import Axis, Family, Option, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Same, Values, call
+from opdb.samples.jagged import jagged, jagged_axes, small_jagged
 from opdb.samples.numbers import OTHER_DTYPE, SCALARS, VALUES, Scalar, fitting_scalar, is_special, other_dtype, scaled
 
 Domain = tuple[float, float] | None
@@ -144,12 +144,12 @@ def scalar_first(values: Values, scalars: Axis) -> Family:
 
 
 def _mismatches() -> dict[str, Call]:
-    first = plain_jagged()
+    first = small_jagged()
     return {
-        "other-lengths": call(first, plain_jagged(lengths=(1, 2, 3))),  # as many rows in all
-        "other-batch": call(first, plain_jagged(lengths=(3, 3))),
-        "other-width": call(first, plain_jagged((5,))),
-        "other-ragged-dim": call(plain_jagged((6,)), plain_jagged((6,), ragged_dim=2)),
+        "other-lengths": call(first, small_jagged(lengths=(1, 2, 3))),  # as many rows in all
+        "other-batch": call(first, small_jagged(lengths=(3, 3))),
+        "other-width": call(first, small_jagged((5,))),
+        "other-ragged-dim": call(small_jagged((6,)), small_jagged((6,), ragged_dim=2)),
         "dense-other-width": call(first, Dense((5,))),
         "dense-other-batch": call(first, Dense((2, 1, 4))),
         "dense-like-the-buffer": call(first, Dense((6, 4))),

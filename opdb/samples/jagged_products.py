@@ -3,10 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.dtypes import INTEGRAL
-from opdb.families import ONCE, RARE, SPECIAL, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, plain_jagged, ragged
+from opdb.model.families import (
+    ONCE,
+    RARE,
+    SPECIAL,
+    Axis,
+    Family,
+    Picks,
+    axis,
+    family,
+    fragile,
+    invalid,
+    option,
+    require,
+)
+from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
+from opdb.runtime.dtypes import INTEGRAL
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, ragged, small_jagged
 from opdb.samples.numbers import VALUES
 
 # Terms of one sign show an accumulator that is too narrow, and big integers a detour through floats.
@@ -69,11 +82,11 @@ def linear(p: Picks) -> Call:
 BAD_LINEAR = invalid(
     "invalid",
     {
-        "other-width": call(plain_jagged(), Dense((5, 3))),
-        "bias-other-width": call(plain_jagged(), Dense((5, 4)), Dense((4,))),
-        "bias-like-the-buffer": call(plain_jagged(), Dense((5, 4)), Dense((6, 5))),
-        "other-dtype": call(plain_jagged(), Dense((5, 4), "float64")),
-        "ragged-width": call(plain_jagged(()), Dense((5, 6))),
+        "other-width": call(small_jagged(), Dense((5, 3))),
+        "bias-other-width": call(small_jagged(), Dense((5, 4)), Dense((4,))),
+        "bias-like-the-buffer": call(small_jagged(), Dense((5, 4)), Dense((6, 5))),
+        "other-dtype": call(small_jagged(), Dense((5, 4), "float64")),
+        "ragged-width": call(small_jagged(()), Dense((5, 6))),
     },
 )
 
@@ -136,33 +149,33 @@ def _product(forms: Axis) -> Family:
 
 matmul, bmm = _product(_FORMS), _product(_BATCHED_FORMS)
 
-_COLUMNS = plain_jagged(ragged_dim=2, layout="transposed")
+_COLUMNS = small_jagged(ragged_dim=2, layout="transposed")
 _NO_PRODUCT = {
-    "other-width": call(plain_jagged(), Dense((3, 5, 2))),
-    "other-batch": call(plain_jagged(), Dense((2, 4, 2))),
-    "other-dtype": call(plain_jagged(), Dense((3, 4, 2), "float64")),
-    "other-raggedness": call(_COLUMNS, plain_jagged(lengths=(1, 3, 2))),
-    "two-ragged-dims": call(plain_jagged(), _COLUMNS),
+    "other-width": call(small_jagged(), Dense((3, 5, 2))),
+    "other-batch": call(small_jagged(), Dense((2, 4, 2))),
+    "other-dtype": call(small_jagged(), Dense((3, 4, 2), "float64")),
+    "other-raggedness": call(_COLUMNS, small_jagged(lengths=(1, 3, 2))),
+    "two-ragged-dims": call(small_jagged(), _COLUMNS),
     "as-long-as-the-longest": call(_COLUMNS, Dense((3, 3, 2))),
-    "as-long-as-the-buffer": call(Dense((3, 2, 6)), plain_jagged()),
+    "as-long-as-the-buffer": call(Dense((3, 2, 6)), small_jagged()),
 }
 BAD_MATMUL = invalid(
     "invalid",
     {
         **_NO_PRODUCT,
-        "matrix-other-width": call(plain_jagged(), Dense((5, 2))),
+        "matrix-other-width": call(small_jagged(), Dense((5, 2))),
         "matrix-like-the-buffer": call(_COLUMNS, Dense((6, 2))),
-        "left-matrix-like-the-buffer": call(Dense((2, 6)), plain_jagged()),
-        "rows-other-raggedness": call(plain_jagged((2, 4)), plain_jagged((4, 2), (1, 3, 2))),
-        "ragged-inner-dim": call(Dense((2, 6)), plain_jagged((2, 4), ragged_dim=2, layout="transposed")),
+        "left-matrix-like-the-buffer": call(Dense((2, 6)), small_jagged()),
+        "rows-other-raggedness": call(small_jagged((2, 4)), small_jagged((4, 2), (1, 3, 2))),
+        "ragged-inner-dim": call(Dense((2, 6)), small_jagged((2, 4), ragged_dim=2, layout="transposed")),
     },
 )
 BAD_BMM = invalid(
     "invalid",
     {
         **_NO_PRODUCT,
-        "matrix": call(plain_jagged(), Dense((4, 2))),
-        "four-dims": call(plain_jagged((2, 4)), plain_jagged((4, 2))),
-        "broadcast-batch": call(plain_jagged(), Dense((1, 4, 2))),
+        "matrix": call(small_jagged(), Dense((4, 2))),
+        "four-dims": call(small_jagged((2, 4)), small_jagged((4, 2))),
+        "broadcast-batch": call(small_jagged(), Dense((1, 4, 2))),
     },
 )

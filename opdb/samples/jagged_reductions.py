@@ -1,15 +1,14 @@
 """Sample families for reductions, softmax and normalization on jagged tensors."""
 
 import math
-from functools import cache
 from typing import Any
 
 import torch
 
-from opdb.dtypes import DTYPES, category, widest
-from opdb.families import MINOR, Axis, Family, Picks, axis, family, fragile, invalid, once, option, require
-from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Dense, Jagged, Values, call
-from opdb.samples.jagged import SPELLINGS, dim_of, jagged, jagged_axes, plain_jagged
+from opdb.model.families import MINOR, Axis, Family, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.recipes import MAY_REFUSE, ORDINARY, Call, Dense, Jagged, Values, call
+from opdb.runtime.dtypes import DTYPES, category, widest
+from opdb.samples.jagged import SPELLINGS, dim_of, jagged, jagged_axes, small_jagged
 from opdb.samples.numbers import SUMMED_VALUES, VALUES
 
 ONE_DIM = axis(
@@ -55,7 +54,6 @@ def _pads_hugely(operand: Jagged, dtype: torch.dtype) -> bool:
     return ragged.cache in ("none", "min") and padded * dtype.itemsize > 64 << 20
 
 
-@cache
 def reduction(
     dims: Axis, numbers: Axis = VALUES, values: Values = Values(), *, dtype: bool = False, identity: bool = True
 ) -> Family:
@@ -97,7 +95,7 @@ FACTOR_VALUES = VALUES.only("ordinary", "negative", "zeros", "nan", "inf").plus(
     fragile("extreme", ..., *VALUES.find("extreme").traits, dtypes=("uint8", "int8", "int16", "int32", "int64"))  # type: ignore[union-attr]
 )
 
-BAD_DIMS = invalid("invalid", {"dim-too-large": call(plain_jagged(), 3), "dim-too-small": call(plain_jagged(), -4)})
+BAD_DIMS = invalid("invalid", {"dim-too-large": call(small_jagged(), 3), "dim-too-small": call(small_jagged(), -4)})
 
 
 @family("softmax", *jagged_axes(), VALUES, ONE_DIM.without("batch"), SPELLINGS, RESULT_DTYPES)
@@ -107,7 +105,7 @@ def softmax(p: Picks) -> Call:
 
 
 BAD_SOFTMAX = invalid(
-    "invalid", {**{o.label: o.value for o in BAD_DIMS.axes[0].options}, "batch-dim": call(plain_jagged(), 0)}
+    "invalid", {**{o.label: o.value for o in BAD_DIMS.axes[0].options}, "batch-dim": call(small_jagged(), 0)}
 )
 
 # A variance squares its inputs, so the largest floats have none.
@@ -115,7 +113,6 @@ _NORMALIZED_VALUES = SUMMED_VALUES.without("big")
 _SPANS = axis("over", "last", "regular", fragile("ragged"), key=True)
 
 
-@cache
 def normalization(*parameters: str) -> Family:
     """For a norm whose optional tensors have these names."""
     present = [axis(name, False, True) for name in parameters]
@@ -138,8 +135,8 @@ def normalization(*parameters: str) -> Family:
 BAD_NORMALIZATION = invalid(
     "invalid",
     {
-        "other-width": call(plain_jagged(), [5]),
-        "weight-other-width": call(plain_jagged(), [4], Dense((5,))),
-        "like-the-buffer": call(plain_jagged(), [6, 4]),
+        "other-width": call(small_jagged(), [5]),
+        "weight-other-width": call(small_jagged(), [4], Dense((5,))),
+        "like-the-buffer": call(small_jagged(), [6, 4]),
     },
 )

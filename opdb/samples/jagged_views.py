@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import Picks, axis, family, fragile, invalid, once, require
-from opdb.recipes import CONVENTION, Call, Dense, Jagged, call
-from opdb.samples.jagged import SPELLINGS, dim_of, jagged, plain_jagged, size_of
+from opdb.model.families import Picks, axis, family, fragile, invalid, once, require
+from opdb.model.recipes import CONVENTION, Call, Dense, Jagged, call
+from opdb.samples.jagged import SPELLINGS, dim_of, jagged, size_of, small_jagged
 from opdb.samples.jagged_movement import (
     PACKED,
     PLACES,
@@ -22,7 +22,7 @@ from reference_impls.jagged_views import RAGGED
 
 _REGULAR_DIMS = axis("dim", "last", "first", "middle")
 _DIMS = rare(_REGULAR_DIMS.plus(fragile("batch"), fragile("ragged")))
-_PLAIN = plain_jagged((6, 4))  # three components, of 3, 1 and 2 rows
+_SMALL = small_jagged((6, 4))  # three components, of 3, 1 and 2 rows
 
 
 def _by_convention(*args: Any) -> Call:
@@ -59,10 +59,10 @@ BAD_SELECT = invalid(
     "invalid",
     bad_dims(lambda x, dim: call(x, dim, 0))
     | {
-        "past-the-batch": call(_PLAIN, 0, 3),
-        "before-the-batch": call(_PLAIN, 0, -4),
-        "past-the-width": call(_PLAIN, 3, 4),
-        "past-the-shortest": call(_PLAIN, 1, 1),
+        "past-the-batch": call(_SMALL, 0, 3),
+        "before-the-batch": call(_SMALL, 0, -4),
+        "past-the-width": call(_SMALL, 3, 4),
+        "past-the-shortest": call(_SMALL, 1, 1),
     },
 )
 
@@ -83,10 +83,10 @@ BAD_NARROW = invalid(
     "invalid",
     bad_dims(lambda x, dim: call(x, dim, 0, 1))
     | {
-        "too-long": call(_PLAIN, 3, 2, 3),
-        "negative-length": call(_PLAIN, 3, 2, -1),
-        "start-too-small": call(_PLAIN, 3, -5, 1),
-        "past-the-shortest": call(_PLAIN, 1, 0, 2),
+        "too-long": call(_SMALL, 3, 2, 3),
+        "negative-length": call(_SMALL, 3, 2, -1),
+        "start-too-small": call(_SMALL, 3, -5, 1),
+        "past-the-shortest": call(_SMALL, 1, 0, 2),
     },
 )
 
@@ -108,7 +108,7 @@ def slices(p: Picks) -> Call:
 
 
 BAD_SLICE = invalid(
-    "invalid", bad_dims(call) | {"zero-step": call(_PLAIN, 3, 0, 4, 0), "negative-step": call(_PLAIN, 3, 3, 0, -1)}
+    "invalid", bad_dims(call) | {"zero-step": call(_SMALL, 3, 0, 4, 0), "negative-step": call(_SMALL, 3, 3, 0, -1)}
 )
 
 
@@ -126,8 +126,8 @@ def unsqueeze(p: Picks) -> Call:
     return Call((operand, dim), labels=labels)
 
 
-BAD_SQUEEZE = invalid("invalid", bad_dims(call) | {"ragged-dim": _by_convention(_PLAIN, 1)})
-BAD_UNSQUEEZE = invalid("invalid", bad_dims(call, added=1) | {"batch-dim": call(_PLAIN, 0)})
+BAD_SQUEEZE = invalid("invalid", bad_dims(call) | {"ragged-dim": _by_convention(_SMALL, 1)})
+BAD_UNSQUEEZE = invalid("invalid", bad_dims(call, added=1) | {"batch-dim": call(_SMALL, 0)})
 
 _SWAPS = axis("dims", "ragged+last", "last+ragged", "first+ragged", "first+last", "last+last", "ragged+ragged")
 
@@ -141,7 +141,7 @@ def transpose(p: Picks) -> Call:
 BAD_TRANSPOSE = invalid(
     "invalid",
     bad_dims(lambda x, dim: call(x, 2, dim))
-    | {"batch-and-ragged": call(_PLAIN, 0, 1), "batch-and-regular": call(_PLAIN, 2, 0)},
+    | {"batch-and-ragged": call(_SMALL, 0, 1), "batch-and-regular": call(_SMALL, 2, 0)},
 )
 
 
@@ -158,9 +158,9 @@ BAD_PERMUTE = invalid(
     "invalid",
     bad_dims(lambda x, dim: call(x, [0, 1, 2, dim]))
     | {
-        "too-few": call(_PLAIN, [0, 2, 1]),
-        "repeated": call(_PLAIN, [0, 1, 2, -2]),
-        "batch-moved": call(_PLAIN, [2, 1, 0, 3]),
+        "too-few": call(_SMALL, [0, 2, 1]),
+        "repeated": call(_SMALL, [0, 1, 2, -2]),
+        "batch-moved": call(_SMALL, [2, 1, 0, 3]),
     },
 )
 
@@ -183,11 +183,11 @@ def unflatten(p: Picks) -> Call:
     return _along(resized(operand, dim, 6), dim, p.sizes)
 
 
-BAD_FLATTEN = invalid("invalid", bad_dims(lambda x, dim: call(x, 2, dim)) | {"end-before-start": call(_PLAIN, 3, 2)})
+BAD_FLATTEN = invalid("invalid", bad_dims(lambda x, dim: call(x, 2, dim)) | {"end-before-start": call(_SMALL, 3, 2)})
 BAD_UNFLATTEN = invalid(
     "invalid",
     bad_dims(lambda x, dim: call(x, dim, (2, 2)))
-    | {"other-product": call(_PLAIN, 2, (2, 2)), "ragged-dim": call(_PLAIN, 1, (2, 3))},
+    | {"other-product": call(_SMALL, 2, (2, 2)), "ragged-dim": call(_SMALL, 1, (2, 3))},
 )
 
 # How the sizes that stay as they are get written.
@@ -219,11 +219,11 @@ def reshape(p: Picks) -> Call:
 BAD_RESHAPE = invalid(
     "invalid",
     {
-        "other-product": call(_PLAIN, [3, RAGGED, 25]),
-        "other-batch": call(_PLAIN, [2, RAGGED, 24]),
-        "like-the-buffer": call(_PLAIN, [6, 6, 4]),
-        "like-a-dense-batch": call(_PLAIN, [3, 2, 24]),
-        "two-inferred": call(_PLAIN, [3, RAGGED, -1, -1]),
+        "other-product": call(_SMALL, [3, RAGGED, 25]),
+        "other-batch": call(_SMALL, [2, RAGGED, 24]),
+        "like-the-buffer": call(_SMALL, [6, 6, 4]),
+        "like-a-dense-batch": call(_SMALL, [3, 2, 24]),
+        "two-inferred": call(_SMALL, [3, RAGGED, -1, -1]),
     },
 )
 
@@ -253,11 +253,11 @@ def expand(p: Picks) -> Call:
 BAD_EXPAND = invalid(
     "invalid",
     {
-        "not-a-unit": call(_PLAIN, [3, RAGGED, 12, 4]),
-        "other-batch": call(_PLAIN, [6, RAGGED, 6, 4]),
-        "fixed-length": call(_PLAIN, [3, 3, 6, 4]),
-        "too-few-sizes": call(_PLAIN, [3, RAGGED, 6]),
-        "too-many-sizes": call(_PLAIN, [3, RAGGED, 6, 4, 2]),
+        "not-a-unit": call(_SMALL, [3, RAGGED, 12, 4]),
+        "other-batch": call(_SMALL, [6, RAGGED, 6, 4]),
+        "fixed-length": call(_SMALL, [3, 3, 6, 4]),
+        "too-few-sizes": call(_SMALL, [3, RAGGED, 6]),
+        "too-many-sizes": call(_SMALL, [3, RAGGED, 6, 4, 2]),
     },
 )
 

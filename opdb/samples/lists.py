@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from opdb.dtypes import DTYPES, dtype_name
-from opdb.families import HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
-from opdb.recipes import Shape, TensorList, Values
-from opdb.sample import CHUNK
+from opdb.model.families import HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
+from opdb.model.recipes import Shape, TensorList, Values
+from opdb.model.tags import CHUNK
+from opdb.runtime.dtypes import DTYPES, dtype_name
 from opdb.samples.numbers import other_dtype
 
 # Tensors per kernel launch, by the number of lists that the kernel takes. CUDA 13 builds have seven times the room.

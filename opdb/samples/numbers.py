@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from opdb.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name, is_inexact
-from opdb.families import SPECIAL, Picks, axis, fragile, once, option
-from opdb.recipes import Values
+from opdb.model.families import SPECIAL, Picks, axis, fragile, once, option
+from opdb.model.recipes import Values
+from opdb.runtime.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name, is_inexact
 
 Scalar = bool | int | float | complex
 

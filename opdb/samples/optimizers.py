@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opdb.families import LARGE, RARE, Axis, Family, Picks, axis, fragile, once, option, require
-from opdb.recipes import MAY_REFUSE, ORDINARY, Call, Values
-from opdb.sample import CHUNK
+from opdb.model.families import LARGE, RARE, Axis, Family, Picks, axis, fragile, once, option, require
+from opdb.model.recipes import MAY_REFUSE, ORDINARY, Call, Values
+from opdb.model.tags import CHUNK
 from opdb.samples.fused import FLOAT_MIXTURES, MAXIMIZE, WRITABLE_LAYOUTS, memory_labels, number
 from opdb.samples.lists import related_list, sizes, tensor_list
 

@@ -6,11 +6,11 @@ import warnings
 from pathlib import Path
 
 from opdb import known as known_issues
-from opdb import registry
-from opdb.errors import UsageError
-from opdb.findings import UNTESTED_KINDS, Finding
+from opdb.engine import registry
 from opdb.known.model import KnownIssues
-from opdb.results import Case, CaseResult, Settings
+from opdb.model.findings import UNTESTED_KINDS, Finding
+from opdb.model.results import Case, CaseResult, Settings
+from opdb.runtime.errors import UsageError
 from opdb.scripts.search import Search, symptom
 
 __all__ = ["script_for", "write_scripts"]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from opdb.findings import Finding, Path, describe
+from opdb.comparison.structure import kind_in_words
+from opdb.model.findings import Finding, Path, describe
 from opdb.scripts.literals import literal
-from opdb.structure import kind_in_words
 
 _LARGEST_HALF = 65504
 
@@ -97,14 +97,14 @@ def _value(scene: Scene, finding: Any) -> Assertion:
 
 
 @_rule("dtype", "shape", "device", "strides")
-def _attribute(scene: Scene, finding: Any) -> Assertion:
+def _attribute(scene: Scene, finding: Finding) -> Assertion:
     name, expected = finding.aspect.replace("strides", "stride()"), str(finding.expected)
     source = f'torch.device("{expected}")' if name == "device" else expected
     return _holds(f"{scene.at(finding.path)}.{name}", f"got == {source}", expected)
 
 
 @_rule("ragged-dim")
-def _ragged_dim(scene: Scene, finding: Any) -> Assertion:
+def _ragged_dim(scene: Scene, finding: Finding) -> Assertion:
     dim = finding.expected
     return _holds(f"ragged_dim_of({scene.at(finding.path)})", f"got == {dim}", f"ragged dim {dim}")
 

@@ -6,49 +6,53 @@ from typing import Any
 
 import torch
 
-from opdb.builder import NeedsGrad
 from opdb.checks.differentiation import Differentiation
-from opdb.dtypes import is_inexact
-from opdb.recipes import Jagged
-from opdb.renderings import Rendering
+from opdb.checks.trial import Trial
+from opdb.comparison.structure import leaves
+from opdb.model.recipes import Jagged
+from opdb.model.types import Result
+from opdb.runtime.dtypes import is_inexact
 from opdb.scripts.literals import list_literal, tensor_literal
 from opdb.scripts.operands import Fidelity, OperandWriter, strided_literal
-from opdb.structure import leaves
-from opdb.trial import Trial
+from opdb.tensors.builder import NeedsGrad
+from opdb.tensors.reference_modes import ReferenceMode
 from reference_impls.components import Components
 
 
-def _outputs(slow: Any, source: str) -> Iterator[tuple[str, int | None, bool]]:
+def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]:
     """For each inexact output: its source, its components if it is jagged, and whether it needs a gradient."""
-    if isinstance(slow, Components | torch.Tensor):
-        tensors = leaves(slow)
+    if isinstance(ref, Components | torch.Tensor):
+        tensors = leaves(ref)
         if is_inexact(tensors[0].dtype):
-            count = len(slow) if isinstance(slow, Components) else None
+            count = len(ref) if isinstance(ref, Components) else None
             yield source, count, any(each.requires_grad for each in tensors)
-    elif isinstance(slow, list | tuple):
-        for index, item in enumerate(slow):
+    elif isinstance(ref, list | tuple):
+        for index, item in enumerate(ref):
             yield from _outputs(item, f"{source}[{index}]")
 
 
 def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, result: str) -> tuple[list[str], Any]:
     """The lines, and the gradients' sources in the nesting that findings index. `trial` is on the CPU."""
-    picks, device = trial.sample.picks, writer.device
-    differentiation, plain = Differentiation(trial, needs_grad), trial.plain(Rendering(), needs_grad=needs_grad)
-    slow = trial.call_reference(plain, Rendering())
-    outputs = list(_outputs(slow, result))
+    picks, device = trial.sample.check_picks, writer.device
+    differentiation, operands = (
+        Differentiation(trial, needs_grad),
+        trial.reference_operands(ReferenceMode(), needs_grad=needs_grad),
+    )
+    ref = trial.call_reference(operands, ReferenceMode())
+    outputs = list(_outputs(ref, result))
     if picks.get("outputs") in ("first", "last"):
-        index = 0 if picks["outputs"] == "first" else len(slow) - 1
-        outputs, slow = list(_outputs(slow[index], f"{result}[{index}]")), [slow[index]]
+        index = 0 if picks["outputs"] == "first" else len(ref) - 1
+        outputs, ref = list(_outputs(ref[index], f"{result}[{index}]")), [ref[index]]
     twice = picks.get("order") == "2"
 
-    def cotangents(number: int, like: Any, wanted: list[tuple[str, int | None]]) -> list[str]:
+    def cotangents(number: int, like: Result, wanted: list[tuple[str, int | None]]) -> list[str]:
         sent = iter(differentiation.output_gradients(like, number).everything)
         layout = "" if picks.get("cotangent", "contiguous") == "contiguous" else f', "{picks["cotangent"]}"'
 
         def jagged(source: str, parts: list[torch.Tensor]) -> str:
             is_packed = trial.sample.tags.isdisjoint(("has-lengths", "unused-rows", "transposed"))
             if (
-                writer.fidelity is Fidelity.PLAIN
+                writer.fidelity is Fidelity.SIMPLE
                 and is_packed
                 and not layout
                 and len({p.shape[1:] for p in parts}) == 1
@@ -74,7 +78,7 @@ def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, r
             tree.append([f"{sources[0]}.narrow({recipe.ragged_dim - 1}, {first}, {n})" for first, n in rows])
         else:
             tree.append(sources if isinstance(leaf, list) else sources[0])
-    first = cotangents(0, slow, [each[:2] for each in outputs])
+    first = cotangents(0, ref, [each[:2] for each in outputs])
     used = [index for index, (_, _, is_tracked) in enumerate(outputs) if is_tracked]
     suffix = ".detach().requires_grad_()" * twice
     lines = [
@@ -84,7 +88,7 @@ def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, r
     ]
     if not twice:
         return [*lines, "gradient = torch.autograd.grad(outputs, inputs, grad_outputs, materialize_grads=True)"], tree
-    second = cotangents(1, plain.leaves, [(f"first[{index}]", count) for index, (_, count) in enumerate(inputs)])
+    second = cotangents(1, operands.leaves, [(f"first[{index}]", count) for index, (_, count) in enumerate(inputs)])
     lines += [
         "first = torch.autograd.grad(outputs, inputs, grad_outputs, create_graph=True, materialize_grads=True)",
         f"gradient = second_gradients(first, inputs + grad_outputs, {list_literal(second)})",

@@ -168,12 +168,12 @@ class Inliner:
         """Makes a function available, and returns what to call it by."""
         if str(getattr(function, "__module__", "")).startswith("torch._ops"):
             return f"torch.ops.{function}"
-        plain = inspect.unwrap(getattr(function, "_init_fn", function))  # a custom op holds its function
-        module = sys.modules.get(getattr(plain, "__module__", None) or "")
-        name = getattr(plain, "__name__", "")
+        unwrapped = inspect.unwrap(getattr(function, "_init_fn", function))  # a custom op holds its function
+        module = sys.modules.get(getattr(unwrapped, "__module__", None) or "")
+        name = getattr(unwrapped, "__name__", "")
         try:
-            if isinstance(plain, FunctionType) and module is not None and _is_copied(module, name, function):
-                return self._copy_function(module, plain, otherwise)
+            if isinstance(unwrapped, FunctionType) and module is not None and _is_copied(module, name, function):
+                return self._copy_function(module, unwrapped, otherwise)
         except (OSError, TypeError, StopIteration):  # it has no source
             module = None
         if module is not None and getattr(module, name, None) is function:
@@ -206,7 +206,7 @@ class Inliner:
         return otherwise if is_lambda else function.__name__
 
 
-def _is_copied(module: ModuleType, name: str, function: Any) -> bool:
+def _is_copied(module: ModuleType, name: str, function: object) -> bool:
     """A module that needs opdb or pytest can't be imported by a script that has neither."""
     is_importable = getattr(module, name, None) is function and module.__name__ not in ("__main__", "conftest")
     return not is_importable or _is_ours(module.__name__) or bool(_parsed(module).harness)

@@ -1,25 +1,18 @@
 """Runs a task whose steps may crash or hang, in forked children."""
 
-import faulthandler
 import os
-import signal
-import traceback
-import warnings
+import pickle
+import tempfile
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple, NoReturn
+from typing import IO, Any, TypeVar
 
 import torch
 
-from opdb.errors import DeviceLost
+from opdb.runtime.channel import Board, Death, Failed, Interrupted
 
-
-class Died(NamedTuple):
-    """What a step gives if it ended its process."""
-
-    kind: str  # crash, timeout, or unexpected-error where the device was lost
-    message: str = ""
+T = TypeVar("T")
 
 
 class TaskFailed(Exception):
@@ -31,18 +24,19 @@ class Steps:
     """Remembers each step's result, so that a task that is started again gets past the one that ended it."""
 
     results: dict[str, Any] = field(default_factory=dict)
-    parent: Connection | None = None
+    board: Board | None = None
+    journal: IO[bytes] | None = None  # takes the results to the parent, whatever becomes of this process
 
-    def run(self, key: str, step: Callable[[], Any]) -> Any:
+    def run(self, key: str, step: Callable[[], T]) -> T | Death:
         if key not in self.results:
-            self._tell("start", key)
+            if self.board is not None:
+                self.board.post(key)
             self.results[key] = step()
-            self._tell("end", self.results[key])
+            if self.board is not None and self.journal is not None:
+                pickle.dump((key, self.results[key]), self.journal)
+                self.journal.flush()
+                self.board.post("")
         return self.results[key]
-
-    def _tell(self, *message: Any) -> None:
-        if self.parent is not None:
-            self.parent.send(message)
 
 
 def can_fork(device: str) -> bool:
@@ -51,57 +45,30 @@ def can_fork(device: str) -> bool:
     return hasattr(os, "fork") and not is_started and not device.startswith("mps")
 
 
-def _child(task: Callable[[Steps], Any], steps: Steps, parent: Connection) -> NoReturn:
-    try:
-        import resource  # POSIX only
+def _attempt(task: Callable[[Steps], str], results: dict[str, Any], seconds: float) -> object:
+    """The reply of one child. `results` gains the steps that it finished."""
+    from opdb.runtime.child import Child  # POSIX only
 
-        torch.set_num_threads(1)  # a fork has none of OpenMP's threads
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        quiet = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):
-            os.dup2(quiet, descriptor)
-        steps.parent = parent
-        parent.send(("done", task(steps)))
-    except DeviceLost as error:
-        parent.send(("lost", str(error)))
-    except Exception:
-        parent.send(("failed", traceback.format_exc()))
-    finally:
-        os._exit(0)
+    with tempfile.TemporaryFile() as journal:
+        with closing(Child(lambda _, board: task(Steps(results, board, journal)))) as child:
+            child.greeting(seconds)
+            reply = child.ask(None, seconds)
+        journal.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                results.update([pickle.load(journal)])
+    return reply
 
 
-def run_isolated(task: Callable[[Steps], Any], seconds: float) -> Any:
+def run_isolated(task: Callable[[Steps], str], seconds: float) -> str:
     """The task's result. It has to take the same steps each time that it is started. Each gets so many seconds."""
-    steps = Steps()
-    while True:
-        ours, theirs = Pipe(duplex=False)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the child doesn't use
-            pid = os.fork()
-        if pid == 0:
-            _child(task, steps, theirs)
-        theirs.close()
-        key, death = None, Died("timeout")
-        try:
-            while ours.poll(None if key is None else seconds):
-                word, value = ours.recv()
-                if word == "done":
-                    return value
-                if word == "failed":
-                    raise TaskFailed(value)
-                if word == "lost":
-                    death = Died("unexpected-error", value)
-                    break
-                if word == "end" and key is not None:
-                    steps.results[key] = value
-                key = value if word == "start" else None
-        except EOFError:
-            death = Died("crash")
-        finally:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-            ours.close()
-        if key is None:
+    results: dict[str, Any] = {}
+    while isinstance(reply := _attempt(task, results, seconds), Death):
+        if not reply.step:
             raise TaskFailed("its process ended outside the op")
-        steps.results[key] = death
+        results[reply.step] = reply
+    if isinstance(reply, Interrupted):
+        raise KeyboardInterrupt
+    if isinstance(reply, Failed):
+        raise TaskFailed(reply.traceback)
+    return str(reply)

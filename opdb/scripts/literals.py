@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from opdb.compare import raw_bytes
+from opdb.comparison.compare import raw_bytes
 from opdb.scripts.shrink import MOST_LITERALS
 
 _LONGEST_PERIOD = 7
 _WIDTH = 100
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         items = ", ".join(map(literal, value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
@@ -25,7 +25,7 @@ def literal(value: Any) -> str:
     return f'torch.device("{value}")' if isinstance(value, torch.device) else repr(value)
 
 
-def _short(value: Any, dtype: torch.dtype) -> Any:
+def _short(value: object, dtype: torch.dtype) -> Any:
     """The number with the fewest digits that the dtype rounds to this one."""
     if isinstance(value, list):
         return [_short(item, dtype) for item in value]

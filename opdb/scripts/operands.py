@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from opdb.builder import Memory, NeedsGrad, Operands
-from opdb.memory import GUARD, Slot
-from opdb.recipes import Dense, Jagged, Operand, Ragged, Same, TensorList
-from opdb.sample import Sample
+from opdb.model.recipes import Dense, Jagged, Operand, Ragged, Same, TensorList
+from opdb.model.sample import Sample
 from opdb.scripts.literals import list_literal, literal, tensor_literal, wrapped
+from opdb.tensors.builder import Memory, NeedsGrad, Operands
+from opdb.tensors.memory import GUARD, Slot
 
 
 class Fidelity(IntEnum):
     """How closely a script follows the checks. Each step makes it longer."""
 
-    PLAIN = 0
+    SIMPLE = 0
     BUFFERS = 1  # the same alignment, and other numbers around each tensor
     INTERNALS = 2  # and jagged tensors that are no views
 
@@ -69,7 +69,7 @@ class OperandWriter:
         self.lines.append(f"{name} = {source}")
         self.variables.append(name)
 
-    def _argument(self, key: int | str, name: str, recipe: Any) -> str:
+    def _argument(self, key: int | str, name: str, recipe: object) -> str:
         if isinstance(recipe, Same):
             return self.arguments[recipe.position]
         if isinstance(recipe, list | tuple):
@@ -91,7 +91,7 @@ class OperandWriter:
 
     def _tensor(self, memory: Memory, device: str) -> str:
         [slot], buffer = memory.block.slots, memory.buffer
-        if self.fidelity is Fidelity.PLAIN:
+        if self.fidelity is Fidelity.SIMPLE:
             source = strided_literal(buffer.as_strided(slot.shape, slot.strides, slot.offset), device)
         else:
             data = tensor_literal(buffer.as_strided(slot.once().shape, slot.strides, slot.offset), device)

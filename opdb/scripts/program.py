@@ -9,33 +9,33 @@ from typing import Any
 
 import torch
 
-from opdb import packed, routes
-from opdb.backends import Kernels
-from opdb.checks import CHECKS, compile_samples
+from opdb.backends import packed
+from opdb.backends.implements import Kernels
+from opdb.checks import CHECKS, compile_samples, routes
 from opdb.checks.call import operands_for
+from opdb.checks.chooser import Chooser
 from opdb.checks.compile_program import as_compiled
 from opdb.checks.differentiation import gradient_plan
-from opdb.checks.sparing import Chooser
-from opdb.findings import Finding
-from opdb.op import Torch
-from opdb.recipes import Jagged
-from opdb.renderings import Rendering
-from opdb.sample import Sample
+from opdb.checks.trial import REFUSALS, Trial
+from opdb.model.findings import Finding
+from opdb.model.op import Torch
+from opdb.model.recipes import Jagged
+from opdb.model.sample import Sample
 from opdb.scripts import helpers
 from opdb.scripts.assertions import Scene, assertion_for, meta_lines
 from opdb.scripts.gradients import gradient_lines
 from opdb.scripts.inline import Inliner
 from opdb.scripts.operands import Fidelity, OperandWriter
-from opdb.trial import REFUSALS, Trial
+from opdb.tensors.reference_modes import ReferenceMode
 from reference_impls import components
 
 _OF_THE_CALL = ("call", "requires-grad", "ragged-size", "recompile")  # aspects that need no backward pass
 _WATCHDOG_SECONDS = 30
 _MODULE = "_opdb_script"
-_PLAIN = """
-def plain(value):
+_AS_COMPONENTS = """
+def as_components(value):
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [as_components(item) for item in value]
     return Components(components_of(value), ragged_dim_of(value)) if getattr(value, "is_nested", False) else value
 """
 _FAKE = """
@@ -128,10 +128,10 @@ class _Writer:
     def operands(self, sample: Sample, prefix: str = "", device: str | None = None) -> OperandWriter:
         trial, like = self.on_cpu(sample), None
         if trial.variant == "out":
-            plain = trial.plain(Rendering())
-            like, refused = trial.attempt(lambda: trial.call_reference(plain, Rendering()), REFUSALS)
-            like = plain.args[0] if refused else like
-        has_gradients = self.check == "backward" or sample.picks.get("grad") == "all"
+            ref_operands = trial.reference_operands(ReferenceMode())
+            like, refused = trial.attempt(lambda: trial.call_reference(ref_operands, ReferenceMode()), REFUSALS)
+            like = ref_operands.args[0] if refused else like
+        has_gradients = self.check == "backward" or sample.check_picks.get("grad") == "all"
         return OperandWriter(
             sample,
             operands_for(trial, like, separate=True),
@@ -140,12 +140,12 @@ class _Writer:
             trial.written,
             gradient_plan(sample) if has_gradients else None,
             prefix,
-            in_graph=sample.picks.get("operands") == "built",
+            in_graph=sample.check_picks.get("operands") == "built",
         ).write()
 
     def call(self, writer: OperandWriter, result: str = "result") -> list[str]:
         sample, arguments = writer.sample, dict(writer.arguments)
-        if sample.picks.get("operands") == "from-target":
+        if sample.check_picks.get("operands") == "from-target":
             first, recipe = arguments[0], sample.call.args[0]
             flipped = (
                 f"[t.flip(-1) for t in {first}]" if isinstance(writer.built.args[0], list) else f"{first}.flip(-1)"
@@ -190,14 +190,14 @@ class _Writer:
         if targets:
             result = targets[0] if len(targets) == 1 else f"[{', '.join(targets)}]"
         roots = dict.fromkeys(("result", "target", "out"), result)
-        is_plain = self.fidelity is Fidelity.PLAIN
-        has_jagged = not is_plain or any(isinstance(each, Jagged) for each in writer.sample.call.operands)
+        is_simplest = self.fidelity is Fidelity.SIMPLE
+        has_jagged = not is_simplest or any(isinstance(each, Jagged) for each in writer.sample.call.operands)
         if self.finding.kind == "out-of-bounds":
             has_jagged = bool(writer.built.structures)
-        return Scene(roots, writer.arguments, writer.operands, has_jagged, unbinds=is_plain)
+        return Scene(roots, writer.arguments, writer.operands, has_jagged, unbinds=is_simplest)
 
     def meta(self) -> list[str]:
-        sample, kind = self.trial.sample, self.trial.sample.picks["tensors"]
+        sample, kind = self.trial.sample, self.trial.sample.check_picks["tensors"]
         real = self.operands(sample)
         other = self.operands(sample, f"{kind}_", "meta")
         lines, call = list(real.lines), self.call(other, f"{kind}_result")
@@ -224,7 +224,7 @@ class _Writer:
         parameters = ", ".join(writer.variables)
         body = [*writer.inner, *self.call(writer), "return result"]
         definition = [
-            f'\n\n@torch.compile(backend="{writer.sample.picks["compiler"]}", fullgraph=True)',
+            f'\n\n@torch.compile(backend="{writer.sample.check_picks["compiler"]}", fullgraph=True)',
             f"def compiled({parameters}):\n{_indented(body)}\n\n",
         ]
         return definition, [f"result = compiled({parameters})", *writer.inner]
@@ -254,9 +254,12 @@ class _Writer:
         elif op.observe is not None and finding.kind == "wrong-value":
             self.script.copied.copy(components, ["Components"])
             observe = self.script.copied.function(op.observe, "observe")
-            words = (f"plain({s})" if isinstance(k, int) else f"{k}=plain({s})" for k, s in writer.arguments.items())
-            lines = ["\n" + _PLAIN + "\n", *lines]
-            call = [*call, f"observed = {observe}(plain({scene.at(('result',))}), {', '.join(words)})"]
+            words = (
+                f"as_components({s})" if isinstance(k, int) else f"{k}=as_components({s})"
+                for k, s in writer.arguments.items()
+            )
+            lines = ["\n" + _AS_COMPONENTS + "\n", *lines]
+            call = [*call, f"observed = {observe}(as_components({scene.at(('result',))}), {', '.join(words)})"]
             scene.roots, scene.is_split = dict.fromkeys(scene.roots, "observed"), True
         if finding.kind == "missing-error":
             refusal = 'except Exception:\n    pass\nelse:\n    raise AssertionError("the call was not refused")'

@@ -1,4 +1,4 @@
-"""Finds the smallest sample that shows a finding, and the plainest script that fails on it."""
+"""Finds the smallest sample that shows a finding, and the simplest script that fails on it."""
 
 import hashlib
 import traceback
@@ -6,24 +6,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opdb import devices, planning, torch_private
 from opdb.checks import CHECKS
 from opdb.checks.base import Check
-from opdb.devices import torch_release
-from opdb.errors import UsageError
-from opdb.findings import FATAL_KINDS, Finding
+from opdb.checks.trial import Trial
+from opdb.engine import planning
+from opdb.engine.runner import run_sample
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues
-from opdb.op import Op
-from opdb.recipes import Jagged
-from opdb.results import Case, Settings
-from opdb.runner import run_sample
-from opdb.sample import Sample
-from opdb.scripts.isolated import Died, Steps, TaskFailed, can_fork, run_isolated
+from opdb.model.findings import FATAL_KINDS, Finding
+from opdb.model.op import Op
+from opdb.model.recipes import Jagged
+from opdb.model.results import Case, Settings
+from opdb.model.sample import Sample
+from opdb.runtime import devices, torch_private
+from opdb.runtime.channel import Death
+from opdb.runtime.devices import torch_release
+from opdb.runtime.errors import UsageError
+from opdb.scripts.isolated import Steps, TaskFailed, can_fork, run_isolated
 from opdb.scripts.operands import Fidelity
 from opdb.scripts.program import Script, script_of
 from opdb.scripts.shrink import shrink_picks, shrink_values
-from opdb.trial import Trial
 
 STEP_SECONDS = 120.0
 HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging still
@@ -63,7 +65,7 @@ class Search:
                 torch_private.import_compiler()  # once here, and not in every child
         is_hang = finding.kind == "timeout" and self.check.name != "compile"
         try:
-            return str(run_isolated(lambda steps: self._task(sample, steps), HANG_SECONDS if is_hang else STEP_SECONDS))
+            return run_isolated(lambda steps: self._task(sample, steps), HANG_SECONDS if is_hang else STEP_SECONDS)
         except TaskFailed as error:
             raise UsageError(f"could not write a script for {finding.sample} of {case.id}: {error}") from None
 
@@ -76,8 +78,8 @@ class Search:
     def _same_finding(self, sample: Sample, steps: Steps) -> Finding | None:
         key = hashlib.sha256(f"{sample.name} {sample.call}".encode()).hexdigest()
         found = steps.run(key, lambda: self._findings(sample))
-        if isinstance(found, Died):
-            message = found.message or self.finding.message
+        if isinstance(found, Death):
+            message = self.finding.message if found.kind in FATAL_KINDS else found.message
             death = Finding(found.kind, message, self.check.name, sample.name, tuple(sample.tags))
             rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
             found = [death] if self.finding.known or explaining_rule(death, rules) is None else []
@@ -113,9 +115,9 @@ class Search:
         if steps is not None:
             sample, finding = self._shrunk(sample, steps)
         trial = Trial(self.op, sample, self.case.device)
-        # Memory that nobody wrote holds NaN under the checks, and in a plain script whatever was there.
+        # Memory that nobody wrote holds NaN under the checks, and in a script whatever was there.
         is_unwritten = finding.kind == "wrong-value" and finding.got != finding.got
-        least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.PLAIN
+        least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.SIMPLE
         with devices.comparable("cpu"):
             scripts = [
                 script_of(trial, self.check.name, finding, fidelity, fills_empty)
@@ -127,7 +129,7 @@ class Search:
             return scripts[0].text()
         for number, script in enumerate(scripts):
             outcome = steps.run(f"script {number}", lambda script=script: self._fails_alike(script, finding))  # type: ignore[misc]
-            if outcome.kind == finding.kind if isinstance(outcome, Died) else outcome:
+            if outcome.kind == finding.kind if isinstance(outcome, Death) else outcome:
                 return script.text()
         return scripts[-1].text("This script did not fail in that way when it was written: rerun the sample instead.")
 

@@ -1,15 +1,15 @@
-"""Makes a failing sample smaller: plainer picks, smaller sizes, and for what stays large, repeating values."""
+"""Makes a failing sample smaller: simpler picks, smaller sizes, and for what stays large, repeating values."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opdb.builder import Builder
-from opdb.families import Axis, Family, label_of
-from opdb.recipes import Dense, Jagged, TensorList, Values, shapes_of
-from opdb.sample import Sample
-from opdb.structure import leaves
+from opdb.comparison.structure import leaves
+from opdb.model.families import Axis, Family, label_of
+from opdb.model.recipes import Dense, Jagged, TensorList, Values, shapes_of
+from opdb.model.sample import Sample
+from opdb.tensors.builder import Builder
 
 Fails = Callable[[Sample], bool]
 
@@ -58,29 +58,30 @@ def _labels(axis: Axis, label: str) -> Iterator[str]:
 
 
 def shrink_picks(sample: Sample, family: Family, check_axes: Sequence[Axis], fails: Fails) -> Sample:
-    def with_pick(axis: Axis, label: str) -> Sample | None:
-        return family.with_labels({**sample.picks, axis.name: label}, sample.dtype, sample.seed, check_axes)
+    def with_pick(name: str, label: str) -> Sample | None:
+        return family.with_labels({**sample.picks, name: label}, sample.dtype, sample.seed, check_axes)
 
-    def first_failing(axis: Axis) -> Sample | None:
-        candidates = (with_pick(axis, label) for label in _labels(axis, sample.picks[axis.name]))
+    def first_failing(name: str, axis: Axis) -> Sample | None:
+        candidates = (with_pick(name, label) for label in _labels(axis, sample.picks[name]))
         return next((each for each in candidates if each is not None and fails(each)), None)
 
-    axes = sorted((*family.axes, *check_axes), key=lambda axis: axis.free is None)
-    for axis in (*axes, *axes):  # a plainer layout can allow a smaller shape, and the other way round
-        while (smaller := first_failing(axis)) is not None:
+    named = zip(family.axis_names(check_axes), (*family.axes, *check_axes), strict=True)
+    axes = sorted(named, key=lambda pair: pair[1].free is None)
+    for name, axis in (*axes, *axes):  # a simpler layout can allow a smaller shape, and the other way round
+        while (smaller := first_failing(name, axis)) is not None:
             sample = smaller
-    # Where the plainest pick isn't the smallest, as with a jagged tensor's regular dims.
+    # Where the simplest pick isn't the smallest, as with a jagged tensor's regular dims.
     for axis in (each for each in family.axes if each.free is None):
-        others = filter(None, (with_pick(axis, each.label) for each in axis.options))
+        others = filter(None, (with_pick(axis.name, each.label) for each in axis.options))
         lighter = [each for each in others if axis.name == "shape" and each.call.elements < sample.call.elements]
         sample = next(filter(fails, sorted(lighter, key=lambda each: each.call.elements)), sample)
     return sample
 
 
 def _repeating(sample: Sample, period: int) -> Sample:
-    built = iter(Builder(sample, plain=True).build().tensors)
+    built = iter(Builder(sample, for_reference=True).build().tensors)
 
-    def shrunk(recipe: Any) -> Any:
+    def shrunk(recipe: object) -> Any:
         if isinstance(recipe, list | tuple):
             return type(recipe)(map(shrunk, recipe))
         if not isinstance(recipe, Dense | TensorList | Jagged):

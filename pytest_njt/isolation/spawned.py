@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from types import ModuleType
 
 import pytest
 
-from pytest_njt.isolation.channel import Descriptors
+from opdb.runtime.channel import Descriptors
+from pytest_njt.isolation.server import answer
 from pytest_njt.plan import Plan
 
 _VARIABLE = "_PYTEST_NJT_CHILD"
@@ -49,6 +51,6 @@ class SpawnedChild:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
-        from pytest_njt.isolation.server import serve  # POSIX only
+        from opdb.runtime.serving import serve  # POSIX only
 
-        serve(self._descriptors, self._plan)
+        serve(self._descriptors, partial(answer, self._plan))

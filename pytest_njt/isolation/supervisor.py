@@ -5,21 +5,24 @@ import time
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
 
-from opdb.results import Case, CaseResult, Finding
-from opdb.runner import run_case
-from opdb.selection import samples_of
+from opdb.engine.runner import run_case
+from opdb.engine.selection import samples_of
+from opdb.model.results import Case, CaseResult, Finding
+from opdb.runtime.channel import Death, Failed, Interrupted, Ready
 from pytest_njt.imports import import_compiler
-from pytest_njt.isolation.channel import Interrupted, Lost, Raised, Ready
 from pytest_njt.isolation.growth import Growth
+from pytest_njt.isolation.server import answer
+from pytest_njt.isolation.spawned import spawn
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
 
 if TYPE_CHECKING:
-    from pytest_njt.isolation.process import Child
+    from opdb.runtime.child import Child
 
 _START_SECONDS = 600.0
 _TRY_OUT_SECONDS = 120.0
@@ -86,8 +89,6 @@ class Supervisor:
                 return _broken(case, "unexpected-error", traceback.format_exc())
 
     def _run_in_children(self, case: Case) -> Outcome:
-        from pytest_njt.isolation.process import Death
-
         timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if case.check == "compile" else 1)
         fatal: dict[str, Finding] = {}
         # Starting over after each death would be quadratic. So the steps that are known to be safe are skipped too,
@@ -99,9 +100,10 @@ class Supervisor:
             child = self._child_for(case.device)
             start = time.perf_counter()
             reply = child.ask((case, safe | fatal), timeout)
+            child.pass_on_output()
             if isinstance(reply, Interrupted):
                 raise KeyboardInterrupt
-            if safe and isinstance(reply, CaseResult | Raised):
+            if safe and isinstance(reply, CaseResult | Failed):
                 safe.clear()
                 seconds_lost += time.perf_counter() - start
                 continue
@@ -116,14 +118,14 @@ class Supervisor:
                 if self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid):
                     self.close()
                 return Outcome(reply, fatal=fatal, notices=notices)
-            if isinstance(reply, Raised):
+            if isinstance(reply, Failed):
                 self._ran_a_case = True
                 if case.device != "cpu":  # whatever it was may have left the device unusable
                     self.close()
                 return _broken(case, "unexpected-error", reply.traceback, fatal)
             if case.check not in _STEERED_BY_FINDINGS:
                 safe |= dict.fromkeys(child.read_trail(), _NOT_RUN)
-            death = Death("unexpected-error", child.step, reply.message) if isinstance(reply, Lost) else reply
+            death = reply
             assert isinstance(death, Death)
             self.close()
             seconds_lost += time.perf_counter() - start
@@ -149,7 +151,7 @@ class Supervisor:
         return child
 
     def _start(self) -> "Child":
-        from pytest_njt.isolation.process import Child, Death  # POSIX only
+        from opdb.runtime.child import Child  # POSIX only
 
         if self._start_failure is not None:
             raise _NoChild(self._start_failure)
@@ -158,7 +160,7 @@ class Supervisor:
         self._started_one = True
         self._usable_devices.clear()
         self._ran_a_case = self._ran_a_bug = False
-        child = self._child = Child(self._config, self._plan, fork=self._fork)
+        child = self._child = Child(partial(answer, self._plan), None if self._fork else partial(spawn, self._config))
         greeting = child.greeting(_TRY_OUT_SECONDS if self._fork else _START_SECONDS)
         if not isinstance(greeting, Death):
             return child

@@ -1,23 +1,23 @@
 """Bugs of the foreach ops, and of the dense kernels behind them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdb.compare import ANY_VALUE
+from opdb.comparison.compare import ANY_VALUE
+from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
-from opdb.structure import map_tensors
+from opdb.model.types import Argument, Result
 
 
 @model
-def scalar_tensor_is_a_number(right: Reference, tensors: list[Tensor], scalar: Tensor) -> Any:
+def scalar_tensor_is_a_number(right: Reference, tensors: list[Tensor], scalar: Tensor) -> Result:
     return right(tensors, scalar.item())
 
 
 @model
-def scalar_is_rounded_to_half(right: Reference, tensors: list[Tensor], scalars: Any) -> Any:
+def scalar_is_rounded_to_half(right: Reference, tensors: list[Tensor], scalars: object) -> Result:
     each = scalars if isinstance(scalars, list) else [scalars] * len(tensors)
     rounded = [
         torch.tensor(scalar).half().item() if tensor.dtype is torch.float16 else scalar
@@ -26,27 +26,27 @@ def scalar_is_rounded_to_half(right: Reference, tensors: list[Tensor], scalars: 
     return right(tensors, rounded)
 
 
-def _open_where(condition: Callable[[Tensor], Tensor], result: Any, operand: Any) -> Any:
+def _open_where(condition: Callable[[Tensor], Tensor], result: Result, operand: Argument) -> Result:
     return map_tensors(lambda own, given: own.masked_fill(condition(given), ANY_VALUE), result, operand)
 
 
 @model
-def wrong_on_the_imaginary_cut(right: Reference, x: Any) -> Any:
+def wrong_on_the_imaginary_cut(right: Reference, x: Result) -> Result:
     return _open_where(lambda z: (z.real == 0) & (z.imag.abs() > 1), right(x), x)
 
 
 @model
-def wrong_at_zero_and_nonfinite(right: Reference, x: Any, *args: Any) -> Any:
+def wrong_at_zero_and_nonfinite(right: Reference, x: Result, *args: Argument) -> Result:
     return _open_where(lambda z: (z == 0) | ~z.isfinite(), right(x, *args), x)
 
 
 @model
-def wrong_where_exp_overflows(right: Reference, x: Any) -> Any:
+def wrong_where_exp_overflows(right: Reference, x: Result) -> Result:
     return _open_where(lambda z: (z.real.abs() > 44) | ~z.isfinite(), right(x), x)  # in float32, its square does
 
 
 @model
-def wrong_beside_a_rounding_tie(right: Reference, x: Any, *, decimals: int) -> Any:
+def wrong_beside_a_rounding_tie(right: Reference, x: Result, *, decimals: int) -> Result:
     def is_near(each: Tensor) -> Tensor:
         scaled = each.double().abs() * 10.0**decimals
         return ~((scaled.frac() - 0.5).abs() > scaled * torch.finfo(torch.bfloat16).eps)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdb.builder import Stored
-from opdb.compare import ANY_VALUE
+from opdb.comparison.compare import ANY_VALUE
 from opdb.known.models.reductions import drops_rows_past_dim_1, first_rows, padded_width
 from opdb.known.wrong_references import Reference, model
-from opdb.recipes import CLEAN_GRADIENT
+from opdb.model.recipes import CLEAN_GRADIENT
+from opdb.model.types import Argument, Result
+from opdb.tensors.builder import Stored
 from reference_impls.components import Components
 from reference_impls.inplace import store
 
@@ -56,7 +57,7 @@ def _with_gradient_of(result: Sequence[Tensor], other: Components) -> Components
 
 @model
 def gradient_sums_unused_rows(right: Reference, *args: Any, **kwargs: Any) -> Components:
-    def unused(value: Any) -> Any:
+    def unused(value: Result) -> Result:
         return value.like([torch.cat(value.unused, value.ragged_dim - 1)]) if isinstance(value, Stored) else value
 
     stray = right(*map(unused, args), **{name: unused(value) for name, value in kwargs.items()})
@@ -64,14 +65,14 @@ def gradient_sums_unused_rows(right: Reference, *args: Any, **kwargs: Any) -> Co
 
 
 @model
-def gradient_reaches_unused_rows(right: Reference, base: Tensor, *args: Any, **kwargs: Any) -> Components:
+def gradient_reaches_unused_rows(right: Reference, base: Tensor, *args: Argument, **kwargs: Argument) -> Components:
     places = torch.arange(base.numel(), device=base.device).view(base.shape)
     used = torch.cat([each.flatten() for each in right(places, *args, **kwargs)])
     return _with_unused(right(base, *args, **kwargs), base[~torch.isin(places, used)], right.tags)
 
 
 @model
-def gradient_drops_rows_past_dim_1(right: Reference, *args: Any, **kwargs: Any) -> Components:
+def gradient_drops_rows_past_dim_1(right: Reference, *args: Argument, **kwargs: Argument) -> Components:
     """That of a dense operand."""
     result = right(*args, **kwargs)
     frozen = right(*(each.detach() if isinstance(each, Tensor) else each for each in args), **kwargs)
@@ -83,14 +84,16 @@ def gradient_drops_rows_past_dim_1(right: Reference, *args: Any, **kwargs: Any) 
 
 
 @model
-def gradient_is_not_conjugated(right: Reference, x: Components, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+def gradient_is_not_conjugated(
+    right: Reference, x: Components, weight: Tensor, *args: Argument, **kwargs: Argument
+) -> Result:
     by_x = right(x, weight.detach().conj(), *args, **kwargs)
     by_weight = right(x.like(c.detach().conj() for c in x), weight)
     return _with_gradient_of(right(x, weight, *args, **kwargs), x.like(map(torch.add, by_x, by_weight)))
 
 
 @model
-def gradient_reaches_dropped_rows(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Tensor:
+def gradient_reaches_dropped_rows(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Tensor:
     """One that ties with the extreme gets a share, on top of the whole that the other rows get."""
     result = drops_rows_past_dim_1(right, x, *args, **kwargs)
     dropped = torch.cat([first_rows(c, padded_width(x, right.tags), x)[1] for c in x], x.ragged_dim - 1)
@@ -98,7 +101,7 @@ def gradient_reaches_dropped_rows(right: Reference, x: Components, *args: Any, *
 
 
 @model
-def gradient_uses_new_values(right: Reference, target: Components, *args: Any, **kwargs: Any) -> Components:
+def gradient_uses_new_values(right: Reference, target: Components, *args: Argument, **kwargs: Argument) -> Components:
     def written(x: Components) -> Components:
         copy = x.like(c.clone() for c in x)
         right(copy, *(x if each is target else each for each in args), **kwargs)
@@ -120,7 +123,7 @@ class _SoftmaxOfBuffer(torch.autograd.Function):
 
 
 @model
-def softmax_gradient_in_buffer_dim(right: Reference, x: Stored, dim: int, **options: Any) -> Components:
+def softmax_gradient_in_buffer_dim(right: Reference, x: Stored, dim: int, **options: Argument) -> Components:
     rows, result = x.ragged_dim - 1, right(x, dim, **options)
     joined = torch.cat(result, rows).detach()
     if dim == rows - joined.dim() and x.buffer().shape != joined.shape:  # it sums over rows that nobody wrote

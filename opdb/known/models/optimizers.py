@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdb.compare import ANY_VALUE
+from opdb.comparison.compare import ANY_VALUE
+from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
-from opdb.structure import map_tensors
+from opdb.model.types import Argument, Result
 
 Tensors = Sequence[Tensor]
 
@@ -21,7 +21,7 @@ def _flat_memory(tensor: Tensor) -> Tensor:
 
 
 @model
-def kernel_walks_flat_memory(right: Reference, *lists: Tensors, **options: Any) -> None:
+def kernel_walks_flat_memory(right: Reference, *lists: Tensors, **options: Argument) -> None:
     right(*map_tensors(_flat_memory, lists), **options)
 
 
@@ -31,7 +31,9 @@ def _with_unwritten_gaps(tensor: Tensor) -> Tensor:
 
 
 @model
-def steps_walk_flat_memory(right: Reference, name: str, initial: Tensors, gradients: Any, **options: Any) -> Any:
+def steps_walk_flat_memory(
+    right: Reference, name: str, initial: Tensors, gradients: Result, **options: Argument
+) -> Result:
     def holding(tensor: Tensor, memory: Tensor) -> Tensor:
         _flat_memory(tensor).copy_(memory.masked_fill(memory.isnan(), ANY_VALUE))  # it has read a gap
         return tensor
@@ -59,7 +61,7 @@ def _is_half(tensor: Tensor) -> bool:
 
 @model
 def kernel_skips_half_vectors(
-    right: Reference, params: Tensors, grads: Tensors, momenta: Tensors, **options: Any
+    right: Reference, params: Tensors, grads: Tensors, momenta: Tensors, **options: Argument
 ) -> None:
     before = [param.clone() for param in params]
     right(params, grads, momenta, **options)
@@ -69,7 +71,9 @@ def kernel_skips_half_vectors(
 
 
 @model
-def steps_skip_half_vectors(right: Reference, name: str, initial: Tensors, gradients: Any, **options: Any) -> Any:
+def steps_skip_half_vectors(
+    right: Reference, name: str, initial: Tensors, gradients: Result, **options: Argument
+) -> Result:
     results = right(name, initial, gradients, **options)
     for before, (param, *momenta) in zip(initial, results, strict=True):
         if _is_half(param):
@@ -78,13 +82,13 @@ def steps_skip_half_vectors(right: Reference, name: str, initial: Tensors, gradi
 
 
 @model
-def momentum_is_never_written(right: Reference, *args: Any, **options: Any) -> Any:
+def momentum_is_never_written(right: Reference, *args: Argument, **options: Argument) -> Result:
     """Under the checks, memory that nobody wrote holds NaN."""
     return [[each * math.nan for each in own] if len(own) > 1 else own for own in right(*args, **options)]
 
 
 @model
-def maximum_may_drop_nan(right: Reference, *lists: Tensors, **options: Any) -> None:
+def maximum_may_drop_nan(right: Reference, *lists: Tensors, **options: Argument) -> None:
     right(*lists, **options)
     for maximum in lists[4]:
         maximum.masked_fill_(maximum.isnan(), ANY_VALUE)

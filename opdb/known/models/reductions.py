@@ -1,19 +1,19 @@
 """Bugs of the reductions and normalizations of jagged tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from opdb.builder import Stored
-from opdb.compare import ANY_VALUE
+from opdb.comparison.compare import ANY_VALUE
 from opdb.known.wrong_references import Reference, model
+from opdb.model.types import Argument, Result
+from opdb.tensors.builder import Stored
 from reference_impls.components import Components
 
 
 @model
-def reduces_unused_rows(right: Reference, x: Stored, *args: Any, **kwargs: Any) -> Any:
+def reduces_unused_rows(right: Reference, x: Stored, *args: Argument, **kwargs: Argument) -> Result:
     return right(x.like([x.buffer()]), *args, **kwargs)
 
 
@@ -33,13 +33,13 @@ def first_rows(component: Tensor, count: int, x: Components) -> tuple[Tensor, Te
 
 
 @model
-def drops_rows_past_dim_1(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Any:
+def drops_rows_past_dim_1(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     width = padded_width(x, right.tags)
     return right(x.like(first_rows(c, width, x)[0] for c in x), *args, **kwargs)
 
 
 @model
-def zeroes_rows_past_dim_1(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Any:
+def zeroes_rows_past_dim_1(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     parts = (first_rows(c, padded_width(x, right.tags), x) for c in x)
     zeroed = (torch.cat([head, torch.zeros_like(tail)], x.ragged_dim - 1) for head, tail in parts)
     return right(x.like(zeroed), *args, **kwargs)
@@ -52,34 +52,34 @@ def _padded_with(value: float, x: Components, tags: frozenset[str]) -> Component
 
 
 @model
-def pads_with_lowest_float(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Any:
+def pads_with_lowest_float(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     return right(_padded_with(torch.finfo(x[0].dtype).min, x, right.tags), *args, **kwargs)
 
 
 @model
-def pads_with_highest_float(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Any:
+def pads_with_highest_float(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     return right(_padded_with(torch.finfo(x[0].dtype).max, x, right.tags), *args, **kwargs)
 
 
 @model
-def pads_with_true(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Any:
+def pads_with_true(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     return right(_padded_with(True, x, right.tags), *args, **kwargs)
 
 
 @model
-def mean_rounds_its_sum(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Tensor:
+def mean_rounds_its_sum(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Tensor:
     mean = right(x.like(c.double() for c in x), *args, **kwargs)
     lengths = mean.new_tensor(x.lengths).view(-1, *[1] * (mean.dim() - 1))
     return ((mean * lengths).to(x[0].dtype) / lengths).to(x[0].dtype)
 
 
 @model
-def ignores_weight_and_bias(right: Reference, x: Components, shape: Sequence[int], **options: Any) -> Any:
+def ignores_weight_and_bias(right: Reference, x: Components, shape: Sequence[int], **options: Argument) -> Result:
     return right(x, shape, **{name: value for name, value in options.items() if name not in ("weight", "bias")})
 
 
 @model
-def wrong_where_half_sums_overflow(right: Reference, x: Components, *args: Any, **kwargs: Any) -> Components:
+def wrong_where_half_sums_overflow(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Components:
     def overflows(c: Tensor) -> Tensor:
         sums = torch.stack([c.sum(), (c - c.mean()).square().sum()])
         return sums.abs().max() > 0.99 * torch.finfo(torch.float16).max  # its terms are rounded too
@@ -89,7 +89,7 @@ def wrong_where_half_sums_overflow(right: Reference, x: Components, *args: Any, 
 
 
 @model
-def takes_dim_1_for_ragged(right: Reference, x: Stored, shape: Sequence[int], **options: Any) -> Any:
+def takes_dim_1_for_ragged(right: Reference, x: Stored, shape: Sequence[int], **options: Argument) -> Result:
     """It gives a result only where dim 1 is as long as all components together."""
     pieces = Components(x.buffer().split(x.lengths))
     normalized = ignores_weight_and_bias(right, pieces, [-1, *pieces[0].shape[1:]], **options)

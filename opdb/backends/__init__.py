@@ -1,0 +1,1 @@
+"""Other implementations of an op, which run in place of PyTorch's."""

@@ -1,0 +1,279 @@
+"""`implements`: another implementation of an op, which then runs in place of PyTorch's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from opdb.backends import packed as packing
+from opdb.backends.kernel import LAYOUTS, Kernel
+from opdb.backends.restriction import Restricted, first_sample, restrict
+from opdb.backends.tiles import LARGEST_TILE, with_tiles
+from opdb.checks.trial import REFUSALS
+from opdb.comparison.structure import to_components
+from opdb.engine import registry
+from opdb.model.op import Function, Op, PerSample
+from opdb.model.recipes import Call, Dense, Jagged, TensorList
+from opdb.model.results import CHECKS
+from opdb.model.sample import Sample
+from opdb.model.tags import alternatives
+from opdb.model.types import Argument, Result
+from opdb.runtime import devices as device_settings
+from opdb.runtime import torch_private
+from opdb.runtime.dtypes import DTYPES, dtype_name
+from opdb.runtime.errors import UsageError, unknown_name
+from opdb.tensors.builder import Builder
+
+F = TypeVar("F", bound=Function)
+Names = str | Iterable[str]
+
+_CHECKS = tuple(name for name in CHECKS if name != "path")  # the routes are PyTorch's own
+_EAGER_CHECKS = ("forward", "inplace", "backward")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernels(PerSample):
+    """A backend's kernels for one variant of an op. Where two take a sample, the later one gets it."""
+
+    original: Op
+    families: tuple[Restricted, ...]
+    kernels: tuple[Kernel, ...]
+
+    def kernel_for(self, sample: Sample) -> Kernel:
+        for family in self.families:
+            if family.name == sample.family and (kernel := family.kernel_for(sample)) in self.kernels:
+                assert kernel is not None
+                return kernel
+        raise UsageError(f"{self.kernels[-1].name} doesn't take the sample {sample.name} in {sample.dtype}")
+
+    def plan(self, sample: Sample) -> Result:
+        """Which results of a packed kernel are buffers of jagged tensors."""
+        operands = Builder(sample, for_reference=True).build()
+        recipes = packing.recipes_of(sample.call)
+        structures = [each.ragged.offsets if isinstance(each, Jagged) else None for each in recipes]
+        return self._plan(operands.args, operands.kwargs, structures)
+
+    def _plan(
+        self, args: Sequence[Argument], kwargs: dict[str, Argument], structures: list[tuple[int, ...] | None]
+    ) -> Result:
+        if self.kernels[0].variant != "functional" or self.original.reference is None:
+            return None
+        try:
+            with torch.no_grad():
+                return packing.plan_of(self.original.reference(*args, **kwargs), structures)
+        except REFUSALS:  # the call has no right result
+            return None
+
+    def for_sample(self, sample: Sample) -> Function:
+        kernel = self.kernel_for(sample)
+        return packing.with_jagged_arguments(kernel.function, self.plan(sample)) if kernel.packed else kernel.function
+
+    def __call__(self, *args: Any, **kwargs: Argument) -> Result:
+        if len(self.kernels) > 1:
+            raise UsageError(f"{self.original.name} has several kernels here, and only a sample tells which to call")
+        [kernel] = self.kernels
+        if not kernel.packed:
+            return kernel.function(*args, **kwargs)
+        structures = [tuple(each.offsets().tolist()) if torch_private.is_jagged(each) else None for each in args]
+        plan = self._plan(
+            to_components(args), {name: to_components(value) for name, value in kwargs.items()}, structures
+        )
+        return packing.with_jagged_arguments(kernel.function, plan)(*args, **kwargs)
+
+
+def implements(
+    name: str,
+    *,
+    backend: str,
+    variant: str | None = None,
+    packed: bool = False,
+    dtypes: str | torch.dtype | Iterable[str | torch.dtype] | None = None,
+    devices: str | torch.device | Iterable[str | torch.device] | None = None,
+    layouts: Names | None = None,
+    tiles: int | Iterable[int] = (),
+    checks: Names | None = None,
+    families: Names | None = None,
+    tags: Names = (),
+    without: Names = (),
+    accepts: Callable[[Sample], bool] | None = None,
+    second_order: bool = False,
+) -> Callable[[F], F]:
+    """Registers the decorated function as `backend`'s kernel for an op, and returns it unchanged.
+
+    It is called with torch's own arguments, for the samples that its signature binds and the other options allow.
+    With `packed`, each jagged operand is two arguments, `values, offsets`, and a jagged result is its buffer.
+    """
+    if not isinstance(name, str):
+        raise UsageError('opdb.implements takes the name of an op: @opdb.implements("foreach.neg", backend="mine")')
+    if not isinstance(backend, str) or not backend.strip() or backend != backend.strip():
+        raise UsageError(f'backend takes a name, such as "mine", not {backend!r}')
+    op = registry.get(name)
+    variant = _one_of(f"variant of {name}:", [variant or op.variants[0]], op.variants)[0]
+    valid_families = [family.name for family in op.families if not family.invalid]
+    if packed and second_order:
+        raise UsageError("second_order needs packed=False: PyTorch can't differentiate a jagged tensor's values twice")
+    if layouts is None and packed:
+        layouts = "contiguous"
+    declared: dict[str, Any] = {
+        "variant": variant,
+        "packed": packed,
+        "dtypes": None if dtypes is None else _dtypes(op, dtypes),
+        "devices": None if devices is None else tuple(sorted(map(_device_type, _some("devices", devices)))),
+        "layouts": None if layouts is None else _layouts(layouts, packed),
+        "tiles": _tiles(tiles),
+        "checks": None if checks is None else _checks(checks),
+        "families": None
+        if families is None
+        else _one_of(f"family of {name}:", _some("families", families), valid_families),
+        "tags": _listed(tags),
+        "without": _listed(without),
+        "accepts": accepts,
+        "second_order": second_order,
+    }
+
+    def register(function: F) -> F:
+        if not callable(function):
+            raise UsageError(f"opdb.implements decorates a function, not {function!r}")
+        kernel = Kernel(function, **declared)
+        _check_tags(op, kernel)
+        _check_has_samples(op, kernel)
+        # A module that is imported again brings the same kernels again.
+        others = [each for each in _registered(name, backend) if each.identity != kernel.identity]
+        if any(each.devices != kernel.devices for each in others):
+            raise UsageError(f"the kernels of backend {backend!r} for {name} have to declare the same devices")
+        registry.register(_stand_in(op, backend, (*others, kernel)))
+        return function
+
+    return register
+
+
+def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
+    op = registry.registered(name, backend)
+    return op.families[0].kernels if op is not None and isinstance(op.families[0], Restricted) else ()
+
+
+def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
+    families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
+
+    def function(variant: str) -> Kernels | None:
+        own = tuple(kernel for kernel in kernels if kernel.variant == variant)
+        return Kernels(op, families, own) if own else None
+
+    dtypes = tuple(name for name in op.dtypes or DTYPES if any(name in (each.dtypes or DTYPES) for each in kernels))
+    possible = {name for kernel in kernels for name in kernel.checks or _CHECKS}
+    usual = {name for kernel in kernels for name in kernel.checks or _default_checks(kernel)}
+    if not any(kernel.variant == "functional" or "backward" in (kernel.checks or ()) for kernel in kernels):
+        possible.discard("backward")
+    return replace(
+        op,
+        backend=backend,
+        call=function("functional"),
+        inplace=function("inplace"),
+        out=function("out"),
+        families=families,
+        dtypes=dtypes,
+        lead_dtype=next(name for name in (op.lead_dtype, "float32", *reversed(dtypes)) if name in dtypes),
+        devices=kernels[0].devices,
+        promised_dtypes=tuple(name for name in dtypes if any(name in (each.dtypes or ()) for each in kernels)),
+        stands_in_for=op,
+        light=False,
+        without_checks=(*op.without_checks, *(name for name in CHECKS if name not in possible)),
+        default_checks=tuple(name for name in CHECKS if name in usual),
+        forward_only=not any("backward" in (kernel.checks or ()) for kernel in kernels),
+    )
+
+
+def _default_checks(kernel: Kernel) -> tuple[str, ...]:
+    """Few kernels can be traced, and a raw one leaves it to its caller to refuse invalid input."""
+    return (*_EAGER_CHECKS, "fuzz", *([] if kernel.packed or kernel.tags else ["errors"]))
+
+
+def _check_has_samples(op: Op, kernel: Kernel) -> None:
+    dtypes = kernel.dtypes or (op.lead_dtype,)
+    offered = [s for f in op.families if (s := first_sample(f, kernel.variant, dtypes[0])) is not None]
+    if kernel.packed and not any(isinstance(each, Jagged) for sample in offered for each in sample.call.operands):
+        raise UsageError(f"packed=True is for ops that take a jagged tensor, and {op.name} takes none")
+    restricted = [restrict(family, (kernel,), op.lead_dtype) for family in op.families]
+    if not any(first_sample(family, kernel.variant, dtype) for dtype in dtypes for family in restricted):
+        calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
+        raise UsageError(
+            f"{kernel.name}{kernel.signature or ''} takes no sample of {op.name}. It would be called with {calls};"
+            " if that fits, then its dtypes, layouts, families, tags, without and accepts leave nothing"
+        )
+
+
+def _sketch(call: Call, kernel: Kernel) -> str:
+    def word(value: object) -> str:
+        words = {Dense: "tensor", TensorList: "tensors", Jagged: "values" if kernel.packed else "jagged"}
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(word, value[:2]))}{', ...' * (len(value) > 2)}]"
+        return "offsets" if value is packing.OFFSETS else words.get(type(value), repr(value))
+
+    args, kwargs = packing.spread_recipes(call) if kernel.packed else (packing.recipes_of(call), call.kwargs)
+    keywords = [f"{name}={word(value)}" for name, value in kwargs.items()] + ["out=..."] * (kernel.variant == "out")
+    return f"({', '.join([*map(word, args), *keywords])})"
+
+
+def _check_tags(op: Op, kernel: Kernel) -> None:
+    """A misspelt pick would silently select nothing, or exclude nothing."""
+    axes = [with_tiles(axis, kernel.tiles) for family in op.families for axis in family.axes]
+    for tag in (each for either in (*kernel.tags, *kernel.without) for each in alternatives(either)):
+        name, equals, label = tag.partition("=")
+        same = [axis for axis in axes if axis.name == name]
+        if equals and same and not any(axis.find(label) for axis in same):
+            raise unknown_name("tag", tag, {f"{name}={each.label}" for axis in same for each in axis.options})
+
+
+def _listed(given: object) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _some(what: str, given: object) -> tuple[Any, ...]:
+    if not (listed := _listed(given)):
+        raise UsageError(f"{what} is empty, so nothing would run; leave it out to get all of them")
+    return listed
+
+
+def _one_of(what: str, given: Iterable[Any], valid: Sequence[str]) -> tuple[str, ...]:
+    for name in given:
+        if name not in valid:
+            raise unknown_name(what, str(name), set(valid))
+    return tuple(given)
+
+
+def _dtypes(op: Op, given: object) -> tuple[str, ...]:
+    names = tuple(map(dtype_name, _some("dtypes", given)))
+    sampled = tuple(name for name in names if name in (op.dtypes or DTYPES))
+    if not sampled:
+        raise UsageError(f"{op.name} has samples in {', '.join(op.dtypes or ())}, and none in {', '.join(names)}")
+    return sampled
+
+
+def _device_type(device: object) -> str:
+    name = str(device).lower().partition(":")[0]
+    try:
+        return torch.device(name).type
+    except RuntimeError:
+        raise unknown_name("device", str(device), {"cpu", "cuda", "xpu", "mps", *device_settings.available()}) from None
+
+
+def _layouts(given: object, packed: bool) -> tuple[str, ...]:
+    names = _one_of("layout", _some("layouts", given), LAYOUTS)
+    if packed and "holes" in names:
+        raise UsageError("values and offsets can't describe holes; for those, take the jagged tensor: packed=False")
+    return names
+
+
+def _tiles(given: object) -> tuple[int, ...]:
+    tiles = _listed(given)
+    if not all(type(tile) is int and 0 < tile <= LARGEST_TILE for tile in tiles):
+        raise UsageError(f"tiles takes whole numbers from 1 to {LARGEST_TILE}, not {given!r}")
+    return tiles
+
+
+def _checks(given: object) -> tuple[str, ...]:
+    names = _one_of("check for a backend:", _some("checks", given), _CHECKS)
+    if "fuzz" in names and set(names).isdisjoint(_EAGER_CHECKS):
+        raise UsageError(f"the fuzz check draws samples for {', '.join(_EAGER_CHECKS)}, so list one of those too")
+    return names

@@ -1,0 +1,107 @@
+"""Calls a kernel that takes and returns raw buffers where torch has jagged tensors."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from opdb.model.op import Function
+from opdb.model.recipes import Call, Jagged, Same
+from opdb.model.types import Argument, Result
+from opdb.runtime import torch_private
+from reference_impls.components import Components
+
+OFFSETS = object()  # stands for a jagged operand's offsets while a signature is tried
+_NAMES_OFFSETS = re.compile(r"offs|cu_seq|indptr|splits", re.IGNORECASE)
+
+
+class Buffer(NamedTuple):
+    """A result that is jagged, so that the kernel returns its buffer."""
+
+    offsets: tuple[int, ...]
+    ragged_dim: int
+    like: int | None  # the position of an argument that has the same lengths, and whose offsets it takes
+
+
+def as_jagged(returned: Any, offsets: torch.Tensor, rows: int, ragged_dim: int = 1) -> Result:
+    if isinstance(returned, tuple | list) and len(returned) == 2:  # it came with offsets of its own
+        return torch.nested.nested_tensor_from_jagged(returned[0], returned[1], jagged_dim=ragged_dim)
+    if isinstance(returned, torch.Tensor) and returned.shape[ragged_dim - 1 : ragged_dim] == (rows,):
+        return torch.nested.nested_tensor_from_jagged(returned, offsets, jagged_dim=ragged_dim)
+    return returned
+
+
+def recipes_of(call: Call) -> list[Any]:
+    return [call.args[each.position] if isinstance(each, Same) else each for each in call.args]
+
+
+def plan_of(expected: Result, structures: Sequence[tuple[int, ...] | None]) -> Result:
+    """Which parts of the reference's result are jagged. `structures` has the offsets of each jagged argument."""
+    if isinstance(expected, Components):
+        lengths = expected.lengths
+        for position, offsets in enumerate(structures):
+            if offsets is not None and list(accumulate(lengths, initial=offsets[0])) == list(offsets):
+                return Buffer(offsets, expected.ragged_dim, position)
+        return Buffer(tuple(accumulate(lengths, initial=0)), expected.ragged_dim, None)
+    if isinstance(expected, list | tuple):
+        parts = [plan_of(item, structures) for item in expected]
+        return parts if any(parts) else None
+    return None
+
+
+def _spread(args: Sequence[Argument], kwargs: dict[str, Argument], split: Function) -> tuple[list[Any], dict[str, Any]]:
+    """`split` gives (values, offsets) for a jagged operand, and None for anything else."""
+
+    def within(value: Any) -> Result:
+        return type(value)([split(item) or item for item in value]) if type(value) in (list, tuple) else value
+
+    positional = [part for value in args for part in split(value) or (within(value),)]
+    keywords: dict[str, Any] = {}
+    for name, value in kwargs.items():
+        pair = split(value)
+        keywords |= {name: pair[0], f"{name}_offsets": pair[1]} if pair else {name: within(value)}
+    return positional, keywords
+
+
+def spread_recipes(call: Call, offsets: object = OFFSETS) -> tuple[list[Any], dict[str, Any]]:
+    return _spread(recipes_of(call), call.kwargs, lambda each: (each, offsets) if isinstance(each, Jagged) else None)
+
+
+def offsets_line_up(bound: inspect.BoundArguments) -> bool:
+    """`(values, offsets, other, alpha=1)` binds two jagged operands too, with the second one's offsets as alpha."""
+    parameters = bound.signature.parameters
+    fixed = {name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    given = {name for name in fixed if bound.arguments.get(name) is OFFSETS}
+    named = {name for name in fixed if _NAMES_OFFSETS.search(name)}
+    if named:
+        return given == named & bound.arguments.keys()
+    first, *_ = bound.args or (None,)
+    starts_jagged = not given or isinstance(first, Jagged)
+    return starts_jagged and all(parameters[name].default is inspect.Parameter.empty for name in given)
+
+
+def _split(value: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    return (value.values(), value.offsets()) if torch_private.is_jagged(value) else None
+
+
+def _wrap(returned: Result, plan: Any, args: Sequence[Any]) -> Result:
+    if isinstance(plan, Buffer):
+        if plan.like is not None:  # with no number from the plan, which a compiler would guard on
+            like = args[plan.like]
+            return as_jagged(returned, like.offsets(), like.values().shape[0], plan.ragged_dim)
+        offsets = torch.tensor(plan.offsets, device=getattr(returned, "device", None))
+        return as_jagged(returned, offsets, plan.offsets[-1], plan.ragged_dim)
+    if plan is not None and isinstance(returned, list | tuple) and len(returned) == len(plan):
+        return [_wrap(item, part, args) for item, part in zip(returned, plan, strict=True)]
+    return returned
+
+
+def with_jagged_arguments(kernel: Function, plan: object) -> Function:
+    def packed(*args: Argument, **kwargs: Argument) -> Result:
+        positional, keywords = _spread(args, kwargs, _split)
+        return _wrap(kernel(*positional, **keywords), plan, args)
+
+    return packed

@@ -1,0 +1,101 @@
+"""A few varied samples, for the checks that trace a call: tracing costs a hundred times what running it does."""
+
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from opdb.checks.base import Check
+from opdb.model.families import FRAGILE, LARGE, ONCE, Axis, Family
+from opdb.model.op import Op
+from opdb.model.sample import Sample
+
+Labels = Mapping[str, str]  # axis -> option
+
+_SHORT_LIST = "2x3x4_37"  # tracing pays per tensor; the second is longer than a vector, and has a tail
+
+
+def holds_data(axis: Axis) -> bool:
+    """Whether it picks what is in the tensors, which a trace doesn't see."""
+    return axis.name == "values" or axis.free == "ints"
+
+
+@dataclass
+class Chooser:
+    """The samples of one case that are worth a trace. They are the same on every machine and for every seed."""
+
+    op: Op
+    check: Check
+    dtype: str
+    seed: int
+
+    @property
+    def families(self) -> list[Family]:
+        return [family for family in self.op.families if not family.invalid]
+
+    @property
+    def _check_axes(self) -> tuple[Axis, ...]:
+        return self.check.axes(self.op)
+
+    def exactly(self, family: Family, labels: Labels) -> Sample | None:
+        sample = family.with_labels(labels, self.dtype, self.seed, self._check_axes)
+        if sample is None or not self.check.accepts(sample) or not self.op.takes(sample):
+            return None
+        return sample if family.variants is None or sample.check_picks["variant"] in family.variants else None
+
+    def sample(self, family: Family, labels: Labels, preferred: Labels | None = None) -> Sample | None:
+        """The sample with these picks, and with as many of the preferred ones as go with them."""
+        preferred = {axis.name: _SHORT_LIST for axis in family.axes if axis.free == "shapes"} | dict(preferred or {})
+        found = self.exactly(family, {**preferred, **labels})
+        if found is not None:
+            return found
+        granted = dict(labels)
+        found = self.exactly(family, granted)
+        for name, label in preferred.items():
+            if (better := self.exactly(family, {name: label, **granted})) is not None:
+                found, granted = better, {name: label, **granted}
+        return found
+
+    def _options(self, family: Family, *, fragile: bool) -> dict[str, list[str]]:
+        usable = {
+            axis.name: axis.usable(self.dtype, {LARGE, ONCE, *self.check.without})
+            for axis in family.axes
+            if not holds_data(axis)
+        }
+        if not fragile:
+            usable = {axis.name: usable[axis.name] for axis in family.axes if axis.name in usable and not axis.free}
+        return {
+            name: [o.label for o in options if (FRAGILE in o.traits) == fragile] for name, options in usable.items()
+        }
+
+    def row(self, family: Family, number: int) -> Labels:
+        """The option with this number on every axis, among those that aren't fragile."""
+        sturdy = self._options(family, fragile=False)
+        return {name: labels[number % len(labels)] for name, labels in sturdy.items() if labels}
+
+    def ways(self) -> Iterator[tuple[Family, Labels, Labels]]:
+        """(family, picks, preferred picks) that reach every option. Any first few are varied, and differ by op."""
+        return interleaved(interleaved([self._sturdy_ways(each), self._fragile_ways(each)]) for each in self.families)
+
+    def _sturdy_ways(self, family: Family) -> Iterator[tuple[Family, Labels, Labels]]:
+        count = max(map(len, self._options(family, fragile=False).values()), default=0)
+        return ((family, {}, self.row(family, number)) for number in range(count - 1, 0, -1))
+
+    def _fragile_ways(self, family: Family) -> Iterator[tuple[Family, Labels, Labels]]:
+        picks = [{name: label} for name, labels in self._options(family, fragile=True).items() for label in labels]
+        draw = random.Random(zlib.crc32(f"{self.op.name} {family.name} {self.check.name}".encode())).random
+        picks.sort(key=lambda _: draw())
+        return ((family, pick, self.row(family, number)) for number, pick in enumerate(picks, 1))
+
+
+def interleaved(iterables: Iterable[Iterable]) -> Iterator:
+    return (item for item in chain.from_iterable(zip_longest(*iterables)) if item is not None)
+
+
+def distinct(samples: Iterable[Sample | None]) -> Iterator[Sample]:
+    seen = set()
+    for sample in samples:
+        if sample is not None and sample not in seen:
+            seen.add(sample)
+            yield sample

@@ -1,0 +1,1 @@
+"""Holds a result to the reference's: its structure, its values and its rounding."""

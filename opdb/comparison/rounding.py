@@ -1,0 +1,113 @@
+"""Errors that lean one way. In half precision each fits the tolerance, but rounding errors average out over a case."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opdb.comparison.tolerance import Precision
+from opdb.model.findings import Finding
+from opdb.model.sample import Sample
+
+# Rounding one constant to bfloat16 biases a result by up to 0.39%, and is no bug.
+LEAST_BIAS = 0.006
+_WILDEST = 0.04  # an element that is further off suffers from cancellation, and counts as this far
+_SHARED_ERROR = 0.002  # what the elements of a sample can have in common by chance, such as a rounded divisor
+_STANDARD_ERRORS = 4
+_LEAST_SAMPLES = 3
+
+_LEAST_ULPS_SHORT = 0.3  # on average; truncation falls short by 0.5
+_LEAST_MISROUNDED = 0.25  # the share that is over half an ulp short; for truncation 0.5, and for rounding once 0
+_LEAST_ELEMENTS = 64  # a case needs as many, and one sample counts for no more
+_MOST_READ = 4096
+
+
+def is_half_precision(precision: Precision) -> bool:
+    return precision.eps > torch.finfo(torch.float32).eps
+
+
+class _Errors(NamedTuple):
+    """Means over one result's elements. A positive error is one away from zero."""
+
+    relative: float
+    relative_beyond_reference: float
+    variance: float  # of `relative`
+    inexact: int  # the elements that had to be rounded, which the next three are about
+    ulps: float
+    ulps_beyond_reference: float
+    misrounded: float
+
+
+Subject = tuple[str, int | str | None]  # the result or gradient, and which argument's
+
+
+@dataclass
+class RoundingErrors:
+    """Those of one sample, where its bits differ from the reference's."""
+
+    by_subject: dict[Subject, _Errors] = field(default_factory=dict)
+
+    def add(
+        self, name: str, argument: int | str | None, got: NDArray, ref: NDArray, true: NDArray, dtype: torch.dtype
+    ) -> None:
+        info, stride = torch.finfo(dtype), len(got) // _MOST_READ + 1
+        rows = np.stack([got[::stride], ref[::stride], true[::stride].real])
+        rows = rows[:, np.isfinite(rows).all(0) & (np.abs(rows[2]) >= info.tiny)]
+        if (rows[0] == rows[1]).all():
+            return
+        rows = rows[:, np.unique(rows[2], return_index=True)[1]]  # equal values round alike
+        sizes, errors = np.abs(rows[2]), (rows[:2] - rows[2]) * np.sign(rows[2])
+        ours, theirs = np.clip(errors / sizes, -_WILDEST, _WILDEST)[:, sizes >= np.median(sizes) / 2]
+        ulp = np.exp2(np.floor(np.log2(sizes))) * info.eps
+        is_inexact = (np.abs(sizes / ulp - np.rint(sizes / ulp)) > 1e-3) & is_half_precision(Precision.of(dtype))
+        ulps, ref_ulps = np.clip(errors / ulp, -2, 2)[:, is_inexact]
+        variance = _SHARED_ERROR**2 + max(ours.var(), (info.eps / 2) ** 2) / len(ours)
+        in_ulps = [each.sum() / max(len(ulps), 1) for each in (ulps, ulps - ref_ulps, ulps < -0.501)]
+        self.by_subject[name, argument] = _Errors(ours.mean(), (ours - theirs).mean(), variance, len(ulps), *in_ulps)
+
+
+def _bias(errors: Sequence[_Errors]) -> float | None:
+    means, weights = np.array([each.relative for each in errors]), 1 / np.array([each.variance for each in errors])
+    bias = np.average(means, weights=weights)
+    beyond = np.average([each.relative_beyond_reference for each in errors], weights=weights)
+    # By what each sample's own elements suggest, and by how much the samples really differ.
+    standard_error = max(weights.sum() ** -0.5, np.linalg.norm(weights * (means - bias)) / weights.sum())
+    is_biased = abs(bias) >= max(LEAST_BIAS, _STANDARD_ERRORS * standard_error) and beyond / bias > 0.5
+    return float(bias) if is_biased else None
+
+
+def _shortfall(errors: Sequence[_Errors]) -> float | None:
+    weights = np.array([min(each.inexact, _LEAST_ELEMENTS) for each in errors])
+    if weights.sum() < _LEAST_ELEMENTS:
+        return None
+    ulps, beyond, misrounded = np.average([each[-3:] for each in errors], axis=0, weights=weights)
+    most_samples = np.average([each.ulps < -_LEAST_ULPS_SHORT / 2 for each in errors], weights=weights) >= 0.8
+    truncates = max(ulps, beyond) <= -_LEAST_ULPS_SHORT and misrounded >= _LEAST_MISROUNDED and most_samples
+    return float(ulps) if truncates else None
+
+
+def leaning(noted: dict[Sample, RoundingErrors]) -> Iterator[Finding]:
+    """Findings about a case as a whole, from all of its samples that were compared and agreed."""
+    groups: dict[tuple[str, Subject], dict[Sample, _Errors]] = {}
+    for sample, errors in noted.items():
+        for subject, own in errors.by_subject.items():
+            groups.setdefault((sample.family, subject), {})[sample] = own
+    for (family, (name, argument)), by_sample in groups.items():
+        if len(by_sample) < min(_LEAST_SAMPLES, len(noted)):
+            continue
+        what = f"the {name}" + ("" if argument is None else f" of argument {argument!r}")
+        extent = f"over {len(by_sample)} samples such as {min((s.name for s in by_sample), key=len)}"
+        tags = tuple(sorted(frozenset.intersection(*(sample.tags for sample in by_sample))))
+        if (mean := _bias(list(by_sample.values()))) is not None:
+            aspect, problem = "bias", f"is biased: {abs(mean):.2%} too {'large' if mean > 0 else 'small'} on average"
+        elif (mean := _shortfall(list(by_sample.values()))) is not None:
+            aspect, problem = "truncation", f"is truncated, not rounded: {-mean:.2f} ulps too small on average"
+        else:
+            continue
+        message = f"{what} {problem}, {extent}; in family {family}, rounding errors would average out"
+        yield Finding(
+            "wrong-value", message, tags=tags, aspect=aspect, argument=argument, path=(name,), got=mean, expected=0.0
+        )

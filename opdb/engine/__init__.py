@@ -1,0 +1,1 @@
+"""Selects cases, plans their samples, and runs them."""

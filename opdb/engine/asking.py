@@ -1,0 +1,192 @@
+"""Asks checks about the samples of one case, each question once.
+
+A bug that a simpler check sees too is that check's finding, so one bug needs one entry. A check that traces has the
+questions that it `builds_on` asked first. A cheap one has them asked only once it has found something.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+from opdb.checks.base import Batching, Check
+from opdb.checks.trial import Trial
+from opdb.comparison.rounding import RoundingErrors
+from opdb.engine import planning
+from opdb.engine.levels import QUICK
+from opdb.known.matching import Judged, judge
+from opdb.known.model import Rule
+from opdb.known.wrong_references import Model, with_models
+from opdb.model.findings import Finding, broken_reference
+from opdb.model.op import Op
+from opdb.model.raised import Raised
+from opdb.model.results import Settings
+from opdb.model.sample import Sample
+from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
+from opdb.runtime import devices
+from opdb.runtime.errors import BrokenReference
+
+
+class Answer(NamedTuple):
+    verdict: Verdict
+    judged: list[Judged]  # its findings, each with the rule that explains it
+
+
+def _step_key(check: Check, samples: list[Sample]) -> str:
+    names = " ".join([sample.name for sample in samples])
+    return f"{check.name} {names if len(names) < 2000 else hashlib.sha256(names.encode()).hexdigest()}"
+
+
+def _attributed(verdict: Verdict, check: Check, sample: Sample) -> Verdict:
+    if not verdict.findings:
+        return verdict
+    return replace(verdict, findings=[check.attributed(finding, sample) for finding in verdict.findings])
+
+
+def _with_causes(check: Check, trial: Trial, verdict: Verdict) -> Verdict:
+    """With the findings of the questions that it builds on, in place of those of its own that say the same."""
+    has_slipped = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
+    if check.traces or not (verdict.findings or has_slipped):
+        return verdict
+    causes = [
+        simpler.attributed(finding, sample)
+        for simpler, sample in check.builds_on(trial.op, trial.sample)
+        for finding in simpler.run(replace(trial, sample=sample, rounding=None)).findings
+    ]
+    if not causes:
+        return verdict
+    subjects = {finding.subject for finding in causes}
+    goes_on = check.compares_results and not any(finding.aspect in ("call", "refusal") for finding in causes)
+    return replace(
+        verdict, findings=causes + [each for each in verdict.findings if goes_on and each.subject not in subjects]
+    )
+
+
+def _got_to_gradients(verdict: Verdict) -> bool:
+    reached = (finding.aspect in ("gradient", "backward") for finding in verdict.findings)
+    return isinstance(verdict, Compared) and (not verdict.findings or any(reached))
+
+
+@dataclass
+class Asker:
+    op: Op
+    device: str
+    settings: Settings
+    rules: list[Rule]
+    on_step: Callable[[str], None] | None = None
+    fatal: Mapping[str, Finding] = field(default_factory=dict)
+    routes: dict[str, int] = field(default_factory=dict)
+    answers: dict[tuple[str, Sample], Answer] = field(default_factory=dict)
+    rounding: dict[tuple[str, Sample], RoundingErrors] = field(default_factory=dict)
+    _verdicts: dict[tuple[str, Sample], Verdict] = field(default_factory=dict)
+    _differentiable: dict[object, bool] = field(default_factory=dict)  # by kernel
+
+    def trial(self, sample: Sample) -> Trial:
+        return Trial(self.op, sample, self.device, level=self.settings.level, routes=self.routes)
+
+    def ask(self, check: Check, sample: Sample) -> Answer:
+        key = check.name, sample
+        if key not in self.answers:
+            self.answers[key] = self._settled_untraced(check, sample) or self._answer(check, sample)
+        return self.answers[key]
+
+    def is_selected(self, check: Check, sample: Sample) -> bool:
+        return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
+
+    def level_samples(self, check: Check, dtype: str, level: str | None = None) -> list[Sample]:
+        return planning.curated(self.op, check, dtype, level or self.settings.level, self.settings.seed)
+
+    def _step(self, check: Check, samples: list[Sample]) -> Finding | None:
+        """Announces a step, unless it is one that has ended a process before."""
+        key = _step_key(check, samples)
+        if key in self.fatal:
+            return self.fatal[key]
+        if self.on_step is not None:
+            self.on_step(key)
+        for generator in devices.generators(self.device):
+            generator.manual_seed(zlib.crc32(f"{key} {self.settings.seed}".encode()))
+        return None
+
+    def _run(self, check: Check, trial: Trial) -> Verdict:
+        verdict: Verdict
+        if fatal := self._step(check, [trial.sample]):
+            # A device-side assert is how a device refuses invalid input.
+            verdict = Compared([] if check.invalid and fatal.kind == "unexpected-error" else [fatal])
+        else:
+            try:
+                verdict = _with_causes(check, trial, check.run(trial))
+            except BrokenReference as broken:
+                error = Raised.of(broken.__cause__ or broken)
+                verdict = reference_refused(error, [broken_reference(error)])
+        return _attributed(verdict, check, trial.sample)
+
+    def _verdict(self, check: Check, sample: Sample) -> Verdict:
+        key = check.name, sample
+        if key not in self._verdicts:
+            trial = self.trial(sample)
+            trial.rounding = self.rounding[key] = RoundingErrors()
+            self._verdicts[key] = self._run(check, trial)
+        return self._verdicts[key]
+
+    def _modelled(self, check: Check, sample: Sample, models: list[Model]) -> Verdict:
+        trial = Trial(with_models(self.op, sample, models), sample, self.device, self.settings.level, modelled=True)
+        return self._run(check, trial)
+
+    def _answer(self, check: Check, sample: Sample) -> Answer:
+        verdict = self._verdict(check, sample)
+        if isinstance(verdict, NoReference) and verdict.untracked and self._is_differentiable(check, sample):
+            message = f"{verdict.untracked.message}; the kernel has gradients for other samples"
+            lost = check.attributed(replace(verdict.untracked, message=message), sample)
+            verdict = Compared([*verdict.findings, lost])
+        return Answer(verdict, judge(verdict.findings, self.rules, partial(self._modelled, check, sample)))
+
+    def _is_differentiable(self, check: Check, sample: Sample) -> bool:
+        """A backend's kernel needn't have gradients, but it can't have them for some calls and lose them for others."""
+
+        def others() -> Iterator[Sample]:
+            levels = ((sample.dtype, self.settings.level), (self.op.lead_dtype, QUICK))
+            listed = chain.from_iterable(self.level_samples(check, *each) for each in levels if each[0] in check.dtypes)
+            return (each for each in listed if self.op.kernel_for(each) is kernel and "all-empty" not in each.tags)
+
+        kernel = self.op.kernel_for(sample)
+        if kernel not in self._differentiable:
+            self._differentiable[kernel] = any(_got_to_gradients(self._verdict(check, each)) for each in others())
+        return self._differentiable[kernel]
+
+    def _settled_untraced(self, check: Check, sample: Sample) -> Answer | None:
+        for question in check.builds_on(self.op, sample) if check.traces else ():
+            verdict, judged = self.ask(*question)
+            if judged:
+                return Answer(NoReference(f"the {question[0].name} check has a finding", verdict.findings), judged)
+        return None
+
+    def ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
+        groups: dict[Hashable, list[Sample]] = {}
+        for sample in samples:
+            if self._settled_untraced(check, sample) is None:
+                groups.setdefault(batching.group(sample), []).append(sample)
+        hopeful = []
+        for group in groups.values():
+            if any(self.is_selected(check, sample) for sample in group):  # it would cost its batch a bisection
+                self._ask_together(check, batching, [group])
+            else:
+                hopeful.append(group)
+        for start in range(0, len(hopeful), batching.size):
+            self._ask_together(check, batching, hopeful[start : start + batching.size])
+
+    def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
+        """Settles as many samples as possible at once, and halves what is left."""
+        if groups and self._step(check, [sample for group in groups for sample in group]) is None:
+            try:
+                verdicts = batching.run([list(map(self.trial, group)) for group in groups])
+            except BrokenReference:  # each sample is then asked alone, and the one to blame says so
+                return
+            for sample, verdict in verdicts.items():
+                self._verdicts[check.name, sample] = _attributed(verdict, check, sample)
+        if len(groups) > 1:
+            left = [group for group in groups if (check.name, group[0]) not in self._verdicts]
+            self._ask_together(check, batching, left[: len(left) // 2])
+            self._ask_together(check, batching, left[len(left) // 2 :])

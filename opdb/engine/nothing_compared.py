@@ -1,0 +1,71 @@
+"""A case that compared nothing is skipped, or fails where something should have worked."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from opdb.checks.base import Check, Question
+from opdb.checks.call import FORWARD, FUZZ, INPLACE
+from opdb.checks.trial import Trial
+from opdb.engine.asking import Answer, Asker
+from opdb.engine.fuzzing import fuzzed_checks
+from opdb.model.sample import Sample
+from opdb.model.verdicts import Compared, has_compared_results
+
+
+def compared_count(answers: dict[Question, Answer]) -> int:
+    """An op that refuses whatever has elements has shown nothing by agreeing on empty tensors."""
+    compared = [sample for (_, sample), answer in answers.items() if has_compared_results(answer.verdict)]
+    return len(compared) if _all_empty(sample for _, sample in answers) or not _all_empty(compared) else 0
+
+
+def _all_empty(samples: Iterable[Sample]) -> bool:
+    return all("all-empty" in sample.tags for sample in samples)
+
+
+def commonest_reason(answers: Iterable[Answer]) -> str:
+    def reason(answer: Answer) -> str | None:
+        if rule := next((rule for _, rule in answer.judged if rule is not None), None):
+            return f"unsupported ({rule.issue.id}): {rule.issue.title}"
+        return None if isinstance(answer.verdict, Compared) else answer.verdict.why
+
+    return next(iter(Counter(filter(None, map(reason, answers))).most_common(1)), ("every result is empty",))[0]
+
+
+def _is_explained(asker: Asker, question: Question) -> bool:
+    verdict, judged = asker.ask(*question)
+    if isinstance(verdict, Compared) and not judged:
+        return "all-empty" not in question[1].tags
+    return bool(judged) or getattr(verdict, "by_design", False)
+
+
+def _is_unsupported(asker: Asker, question: Question) -> bool:
+    check, sample = question
+    rules = (rule for rule in asker.rules if rule.issue.type == "unsupported")
+    return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in rules)
+
+
+def _cpu_answers(asker: Asker, sample: Sample) -> bool:
+    return "all-empty" not in sample.tags and Trial(asker.op, sample).reference_result().error is None
+
+
+def why_it_should_work(asker: Asker, check: Check, dtype: str) -> str | None:
+    """Goes by all of the level's samples, whichever of them were selected or drawn."""
+    op = asker.op
+    if asker.device == "cpu" and not op.promises(dtype):
+        return None
+    checks = fuzzed_checks(op, dtype) if check is FUZZ else [check]
+    questions = [(each, sample) for each in checks for sample in asker.level_samples(each, dtype)]
+    if any(_is_explained(asker, each) for each in questions) or all(_is_unsupported(asker, each) for each in questions):
+        return None
+    if asker.device != "cpu":
+        errors = [
+            getattr(asker.ask(*each).verdict, "error", None) for each in questions if _cpu_answers(asker, each[1])
+        ]
+        if any(error is not None and not error.is_missing_kernel for error in errors):
+            return f"the CPU answers what {asker.device} refuses"
+        if any(errors) or not op.promises(dtype):
+            return None
+    # Where the result has another dtype, as the sine of an integer does, no target can hold it.
+    if check is INPLACE and FORWARD.suits(op) and why_it_should_work(asker, FORWARD, dtype) is None:
+        return None
+    return f"{dtype} is the lead dtype of {op.name}" if dtype == op.lead_dtype else f"{op.name} lists {dtype}"

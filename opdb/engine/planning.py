@@ -1,0 +1,96 @@
+"""Which samples a case runs."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from opdb.checks.base import Check
+from opdb.checks.chooser import Chooser, distinct
+from opdb.engine import levels
+from opdb.model.families import FRAGILE, LARGE, ONCE, Axis, Family, Option
+from opdb.model.op import Op
+from opdb.model.results import Settings
+from opdb.model.sample import Sample
+from opdb.samples.covering import Covering, Strength
+
+
+def families_for(op: Op, check: Check) -> list[Family]:
+    return [family for family in op.families if family.invalid == check.invalid]
+
+
+def _fits(sample: Sample, family: Family, check: Check) -> bool:
+    return (
+        family.variants is None or sample.check_picks.get("variant", "functional") in family.variants
+    ) and check.accepts(sample)
+
+
+def make_sample(
+    family: Family, picked: Sequence[Option], check: Check, check_axes: Sequence[Axis], dtype: str, seed: int
+) -> Sample | None:
+    sample = family.sample(picked, dtype, seed, check_axes)
+    return sample if sample is not None and _fits(sample, family, check) else None
+
+
+@lru_cache(maxsize=64)  # ops that share a family are neighbours in a run
+def _cover(
+    family: Family, check: Check, check_axes: tuple[Axis, ...], dtype: str, seed: int, strength: Strength
+) -> list[Sample]:
+    axes = (*family.axes, *check_axes)
+    options = [axis.usable(dtype, check.without) for axis in axes]
+    if not all(options):
+        return []
+    covering = Covering(
+        options,
+        [index for index, axis in enumerate(axes) if axis.key],
+        lambda picked: make_sample(family, picked, check, check_axes, dtype, seed),
+        salt=f"{family.name} {check.name} {dtype}",  # so that each dtype and check meets other pairs
+    )
+    samples = []
+    for sample in covering.rows(strength):
+        lighter = (family.with_labels(sample.picks | picks, dtype, seed, check_axes) for picks in sample.call.stand_ins)
+        samples += [sample, *filter(None, lighter)]
+    return samples
+
+
+def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
+    """A level's samples."""
+    if (choose := levels.SCHEDULES[check].choose) is not None:
+        return list(distinct(choose(Chooser(op, check, dtype, seed), level)))
+    strength, axes = levels.strength(op, check, dtype, level), check.axes(op)
+    covering = (_cover(family, check, axes, dtype, seed, strength) for family in families_for(op, check))
+    return levels.kept([each for samples in covering for each in samples if op.takes(each)], op, check, dtype, level)
+
+
+def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:
+    """About how many samples `curated` gives, without making them."""
+    in_pairs, left_out = levels.strength(op, check, dtype, level) >= Strength.PAIRS, levels.left_out(op, dtype, level)
+    count = 0.0
+    for family in families_for(op, check):
+        options = [option for axis in family.axes for option in axis.usable(dtype, check.without | left_out)]
+        alone = sum(not option.traits.isdisjoint((FRAGILE, ONCE, LARGE)) for option in options)
+        fragile = sum(FRAGILE in option.traits for option in options)
+        count += alone + 10 + in_pairs * (fragile**2 / 2 + 8 * fragile)
+    return count / 2 if op.light and dtype != op.lead_dtype else count
+
+
+def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:
+    for family in families_for(op, check):
+        sample = family.named(name, dtype, seed, check.axes(op))
+        if sample is not None and _fits(sample, family, check) and op.takes(sample):
+            return sample
+    return None
+
+
+def is_glob(pattern: str) -> bool:
+    return not set(pattern).isdisjoint("*?[")
+
+
+def planned(op: Op, check: Check, dtype: str, settings: Settings) -> list[Sample]:
+    """What `settings` select: the level's samples, those of them that match a glob, or the very ones named."""
+    if not settings.samples:
+        return curated(op, check, dtype, settings.level, settings.seed)
+    globs = list(filter(is_glob, settings.samples))
+    listed = curated(op, check, dtype, settings.level, settings.seed) if globs else []
+    matching = [sample for sample in listed if any(fnmatchcase(sample.name, glob) for glob in globs)]
+    exact = (named(op, check, dtype, name, settings.seed) for name in settings.samples if not is_glob(name))
+    return list(dict.fromkeys([*matching, *filter(None, exact)]))

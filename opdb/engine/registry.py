@@ -1,0 +1,69 @@
+"""Every op by name: the database's own, those that users add, and each backend's stand-ins."""
+
+from functools import cache
+from importlib import metadata
+
+from opdb.model.op import Op
+from opdb.ops import ALL
+from opdb.runtime.errors import UsageError, unknown_name
+
+ENTRY_POINT_GROUP = "opdb.backends"
+
+_SHIPPED = {op.name: op for op in ALL}
+_added: dict[str | None, dict[str, Op]] = {}
+
+
+@cache
+def _load_entry_points(name: str | None) -> None:
+    """Importing a backend's module is what registers it. One that isn't asked for stays unloaded."""
+    for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        if entry_point.name == name:
+            try:
+                entry_point.load()
+            except Exception as error:
+                raise UsageError(f"backend {name!r} failed to load from {entry_point.value}: {error!r}") from error
+
+
+def backends() -> list[str]:
+    installed = {entry_point.name for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return sorted(installed | {name for name in _added if name is not None})
+
+
+def _table(backend: str | None) -> dict[str, Op]:
+    if backend is None:
+        return _SHIPPED | _added[None] if None in _added else _SHIPPED
+    _load_entry_points(backend)
+    if backend not in _added:
+        if not backends():
+            raise UsageError(f"unknown backend {backend!r}: none is registered with `opdb.implements`")
+        raise unknown_name("backend", backend, backends())
+    return _added[backend]
+
+
+def register(op: Op) -> Op:
+    """Adds an op, which then gets every check that applies to it. Registering a name again replaces it."""
+    namespace, _, name = op.name.partition(".")
+    if not (namespace.isidentifier() and name.replace(".", "_").isidentifier()):
+        raise UsageError(f"an op's name reads <namespace>.<name>, such as 'mine.softmax', not {op.name!r}")
+    if op.backend is None and op.name in _SHIPPED:
+        raise UsageError(f"{op.name} is in the database already; to test your own kernel for it, use opdb.implements")
+    if not op.variants or not op.families or (op.reference is None and op.inplace_reference is None):
+        raise UsageError(f"{op.name} needs something to call, a reference and at least one sample family")
+    _added.setdefault(op.backend, {})[op.name] = op
+    return op
+
+
+def registered(name: str, backend: str) -> Op | None:
+    """What a backend has registered so far. It loads no entry point, so one that is loading can ask."""
+    return _added.get(backend, {}).get(name)
+
+
+def get(name: str, backend: str | None = None) -> Op:
+    table = _table(backend)
+    if name not in table:
+        raise unknown_name("op" if backend is None else f"op of backend {backend!r}:", name, table)
+    return table[name]
+
+
+def ops(backend: str | None = None) -> list[Op]:
+    return list(_table(backend).values())

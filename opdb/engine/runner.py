@@ -1,0 +1,196 @@
+"""Runs a case: asks its check of every sample, and matches what it finds against the known issues."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from opdb.checks import CHECKS, FUZZ
+from opdb.checks.base import Check, Question
+from opdb.comparison import rounding
+from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
+from opdb.engine.asking import Answer, Asker
+from opdb.known.matching import explaining_rule
+from opdb.known.model import KnownIssues, Rule
+from opdb.model.families import SPECIAL
+from opdb.model.findings import Finding
+from opdb.model.op import Op
+from opdb.model.results import DEFAULT_SEED, Case, CaseResult, Settings
+from opdb.model.sample import Sample
+from opdb.model.verdicts import Compared, NoReference
+from opdb.runtime import devices
+from opdb.runtime.devices import torch_release
+
+_WORST_FIRST = ("failed", "known", "unsupported", "passed")
+
+
+def _listed(finding: Finding, rule: Rule | None) -> Finding:
+    return finding if rule is None else replace(finding, known=rule.issue.reported_id)
+
+
+@dataclass
+class _Run:
+    asker: Asker
+    check: Check
+    result: CaseResult
+    recorded: dict[Question, Answer] = field(default_factory=dict)
+
+    def record(self, check: Check, sample: Sample) -> None:
+        verdicts = {"passed"}
+        answer = self.recorded[check, sample] = self.asker.ask(check, sample)
+        for finding, rule in answer.judged:
+            if rule is None and self.asker.settings.debug:
+                check.run(replace(self.asker.trial(sample), debug=True))
+                raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
+            verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
+            verdicts.add(verdict)
+            listed = _listed(finding, rule)
+            # Several samples can be blamed on one eager call.
+            is_repeat = finding.check != check.name and listed in self.result.findings
+            if verdict != "unsupported" and not is_repeat:
+                self.result.findings.append(listed)
+        self.result.samples[min(verdicts, key=_WORST_FIRST.index)] += 1
+
+    def curated(self) -> None:
+        asker, check, settings = self.asker, self.check, self.asker.settings
+        samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
+        if check.batching is not None:
+            asker.ask_in_batches(check, check.batching, samples)
+        for sample in samples:
+            self.record(check, sample)
+        if not settings.samples:
+            self._find_leaning(samples)
+            if settings.seed == DEFAULT_SEED:
+                self._find_stale(samples)
+
+    def fuzzed(self) -> None:
+        def fails(check: Check, sample: Sample) -> bool:
+            drawn[check, sample] = any(rule is None for _, rule in self.asker.ask(check, sample).judged)
+            return drawn[check, sample]
+
+        drawn: dict[Question, bool] = {}
+        smallest = fuzzing.search(self.asker.op, self.result.case, self.asker.settings, fails)
+        for question, has_failed in drawn.items():
+            if question == smallest or not has_failed:
+                self.record(*question)
+
+    def conclude(self) -> None:
+        result, case, answers = self.result, self.result.case, self.recorded.values()
+        if not answers:
+            result.skipped = f"{case.op} has no {case.check} sample in {case.dtype}"
+        elif not self.check.compares_results:
+            excused = [each.verdict for each in answers if isinstance(each.verdict, NoReference)]
+            if not any(isinstance(each.verdict, Compared) for each in answers) and not result.findings:
+                result.skipped = next((each.why for each in excused if each.by_design), None)
+        else:
+            result.compared = nothing_compared.compared_count(self.recorded)
+            if not (result.compared or result.findings or result.stale):
+                self._compared_nothing(nothing_compared.commonest_reason(answers))
+
+    def _compared_nothing(self, reason: str) -> None:
+        if promise := nothing_compared.why_it_should_work(self.asker, self.check, self.result.case.dtype):
+            message = f"no result was compared, though {promise}; {reason}"
+            errors = (getattr(answer.verdict, "error", None) for answer in self.recorded.values())
+            error = next((each for each in errors if each is not None and str(each) in reason), None)
+            self.result.findings.append(Finding("nothing-compared", message, self.check.name, error=error))
+        else:
+            self.result.skipped = f"nothing was compared; {reason}"
+
+    def _find_leaning(self, samples: list[Sample]) -> None:
+        agreed = (each for each in samples if SPECIAL not in each.traits and not self._fails(each))
+        noted = {each: self.asker.rounding.get((self.check.name, each)) for each in agreed}
+        for found in rounding.leaning({sample: errors for sample, errors in noted.items() if errors is not None}):
+            finding = replace(found, check=self.check.name)
+            self.result.findings.append(_listed(finding, explaining_rule(finding, self.asker.rules)))
+
+    def _fails(self, sample: Sample) -> bool:
+        return bool(self.asker.ask(self.check, sample).judged)
+
+    def _has_no_answer(self, sample: Sample) -> bool:
+        verdict = self.asker.ask(self.check, sample).verdict
+        if isinstance(verdict, Compared):
+            is_refused = any(each.kind == "missing-error" for each in verdict.findings)
+        else:
+            is_refused = verdict.error is not None or not verdict.findings
+        return is_refused and not self.check.invalid
+
+    def _find_stale(self, samples: list[Sample]) -> None:
+        check, result = self.check, self.result
+        by_issue: dict[str, list[Rule]] = {}
+        # Such a check meets few of the eager samples, so it answers only for the entries that name it.
+        unnamed = () if check.traces else CHECKS
+        for rule in self.asker.rules:
+            if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
+                by_issue.setdefault(rule.issue.id, []).append(rule)
+        failing = [sample for sample in samples if self._fails(sample) and not self._has_no_answer(sample)]
+        for issue, rules in by_issue.items():
+            if _selected(rules, check, failing) or any(each.known == issue for each in result.findings):
+                continue
+            selected = _selected(rules, check, samples)
+            if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
+                # A call that has no right answer can't show a wrong one.
+                selected = [sample for sample in selected if not self._has_no_answer(sample)]
+            if not selected or any(map(self._fails, selected)):
+                continue
+            # This level may have drawn only the harmless ones among the samples that the entry selects.
+            further = self.asker.level_samples(check, result.case.dtype, levels.FULL)
+            if not any(map(self._fails, _selected(rules, check, further))):
+                (result.stale if any(rule.listed for rule in rules) else result.fixed).append(issue)
+
+
+def _selected(rules: list[Rule], check: Check, samples: list[Sample]) -> list[Sample]:
+    return [s for s in samples if any(rule.selector.selects_sample(check.name, s.name, s.tags) for rule in rules)]
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A sample's objects die with it, so a collection would only find the cached operands again."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 20_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+def ask_sample(
+    op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default", rules: Sequence[Rule] = ()
+) -> Answer:
+    """Asks one check of one sample as a case would."""
+    with devices.comparable(device):
+        return Asker(op, device, Settings(level, sample.seed), list(rules)).ask(check, sample)
+
+
+def run_sample(
+    op: Op, check: Check, sample: Sample, device: str = "cpu", level: str = "default", rules: Sequence[Rule] = ()
+) -> list[Finding]:
+    """The findings on one sample that none of the rules explains."""
+    return [finding for finding, rule in ask_sample(op, check, sample, device, level, rules).judged if rule is None]
+
+
+def run_case(
+    case: Case,
+    settings: Settings = Settings(),
+    known: KnownIssues = KnownIssues(),
+    *,
+    on_step: Callable[[str], None] | None = None,
+    fatal: Mapping[str, Finding] | None = None,
+) -> CaseResult:
+    """Runs in this process, and leaves torch's global state as it was.
+
+    `on_step` is told a key before anything that could crash or hang. A supervisor that sees the process die runs the
+    case again with that key in `fatal`: the step is then skipped, and its sample gets the given finding.
+    """
+    started = time.perf_counter()
+    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
+    result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
+    if result.skipped is None:
+        rules = known.rules(case, torch_release(), settings.backend)
+        asker = Asker(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
+        run = _Run(asker, check, result)
+        with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():
+            run.fuzzed() if check is FUZZ else run.curated()
+            run.conclude()
+    result.seconds = time.perf_counter() - started
+    return result

@@ -1,0 +1,126 @@
+"""From what a user asks for to the cases that answer it."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from opdb.checks import CHECKS, FUZZ
+from opdb.checks.base import Check
+from opdb.engine import levels, planning, registry
+from opdb.engine.levels import LEVELS
+from opdb.model.op import Op
+from opdb.model.results import Case, Settings
+from opdb.model.sample import Sample
+from opdb.runtime import devices as device_types
+from opdb.runtime.dtypes import DTYPES, dtype_name
+from opdb.runtime.errors import UsageError, unknown_name
+
+_NEIGHBOURS = 16
+_USUAL_SAMPLES = 10  # what a check's `seconds` pay for
+
+
+def _ops(globs: Iterable[str], backend: str | None) -> list[Op]:
+    everything = registry.ops(backend)
+    globs = list(globs)
+    for glob in globs:
+        if not any(fnmatchcase(op.name, glob) for op in everything):
+            what = "op" if backend is None else f"op of backend {backend!r}:"
+            raise unknown_name(what, glob, (op.name for op in everything))
+    return [op for op in everything if not globs or any(fnmatchcase(op.name, glob) for glob in globs)]
+
+
+def _checks(names: Sequence[str]) -> list[Check]:
+    for name in names:
+        if name not in CHECKS:
+            raise unknown_name("check", name, CHECKS)
+    return [check for name, check in CHECKS.items() if not names or name in names]
+
+
+def _devices(names: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(name.lower() for name in names))
+    if names == ["cpu"]:
+        return names
+    present = device_types.available()
+    for name in names:
+        kind, colon, index = name.partition(":")
+        if kind not in present:
+            raise UsageError(f"device {name!r} is not present: {unknown_name('device', name, present)}")
+        if colon and not (kind != "cpu" and index.isdecimal() and int(index) < device_types.count(kind)):
+            raise UsageError(f"device {name!r} is not present; did you mean {kind!r}?")
+    return names or present
+
+
+def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]:
+    possible = [dtype for dtype in check.dtypes if op.dtypes is None or dtype in op.dtypes]
+    return [dtype for dtype in possible if dtype in asked] if asked else levels.dtypes(op, check, level, possible)
+
+
+def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
+    if check is FUZZ and (settings.samples or not levels.fuzz_examples(settings)):
+        return False
+    return check.suits(op) and (asked_for or levels.has_case(op, check, settings.level))
+
+
+def select_cases(
+    settings: Settings = Settings(),
+    *,
+    ops: Sequence[str] = (),
+    checks: Sequence[str] = (),
+    devices: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+) -> list[Case]:
+    """The cases, in a fixed order. An empty selector selects all that the level runs."""
+    if settings.level not in LEVELS:
+        raise unknown_name("level", settings.level, LEVELS)
+    chosen_ops, chosen_checks = _ops(ops, settings.backend), _checks(checks)
+    chosen_devices, chosen_dtypes = _devices(devices), [dtype_name(dtype) for dtype in dtypes]
+    cases = [
+        Case(op.name, check.name, device, dtype)
+        for op in chosen_ops
+        for check in chosen_checks
+        if _runs(check, op, settings, asked_for=bool(checks))
+        for device in chosen_devices
+        if op.devices is None or device.partition(":")[0] in op.devices
+        for dtype in _dtypes(op, levels.on_device(check, device), chosen_dtypes, settings.level)
+    ]
+    if not cases:
+        asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
+        words = ", ".join(f"{what} {' or '.join(names)}" for what, names in asked.items() if names)
+        raise UsageError(f"the selection matches no case: nothing has {words or 'a check to run'}")
+    cases = _in_running_order(cases, chosen_ops)
+    return _with_samples(cases, settings) if settings.samples else cases
+
+
+def _in_running_order(cases: list[Case], ops: list[Op]) -> list[Case]:
+    """Neighbouring ops share samples, so they take turns at each check and dtype while its operands are cached."""
+    group = {op.name: index // _NEIGHBOURS for index, op in enumerate(ops)}
+    checks, dtypes = list(CHECKS), list(DTYPES)
+    return sorted(cases, key=lambda c: (group[c.op], checks.index(c.check), c.device != "cpu", dtypes.index(c.dtype)))
+
+
+def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:
+    found = {case: samples_of(case, settings) for case in cases}
+    names = {sample.name for samples in found.values() for sample in samples}
+    for pattern in settings.samples:
+        if not any(fnmatchcase(name, pattern) for name in names) and (planning.is_glob(pattern) or not names):
+            listed = samples_of(cases[0], Settings(settings.level, backend=settings.backend))
+            raise unknown_name("sample", pattern, (sample.name for sample in listed))
+    return [case for case in cases if found[case]]
+
+
+def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
+    if case.check == FUZZ.name:
+        return []
+    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
+    return planning.planned(op, check, case.dtype, settings)
+
+
+def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
+    """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
+    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
+    if check is FUZZ or check.invalid:
+        units = 1.0
+    elif check.traces:  # a few traces for each family, which are shorter without jagged tensors
+        units = (0.5 if op.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
+    else:
+        units = planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
+    return op.costs.get(check.name, 1) * levels.SCHEDULES[check].seconds * units

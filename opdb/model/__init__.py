@@ -1,0 +1,1 @@
+"""Ops, samples, cases, findings and verdicts, as data."""

@@ -1,0 +1,102 @@
+"""A finding: one thing that went wrong, with its facts as fields and a message that is made from them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opdb.model.raised import Raised
+from opdb.model.types import Number
+
+Path = tuple[int | str, ...]  # indices and words that lead to a tensor, such as ("result", "component", 2)
+Fact = Number | str | tuple[Any, ...] | None
+
+KINDS = (
+    "wrong-value",
+    "wrong-metadata",
+    "input-changed",
+    "out-of-bounds",
+    "unexpected-error",
+    "missing-error",
+    "wrong-path",
+    "crash",
+    "timeout",
+)
+FATAL_KINDS = ("crash", "timeout")
+# The op went untested, so these are no known issue's to excuse.
+UNTESTED_KINDS = ("broken-reference", "nothing-compared")
+
+ERROR_ASPECTS = ("call", "backward")  # what raised
+# What is wrong, more finely than the kind says it.
+ASPECTS = (
+    *("values", "gradient", "bias", "truncation"),
+    *("type", "dtype", "shape", "device", "strides", "aliasing", "version-counter", "requires-grad", "sequence-number"),
+    *("ragged-dim", "ragged-size", "offsets", "cached-length"),
+    *("input", "input-offsets", "input-cache", "early-write"),
+    *("unused-rows", "gaps", "outside"),
+    *(*ERROR_ASPECTS, "refusal", "route", "recompile"),
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What went wrong with one sample or, where `sample` is empty, with a case as a whole."""
+
+    kind: str
+    message: str
+    # The question that got the wrong answer. A backward, compile or fuzz case can meet a forward bug.
+    check: str = ""
+    sample: str = ""
+    tags: tuple[str, ...] = ()
+    known: str | None = None  # the id of the `bug` entry that explains it
+
+    aspect: str = field(default="", compare=False)
+    argument: int | str | None = field(default=None, compare=False)  # position or keyword of the operand concerned
+    path: Path = field(default=(), compare=False)
+    index: tuple[int, ...] | None = field(default=None, compare=False)
+    attribute: str = field(default="", compare=False)  # what was read of the tensor, where the aspect leaves a choice
+    got: Fact = field(default=None, compare=False)
+    expected: Fact = field(default=None, compare=False)
+    allowed: float | None = field(default=None, compare=False)  # how far `got` may be from `expected`; None: exactly
+    error: Raised | None = field(default=None, compare=False)
+    follows: bool = field(default=False, compare=False)  # it may be a mere effect of the sample's wrong metadata
+    incidental: bool = field(default=False, compare=False)  # the true gradient of a wrong result: no second bug
+    second_batch: bool = field(default=False, compare=False)  # it took a second call of a compiled function
+
+    @property
+    def subject(self) -> tuple[str, str, int | str | None]:
+        """What findings share if they differ only in where and by how much."""
+        return self.kind, self.aspect, self.argument
+
+
+def describe(path: Path) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f" {step}" for step in path).strip()
+
+
+def wrong_element(
+    path: Path, index: tuple[int, ...], got: Number, expected: Number, allowed: float | None, remark: str
+) -> Finding:
+    room = "exactly" if allowed is None else f"allowed error {allowed:.3g}"
+    message = f"{describe(path)} at index {index}: got {got!r}, expected {expected!r} ({room}); {remark}"
+    aspect = "gradient" if path[0] == "gradient" else "values"
+    return Finding(
+        "wrong-value", message, aspect=aspect, path=path, index=index, got=got, expected=expected, allowed=allowed
+    )
+
+
+def wrong_metadata(aspect: str, path: Path, problem: str, got: Fact = None, expected: Fact = None) -> Finding:
+    """`problem` goes on from the tensor's name, and may hold `{got}` and `{expected}`."""
+    message = f"{describe(path)} {problem.format(got=got, expected=expected)}"
+    return Finding("wrong-metadata", message, aspect=aspect, path=path, got=got, expected=expected)
+
+
+def unexpected(error: BaseException, doing: str = "", aspect: str = "call") -> Finding:
+    raised = Raised.of(error)
+    return Finding("unexpected-error", f"{doing}raised {raised}", aspect=aspect, error=raised)
+
+
+def broken_reference(error: Raised) -> Finding:
+    return Finding("broken-reference", f"the reference is broken: it raised {error}", error=error)
+
+
+UNTRACKED = Finding(
+    "wrong-metadata", "the result doesn't require a gradient, though its operands do", aspect="requires-grad"
+)

@@ -1,0 +1,187 @@
+"""An op: one row of the database."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property, reduce
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import torch
+
+from opdb.model.families import Family
+from opdb.model.routing import Routing
+from opdb.model.sample import Sample
+from opdb.model.types import Argument
+from opdb.runtime import torch_private
+from opdb.runtime.devices import torch_release
+
+Function = Callable[..., Any]
+
+NO_GRADIENT = ("backward",)  # for `without_checks`
+
+_ALL_KERNELS_SINCE = (2, 11)
+
+
+class Accuracy(Enum):
+    """How far a float result may be from the true value; see `opdb.comparison.tolerance`."""
+
+    EXACT = "exact"
+    ELEMENTWISE = "elementwise"
+    REDUCTION = "reduction"
+    MATMUL = "matmul"  # and whatever else mixes many inputs into each output through rounded steps
+
+
+@dataclass(frozen=True)
+class Torch:
+    """Something in the `torch` namespace, looked up at each call so that a patch or a plugin is what runs."""
+
+    path: str  # after "torch."; "{overload}" stands for the sample's
+
+    def resolve(self, overload: str = "") -> Any:
+        return attrgetter(self.path.format(overload=overload, overload_=overload and overload + "_"))(torch)
+
+    def exists(self) -> bool:
+        try:
+            reduce(getattr, (part for part in self.path.split(".") if "{" not in part), torch)
+        except AttributeError:
+            return False
+        return True
+
+    def __call__(self, *args: Argument, **kwargs: Argument) -> Any:
+        return self.resolve()(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class JaggedKernel:
+    """A jagged kernel that the oldest releases lack. From `_ALL_KERNELS_SINCE` on, its absence is a failure."""
+
+    overload: str  # after "aten."
+
+    def exists(self) -> bool:
+        return torch_release() >= _ALL_KERNELS_SINCE or torch_private.has_jagged_kernel(self.overload)
+
+
+class PerSample:
+    """A function that has to know the sample, such as a backend's kernels for one variant."""
+
+    def for_sample(self, sample: Sample) -> Function:
+        raise NotImplementedError
+
+    def kernel_for(self, sample: Sample) -> object:
+        """The same object for the samples that the same code runs."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Semantics:
+    """What an op means: what is called, what it should give, and on which calls."""
+
+    name: str
+    call: Function | None  # the functional variant
+    reference: Function | None  # takes the same arguments, with each jagged tensor as `Components`
+    families: tuple[Family, ...]
+    accuracy: Accuracy = Accuracy.ELEMENTWISE
+
+    inplace: Function | None = None
+    inplace_reference: Function | None = None  # None: the reference's result, copied into the first argument
+    mutates: tuple[int, ...] = (0,)  # the positions that the in-place variant writes
+    out: Function | None = None  # takes `out=`
+
+    numpy: Function | None = None  # a second reference, which does its arithmetic in NumPy
+    # Maps (result, *arguments), all as components, to what is compared. For results that are partly free: a tied index.
+    observe: Function | None = None
+    # The reference of a random op's gradient: takes (result, *arguments), and makes the result's choices again.
+    replay: Function | None = None
+    coarsest: torch.dtype | None = None  # it keeps some state in this dtype, so no result is more precise
+    aliasing: str = "fresh"  # whether results share memory with the operands: fresh, view or either
+    pointwise: bool = False
+    keeps_ragged_size: bool = False  # a jagged result with an operand's lengths has to be combinable with it
+    ties: bool = False  # which of two equal operands wins, and so the sign of a zero, is a choice
+    several_outputs: bool = False  # they can get gradients one at a time
+    routed: bool = False  # it has a fast and a slow route, and its results keep the reference's strides
+    routing: Routing = Routing()  # what keeps a call off the fast route, besides the rules that all ops share
+
+
+@dataclass(frozen=True, eq=False)
+class Scheduling(Semantics):
+    """Which cases it has, and how many samples they get."""
+
+    dtypes: tuple[str, ...] | None = None  # None: all, where those that the reference refuses have to be refused
+    lead_dtype: str = "float32"  # the one that gets every pair of options below the full level
+    dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
+    without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
+    light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
+    needs: tuple[Function | JaggedKernel, ...] = ()  # further things without which the installed torch lacks it
+    # Those that have to work; None: all that `dtypes` lists.
+    promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
+
+    def promises(self, dtype: str) -> bool:
+        """Whether its author says that it works in this dtype."""
+        listed = self.dtypes if self.promised_dtypes is None else self.promised_dtypes
+        return dtype == self.lead_dtype or dtype in (listed or ())
+
+
+@dataclass(frozen=True, eq=False)
+class Restrictions(Scheduling):
+    """What a backend's implementation leaves out of the op that it stands in for. PyTorch's own has none."""
+
+    backend: str | None = None
+    devices: tuple[str, ...] | None = None
+    default_checks: tuple[str, ...] | None = None  # the others run only when asked for; None leaves it to each check
+    forward_only: bool = False  # it may have no gradients: the backward check then skips it
+    accepts: Callable[[Sample], bool] | None = None
+    stands_in_for: "Op | None" = field(default=None, kw_only=True)
+
+    def takes(self, sample: Sample) -> bool:
+        return self.accepts is None or self.accepts(sample)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Restrictions):
+    """Its three parts extend each other so that they make one list of arguments, whose order is released."""
+
+    costs: Mapping[str, float] = field(default_factory=dict)  # by check: how many times longer than usual it takes
+
+    samples: ClassVar[Callable[..., list[Sample]]]  # `opdb.list_samples`, bound by the library: the engine lies above
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self.function(self.variants[0])(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis describes a strategy at each rejected draw, and would spend a second on an op's fields."""
+        printer.text(repr(self))
+
+    @property
+    def _functions(self) -> dict[str, Function | None]:
+        return {"functional": self.call, "inplace": self.inplace, "out": self.out}
+
+    @cached_property
+    def variants(self) -> tuple[str, ...]:
+        return tuple(name for name, function in self._functions.items() if function is not None)
+
+    def function(self, variant: str, overload: str = "") -> Function:
+        function = self._functions.get(variant)
+        if function is None:
+            raise ValueError(f"{self.name} has no {variant} variant, only {', '.join(self.variants)}")
+        return function.resolve(overload) if isinstance(function, Torch) else function
+
+    def variant_of(self, sample: Sample) -> str:
+        return sample.check_picks.get("variant", self.variants[0])
+
+    def kernel_for(self, sample: Sample) -> object:
+        """The same object for the samples that the same code runs."""
+        function = self._functions[self.variant_of(sample)]
+        return function.kernel_for(sample) if isinstance(function, PerSample) else function
+
+    def missing(self) -> str | None:
+        """Why the installed torch can't run it."""
+        for needed in (*self._functions.values(), *self.needs):
+            if isinstance(needed, Torch) and not needed.exists():
+                return f"torch {torch.__version__} has no torch.{needed.path.partition('.{')[0]}"
+            if isinstance(needed, JaggedKernel) and not needed.exists():
+                return f"torch {torch.__version__} has no jagged kernel for aten.{needed.overload}"
+        return None

@@ -1,0 +1,92 @@
+"""A sample: the recipe for one call, with its name and tags."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+from opdb.model.recipes import Call, Dense, Jagged, Operand, Same, TensorList, operands_in
+from opdb.model.tags import operand_tags
+from opdb.runtime.dtypes import INEXACT
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The recipe for one call. Its name says every choice that differs from the family's simplest."""
+
+    name: str
+    family: str
+    call: Call
+    dtype: str
+    picks: dict[str, str]  # axis -> the label of the option picked; a check's own axes too
+    traits: frozenset[str] = frozenset()
+    seed: int = 0
+    check_picks: dict[str, str] = field(default_factory=dict)  # those on the check's axes, which no family's can shadow
+    op: str = ""  # whose sample a user asked for; within the engine, ops with one family share their samples
+
+    build: ClassVar[Callable[..., Any]]  # `opdb.build`, bound by the library: tensors lie above the model
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sample) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"Sample({self.name!r}, {self.dtype})"
+
+    @property
+    def _identity(self) -> tuple[str, str, str, int]:
+        return self.op, self.name, self.dtype, self.seed
+
+    @property
+    def values(self) -> str:
+        return self.picks.get("values", "ordinary")
+
+    @property
+    def differentiated(self) -> tuple[int, ...]:
+        """Which of the call's operands need a gradient, by the `grad` pick: all, only-N or not-N of those that can."""
+        able = [index for index, operand in enumerate(self.call.operands) if self._is_differentiable(operand)]
+        mode, _, position = self.check_picks.get("grad", "all").partition("-")
+        if not position:
+            return tuple(able)
+        if len(able) < max(int(position) + 1, 2 if mode == "only" else 3):  # it would repeat another pick
+            return ()
+        return tuple(index for index in able if (index == able[int(position)]) == (mode == "only"))
+
+    def _is_differentiable(self, operand: Operand) -> bool:
+        dtypes = operand.dtypes if isinstance(operand, TensorList) else (operand.dtype,)
+        return operand.differentiable and all((dtype or self.dtype) in INEXACT for dtype in dtypes)
+
+    @property
+    def _involves_complex(self) -> bool:
+        names = [self.dtype, *(operand.dtype for operand in self.call.operands if not isinstance(operand, TensorList))]
+        arguments = (*self.call.args, *self.call.kwargs.values())
+        return any("complex" in (name or "") for name in names) or any(isinstance(each, complex) for each in arguments)
+
+    def _gradient_tags(self) -> Iterator[str]:
+        chosen = [self.call.operands[index] for index in self.differentiated]
+        for key, argument in (*enumerate(self.call.args), *self.call.kwargs.items()):
+            recipe = self.call.args[argument.position] if isinstance(argument, Same) else argument
+            if any(operand is each for operand in operands_in(recipe) for each in chosen):
+                yield f"needs-grad={key}"
+        if any(isinstance(operand, Dense) for operand in chosen):
+            yield "dense-needs-grad"
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        tags = {f"family={self.family}", *self.call.labels, *(f"{axis}={label}" for axis, label in self.picks.items())}
+        if self.values in ("nan", "inf"):
+            tags.add("nonfinite")
+        if any(isinstance(argument, Same) for argument in self.call.args):
+            tags.add("aliased")
+        for operand in self.call.operands:
+            tags.update(operand_tags(operand))
+        if "grad" in self.check_picks:
+            tags.update(self._gradient_tags())
+        if self._involves_complex:
+            tags.add("complex")
+        first = next((operand for operand in self.call.operands if isinstance(operand, Jagged)), None)
+        if first is not None:
+            tags.add(f"ndim={first.ndim}")
+        return frozenset(tags)

@@ -1,0 +1,1 @@
+"""What the installed torch and this process offer: devices, dtypes, private APIs, child processes."""

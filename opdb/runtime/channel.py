@@ -1,0 +1,121 @@
+"""What joins a parent to its child: a socket for requests and replies, and files that outlast the child's death."""
+
+import codecs
+import mmap
+import os
+import socket
+import struct
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_HEADER = struct.Struct("QH")  # steps so far, and the length of the last one's key
+_BOARD_BYTES = 4096
+
+
+class Descriptors(NamedTuple):
+    """The file descriptors of one side. All but the socket are the same open files on both."""
+
+    socket: int
+    board: int
+    stdout: int
+    stderr: int
+    stack: int  # where faulthandler writes
+    trail: int  # the key of each step, once the case has ended a process
+
+
+def open_channel() -> tuple[Descriptors, Descriptors]:
+    """The parent's side and the child's. The files have no name, so nothing is left behind."""
+    files = []
+    for _ in Descriptors._fields[1:]:
+        with tempfile.TemporaryFile("a+b") as file:
+            files.append(os.dup(file.fileno()))
+    parent, child = socket.socketpair()
+    parent.setblocking(True)  # whatever socket.setdefaulttimeout says
+    child.setblocking(True)
+    ours = Descriptors(parent.detach(), *files)
+    os.ftruncate(ours.board, _BOARD_BYTES)
+    return ours, ours._replace(socket=child.detach())
+
+
+class Board:
+    """Shared memory that says which step the child is in. A message per sample would cost more than most samples."""
+
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._memory = mmap.mmap(descriptors.board, _BOARD_BYTES)
+        self._trail = descriptors.trail
+        self._steps = 0
+
+    def post(self, key: str) -> None:
+        data = key.encode()
+        self._steps += 1
+        self._memory[: _HEADER.size + len(data)] = _HEADER.pack(self._steps, len(data)) + data
+
+    def post_and_log(self, key: str) -> None:
+        self.post(key)
+        os.write(self._trail, f"{key}\0".encode())
+
+    def read(self) -> tuple[int, str]:
+        """A count that changes with every step, and the key of the current one: empty outside any step."""
+        steps, length = _HEADER.unpack_from(self._memory)
+        return steps, self._memory[_HEADER.size : _HEADER.size + length].decode(errors="replace")
+
+    def clear(self) -> None:
+        _HEADER.pack_into(self._memory, 0, 0, 0)
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+class Tail:
+    """Reads what the child has added to a file."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._position = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def read(self) -> str:
+        data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size - self._position, self._position)
+        self._position += len(data)
+        return self._decoder.decode(data)
+
+
+Answer = Callable[[Any, Board], object]  # runs in the child: takes a request, and posts each step that may be fatal
+
+
+@dataclass(frozen=True)
+class Death:
+    """What the parent gets in place of a reply."""
+
+    kind: str  # "crash", "timeout", or "unexpected-error" where the device was lost
+    step: str  # empty outside any step
+    message: str
+
+
+# Besides its answer, the child may reply with one of these.
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The child has started, or has shown that it can use a device."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """An exception came out of the harness or a reference, not out of the op under test."""
+
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The device is unusable in this process."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The child got a KeyboardInterrupt."""

@@ -1,0 +1,158 @@
+"""The parent's handle on one child: start it, ask it, see how it died, and leave nothing of it running."""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from opdb.runtime.channel import Answer, Board, Death, Descriptors, Lost, Tail, open_channel
+from opdb.runtime.serving import STACK_SIGNAL, serve
+
+Spawn = Callable[[Descriptors], subprocess.Popen[bytes]]  # starts a process in a new session, which calls `serve`
+
+_POLL_SECONDS = 0.1
+_SETUP_SECONDS = 120.0  # the least time allowed outside any step, where imports happen
+_STDERR_LINES = 8
+_STACK_FRAMES = 4
+_ENGINE = f"{Path(__file__).parents[1]}{os.sep}"  # its frames say nothing of the kernel
+
+
+class Child:
+    """It leads a process group: Ctrl-C reaches only the parent, and one signal ends all that it started."""
+
+    def __init__(self, answer: Answer, spawn: Spawn | None = None) -> None:
+        """A fork, unless `spawn` is given."""
+        self._descriptors, theirs = open_channel()
+        self._connection = Connection(self._descriptors.socket)
+        self._board = Board(self._descriptors)
+        self._stdout, self._stderr = Tail(self._descriptors.stdout), Tail(self._descriptors.stderr)
+        self._trail = Tail(self._descriptors.trail)
+        self._status: int | None = None
+        self._spawned = None if spawn is None else spawn(theirs)
+        if self._spawned is not None:
+            self.pid = self._spawned.pid
+        else:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about threads, which torch and xdist always have
+                self.pid = os.fork()
+            if self.pid == 0:
+                os.setsid()
+                os.close(self._descriptors.socket)
+                serve(theirs, answer)
+        os.close(theirs.socket)
+        # If the parent is killed outright, this shell's input closes. A thread in the child could not do its job: a
+        # kernel that hangs may hold the GIL.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    @property
+    def step(self) -> str:
+        return self._board.read()[1]
+
+    def read_trail(self) -> list[str]:
+        """The steps that the last request began, if it had fatal ones to skip."""
+        return self._trail.read().split("\0")[:-1]
+
+    def greeting(self, timeout: float) -> object:
+        """Waits for the child to start: Ready, or a Death."""
+        reply = self._wait(timeout)
+        printed = self._stdout.read()  # a second pytest's header, unless it failed
+        if isinstance(reply, Death):
+            return Death(reply.kind, "", "\n".join([reply.message, *printed.splitlines()[-_STDERR_LINES:]]))
+        return reply
+
+    def ask(self, request: object, timeout: float) -> object:
+        """The child's reply, or a Death. `timeout` is per step."""
+        self._board.clear()
+        self._trail.read()
+        with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
+            self._connection.send(request)
+        reply = self._wait(timeout)
+        return Death("unexpected-error", self.step, reply.message) if isinstance(reply, Lost) else reply
+
+    def pass_on_output(self) -> None:
+        """As if the child's work had been done here."""
+        sys.stdout.write(self._stdout.read())
+        sys.stderr.write(self._stderr.read())
+
+    def close(self) -> None:
+        self._kill()
+        self._watchdog.kill()
+        self._watchdog.communicate()
+        self._connection.close()
+        self._board.close()
+        for descriptor in self._descriptors[1:]:
+            os.close(descriptor)
+
+    def _wait(self, timeout: float) -> object:
+        seen, since = self._board.read(), time.monotonic()
+        while not self._connection.poll(_POLL_SECONDS):
+            if self._has_ended():  # a process that it forked still holds the socket open
+                return self._crash()
+            posted = self._board.read()
+            allowed = timeout if posted[1] else max(timeout, _SETUP_SECONDS)
+            if posted != seen:
+                seen, since = posted, time.monotonic()
+            elif time.monotonic() - since > allowed:
+                return self._hang(posted[1], allowed)
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return self._crash()
+
+    def _crash(self) -> Death:
+        status = self._kill()
+        if status >= 0:
+            cause = f"the process exited with status {status}"
+        else:
+            name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+            cause = f"the process died of {name} ({signal.strsignal(-status)})"
+        return Death("crash", self.step, self._with_last_words(cause))
+
+    def _hang(self, step: str, seconds: float) -> Death:
+        os.kill(self.pid, STACK_SIGNAL)
+        time.sleep(2 * _POLL_SECONDS)
+        self._kill()
+        return Death("timeout", step, self._with_last_words(f"no result within {seconds:g} s (see --njt-timeout)"))
+
+    def _with_last_words(self, cause: str) -> str:
+        stderr = [f"stderr: {line[:300]}" for line in self._stderr.read().splitlines() if line.strip()]
+        stack = Tail(self._descriptors.stack).read().splitlines()
+        frames = [f"in {line.strip().removeprefix('File ')}" for line in stack if line.startswith("  File ")]
+        frames = list(itertools.takewhile(lambda frame: _ENGINE not in frame, frames))
+        return "\n".join([cause, *stderr[-_STDERR_LINES:], *frames[:_STACK_FRAMES]])
+
+    def _has_ended(self) -> bool:
+        if self._status is None:
+            self._reap(os.WNOHANG)
+        return self._status is not None
+
+    def _kill(self) -> int:
+        """Ends the whole group. Returns the child's exit status, or minus the signal that it died of."""
+        if self._status is None:
+            os.kill(self.pid, signal.SIGKILL)  # it may be too young to have its group
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group of zombies
+            os.killpg(self.pid, signal.SIGKILL)
+        if self._status is None:
+            self._reap(0)
+        assert self._status is not None
+        return self._status
+
+    def _reap(self, flags: int) -> None:
+        pid, status = os.waitpid(self.pid, flags)
+        if pid:
+            self._status = os.waitstatus_to_exitcode(status)
+            if self._spawned is not None:
+                self._spawned.returncode = self._status

@@ -1,0 +1,1 @@
+"""From a recipe to operands: their values, their memory and its guards."""

@@ -1,0 +1,116 @@
+"""The records of the JSON report, and a finding as one of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+if TYPE_CHECKING:
+    from opdb.model.findings import Finding
+
+Json = dict[str, Any]
+
+
+class ErrorRecord(TypedDict, total=False):
+    types: list[str]
+    text: str
+    traceback: list[tuple[str, int, str]]  # file, line and function
+
+
+class _Facts(TypedDict, total=False):
+    """Those of `_FACTS` that the plugin reads. A finding's record leaves out the ones that it doesn't have."""
+
+    aspect: str
+    error: ErrorRecord
+
+
+class FindingRecord(_Facts):
+    sample: str
+    tags: list[str]
+    kind: str
+    check: str
+    message: str
+    known: str | None
+
+
+class _Counted(TypedDict, total=False):
+    compared: int  # the first release didn't count them
+
+
+class CaseRecord(_Counted):
+    id: str
+    op: str
+    check: str
+    device: str
+    dtype: str
+    outcome: str
+    seconds: float
+    samples: dict[str, int]
+    findings: list[FindingRecord]
+    stale: list[str]
+    fixed: list[str]
+    routes: dict[str, int]
+    skipped: str | None
+
+
+class Report(TypedDict):
+    format: int
+    torch: str
+    seed: int
+    level: str
+    backend: str | None
+    shard: list[int] | None
+    partial: bool
+    selection: Json
+    rerun_args: list[str]
+    titles: dict[str, str]
+    cases: list[CaseRecord]
+
+
+_NUMBERS = {"int": int, "float": float, "complex": complex}
+_FACTS = ("aspect", "argument", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
+
+
+def _to_json(fact: object) -> Any:
+    if isinstance(fact, tuple):
+        return list(map(_to_json, fact))
+    # JSON has no NaN, infinity or complex number, and many of its readers and xdist have no long integers.
+    if isinstance(fact, complex) or (isinstance(fact, int | float) and not abs(fact) < 2**31):
+        return {next(name for name, kind in _NUMBERS.items() if isinstance(fact, kind)): str(fact)}
+    return fact
+
+
+def _from_json(fact: object) -> Any:
+    if isinstance(fact, dict):
+        [(name, text)] = fact.items()
+        return _NUMBERS[name](text)
+    return tuple(map(_from_json, fact)) if isinstance(fact, list) else fact
+
+
+def finding_record(finding: Finding, check: str) -> FindingRecord:
+    record: dict[str, Any] = {
+        "sample": finding.sample,
+        "tags": sorted(finding.tags),
+        "kind": finding.kind,
+        "check": finding.check or check,
+        "message": finding.message,
+        "known": finding.known,
+    }
+    for name in _FACTS:
+        if (fact := getattr(finding, name)) != getattr(type(finding), name):
+            record[name] = _to_json(fact)
+    if (error := finding.error) is not None:
+        record["error"] = {"types": list(error.types), "text": error.text}
+        if finding.known is None:  # those of known bugs would be most of the report
+            record["error"]["traceback"] = _to_json(error.frames)
+    return cast(FindingRecord, record)
+
+
+def finding_from_record(record: FindingRecord) -> Finding:
+    from opdb.model.findings import Finding
+    from opdb.model.raised import Raised
+
+    facts = {name: _from_json(fact) for name, fact in record.items() if name in _FACTS}
+    if error := record.get("error"):
+        facts["error"] = Raised(tuple(error["types"]), error["text"], _from_json(error.get("traceback", [])))
+    kind, message, check, sample = record["kind"], record["message"], record["check"], record["sample"]
+    return Finding(kind, message, check, sample, tuple(record["tags"]), record["known"], **facts)

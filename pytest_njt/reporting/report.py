@@ -1,0 +1,237 @@
+"""The JSON report. Reading, merging and comparing reports needs no torch, so this module imports none."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, cast
+
+from pytest_njt.reporting.atomic import write_atomically
+from pytest_njt.reporting.records import CaseRecord, FindingRecord, Json, Report, finding_from_record, finding_record
+
+if TYPE_CHECKING:
+    from opdb.model.results import CaseResult
+
+FORMAT = 1
+OUTCOMES = ("passed", "xfailed", "failed", "skipped")
+
+FilePath = str | os.PathLike[str]
+
+
+class ReportError(ValueError):
+    """A report that can't be read, written or merged. The message names the cause."""
+
+
+def case_record(result: CaseResult) -> CaseRecord:
+    """One entry of a report's "cases"."""
+    case = result.case
+    return {
+        "id": case.id,
+        "op": case.op,
+        "check": case.check,
+        "device": case.device,
+        "dtype": case.dtype,
+        "outcome": result.outcome,
+        "seconds": round(result.seconds, 4),
+        "samples": dict(result.samples),
+        "compared": result.compared,
+        "findings": [finding_record(finding, case.check) for finding in result.findings],
+        "stale": list(result.stale),
+        "fixed": list(result.fixed),
+        "routes": dict(result.routes),
+        "skipped": result.skipped,
+    }
+
+
+def result_from_record(record: CaseRecord) -> CaseResult:
+    from opdb.model.results import Case, CaseResult
+
+    return CaseResult(
+        case=Case(record["op"], record["check"], record["device"], record["dtype"]),
+        samples=dict(record["samples"]),
+        compared=record.get("compared", 0),
+        findings=list(map(finding_from_record, record["findings"])),
+        stale=list(record["stale"]),
+        fixed=list(record["fixed"]),
+        routes=dict(record["routes"]),
+        skipped=record["skipped"],
+        seconds=record["seconds"],
+    )
+
+
+def build_report(
+    records: Iterable[CaseRecord],
+    *,
+    torch_version: str,
+    seed: int,
+    level: str,
+    backend: str | None,
+    shard: tuple[int, int] | None,
+    selection: Json,
+    partial: bool,
+    titles: Mapping[str, str],
+    rerun_args: Sequence[str] = (),
+) -> Report:
+    """A report, the same whatever order the cases ran in.
+
+    `selection` has the run's selectors, and the number ("cases") and a "digest" of the case ids before sharding.
+    `rerun_args` are what a command needs beyond seed and backend to repeat a finding, such as `--njt-known FILE`.
+    """
+    cases = sorted(records, key=lambda record: record["id"])
+    cited = {finding["known"] for record in cases for finding in record["findings"]}
+    cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"]))
+    return {
+        "format": FORMAT,
+        "torch": str(torch_version),
+        "seed": seed,
+        "level": level,
+        "backend": backend,
+        "shard": list(shard) if shard else None,
+        "partial": partial,
+        "selection": selection,
+        "rerun_args": list(rerun_args),
+        "titles": {issue: title for issue, title in sorted(titles.items()) if issue in cited},
+        "cases": cases,
+    }
+
+
+def check_writable(path: FilePath) -> None:
+    """Refuses, before a long run, a path that couldn't be written after it. Missing folders will be made."""
+    target = Path(path)
+    try:
+        if target.is_dir():
+            raise ReportError(f"can't write {path}: it is a folder")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise ReportError(f"can't write {path}: it is read-only")
+        if target.exists() and not target.is_file():
+            return
+        folder = next(parent for parent in Path(os.path.realpath(target)).parents if parent.exists())
+        if not folder.is_dir():
+            raise ReportError(f"can't write {path}: {folder} is not a folder")
+        probe = folder / f".njt-probe-{os.getpid()}"
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise ReportError(f"can't write {path}: {error.strerror}") from None
+
+
+def write_file(path: FilePath, text: str) -> None:
+    try:
+        # A kernel's error message can hold lone surrogates, which UTF-8 has no bytes for.
+        write_atomically(Path(path), text.encode("utf-8", errors="backslashreplace"))
+    except OSError as error:
+        raise ReportError(f"can't write {path}: {error.strerror}") from None
+
+
+def write_report(path: FilePath, report: Report) -> None:
+    """One case a line, so that `grep` and `diff` work on it."""
+    head = json.dumps({key: value for key, value in report.items() if key != "cases"})
+    cases = ",\n".join(json.dumps(record) for record in report["cases"])
+    write_file(path, f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
+
+
+# Each key's type, then the values of the keys that a format 1 report may leave out.
+_NONE = type(None)
+_REPORT_TYPES: Json = {
+    **{"torch": str, "seed": int, "level": str, "backend": str | _NONE, "shard": list | _NONE, "partial": bool},
+    **{"selection": dict, "rerun_args": list, "titles": dict, "cases": list},
+}
+_CASE_TYPES: Json = {
+    **dict.fromkeys(("id", "op", "check", "device", "dtype", "outcome"), str),
+    **{"seconds": int | float, "samples": dict, "findings": list},
+    **{"stale": list, "fixed": list, "routes": dict, "skipped": str | _NONE},
+}
+_FINDING_TYPES: Json = {"sample": str, "tags": list, "kind": str, "check": str, "message": str, "known": str | _NONE}
+
+
+def read_report(path: FilePath) -> Report:
+    """A report with every key in place."""
+    try:
+        report = json.loads(Path(path).read_bytes())  # from bytes, json detects a BOM and UTF-16
+    except OSError as error:
+        raise ReportError(f"can't read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ReportError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(report, dict) or "format" not in report:
+        raise ReportError(f'{path} is not a pytest-njt report: it has no "format"')
+    if report["format"] != FORMAT:
+        raise ReportError(f"{path} has format {report['format']!r:.80}, and this pytest-njt reads format {FORMAT}")
+    defaults: Json = {"level": "default", "partial": False, "selection": {}, "rerun_args": [], "titles": {}}
+    _complete(report, _REPORT_TYPES, defaults, str(path))
+    if (shard := report["shard"]) is not None and not ([*map(type, shard)] == [int, int] and 1 <= shard[0] <= shard[1]):
+        raise ReportError(f"{path}: {shard!r:.80} is not a shard")
+    for number, record in enumerate(report["cases"], 1):
+        place = f"{path}: case {number}"
+        _complete(record, _CASE_TYPES, {"stale": [], "fixed": [], "routes": {}}, place)
+        if not isinstance(record.get("compared", 0), int):  # the first release didn't count them
+            raise ReportError(f'{place}: "compared" has the wrong type')
+        if record["outcome"] not in OUTCOMES:
+            raise ReportError(f"{place}: unknown outcome {record['outcome']!r}")
+        for finding in record["findings"]:
+            _complete(finding, _FINDING_TYPES, {"check": record["check"], "tags": []}, f"{place}: a finding")
+    return cast(Report, report)
+
+
+def _complete(table: object, types: Json, defaults: Json, place: str) -> None:
+    if not isinstance(table, dict):
+        raise ReportError(f"{place} is not a JSON object")
+    for key, expected in types.items():
+        if not isinstance(table.setdefault(key, defaults.get(key)), expected):
+            raise ReportError(f'{place}: "{key}" is missing or has the wrong type')
+
+
+def run_arguments(*, seed: int, backend: str | None, extra_args: Iterable[str] = ()) -> list[str]:
+    """The arguments that all of a run's rerun commands end in."""
+    return [
+        *([f"--njt-seed={seed}"] if seed < 0 else ["--njt-seed", str(seed)] if seed else []),
+        *(["--njt-backend", backend] if backend else []),
+        *extra_args,
+    ]
+
+
+def rerun_command(
+    record: CaseRecord, finding: FindingRecord | None, *, seed: int, backend: str | None, extra_args: Iterable[str] = ()
+) -> str:
+    """The shell command that runs a finding's sample alone, or the whole case if there is no finding."""
+    check, sample = (finding["check"], finding["sample"]) if finding else ("", "")
+    words = ["pytest", "--njt-ops", "--njt-op", record["op"], "--njt-check", check or record["check"]]
+    words += ["--njt-device", record["device"], "--njt-dtype", record["dtype"]]
+    if sample:
+        words += ["--njt-sample", sample]
+    return shlex.join(words + run_arguments(seed=seed, backend=backend, extra_args=extra_args))
+
+
+@dataclass
+class Cause:
+    """The findings of one known issue, or new findings that look alike."""
+
+    known: str | None  # the issue's id; None for new findings
+    label: str  # the issue's id, or "op check: kind"
+    findings: list[tuple[CaseRecord, FindingRecord]] = field(default_factory=list)  # (case record, finding)
+
+    def distinct(self, key: Literal["id", "op", "dtype"]) -> list[str]:
+        """The values that its cases have for a key."""
+        return list(dict.fromkeys(record[key] for record, _ in self.findings))
+
+    @property
+    def shared_tags(self) -> list[str]:
+        """The tags that all of its samples have: the first hint at what sets it off."""
+        return sorted(set.intersection(*(set(finding["tags"]) for _, finding in self.findings)))
+
+
+def group_by_cause(records: Iterable[CaseRecord]) -> list[Cause]:
+    """New causes, then known ones; within each, those with the most findings first."""
+    causes: dict[tuple[str | None, str], Cause] = {}
+    for record in sorted(records, key=lambda record: record["id"]):
+        for finding in record["findings"]:
+            key = finding["known"], finding["known"] or f"{record['op']} {finding['check']}: {finding['kind']}"
+            if key not in causes:
+                causes[key] = Cause(*key)
+            causes[key].findings.append((record, finding))
+    for cause in causes.values():  # the first is shown as the example, and a check's own case is the simplest
+        cause.findings.sort(key=lambda pair: pair[0]["check"] != pair[1]["check"])
+    return sorted(causes.values(), key=lambda cause: (cause.known is not None, -len(cause.findings), cause.label))

@@ -1,0 +1,132 @@
+"""What a user reads: a case's failure, and the summary of the run."""
+
+import textwrap
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from pytest_njt.plan import Plan
+from pytest_njt.reporting.records import CaseRecord, FindingRecord
+from pytest_njt.reporting.report import Cause, group_by_cause, rerun_command
+
+# Shown without -v.
+_FINDINGS_PER_CASE = 3
+_CAUSES = 20
+_FRAMES = 3
+
+Line = tuple[str, str | None]  # text, and its colour
+
+
+def failure(record: CaseRecord, plan: Plan, verbosity: int) -> str:
+    """The first line stands alone in pytest's short summary."""
+    new = [finding for finding in record["findings"] if finding["known"] is None]
+    shown = new if verbosity > 0 else _one_of_each_kind_first(new)[:_FINDINGS_PER_CASE]
+    parts = [_headline(record, new)]
+    for finding in shown:
+        where = f"sample {finding['sample']}" if finding["sample"] else "the case as a whole"
+        check = f" ({finding['check']} check)" if finding["check"] != record["check"] else ""
+        body = [finding["message"].rstrip()]
+        if frames := finding.get("error", {}).get("traceback"):
+            body += ["traceback:", *_traceback(frames, verbosity)]
+        if finding["tags"]:
+            body.append(f"tags: {', '.join(finding['tags'])}")
+        body.append(f"rerun: {_rerun(record, finding, plan)}")
+        parts.append(f"{finding['kind']} in {where}{check}\n" + textwrap.indent("\n".join(body), "  "))
+    if len(new) > len(shown):
+        parts.append(f"... and {len(new) - len(shown)} more: -v shows them all, and so does --njt-report")
+    for issue in (issue for issue in plan.known.issues if issue.id in record["stale"]):
+        parts.append(
+            f"[XPASS(strict)] known issue {issue.id} ({issue.title}) selects samples here, and none of them fail\n"
+            f"  narrow or remove it in {issue.source}\n  rerun: {_rerun(record, None, plan)}"
+        )
+    return "\n\n".join(parts)
+
+
+def xfail_reason(record: CaseRecord, plan: Plan) -> str:
+    issues = dict.fromkeys(finding["known"] or "" for finding in record["findings"])
+    return "; ".join(f"{issue}: {plan.titles.get(issue, '')}" for issue in issues)
+
+
+def summary(records: Sequence[CaseRecord], plan: Plan, verbosity: int) -> Iterator[Line]:
+    causes = group_by_cause(records)
+    new = [cause for cause in causes if cause.known is None]
+    known = [cause for cause in causes if cause.known is not None]
+    if new:
+        yield "New findings, by cause:", "red"
+        shown = new if verbosity > 0 else new[:_CAUSES]
+        yield from ((line, None) for cause in shown for line in _new_cause(cause, plan))
+        if len(new) > len(shown):
+            yield f"  ... and {len(new) - len(shown)} more causes: -v shows them all", None
+    if known and verbosity >= 0:
+        yield "Known bugs:", "yellow"
+        for cause in known:
+            yield f"  {cause.label}: {plan.titles.get(cause.label, '')} ({_extent(cause)})", None
+    yield from _absent(records, "stale", plan, "Stale known issues, which must show here and didn't:", "red")
+    yield from _absent(records, "fixed", plan, "Notice: these known issues seem fixed on this torch and device:", None)
+    yield from ((line, None) for line in _totals(records, len(known)))
+
+
+def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:
+    if not new:
+        return f"stale known issue: {', '.join(record['stale'])}"
+    if not new[0]["sample"]:
+        if new[0]["kind"] == "nothing-compared" or "aspect" in new[0]:
+            return f"{new[0]['kind']} in the case as a whole"
+        return f"the case could not be run to its end ({new[0]['kind']})"
+    kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in new))
+    return f"{kinds} in {record['samples']['failed']} of {_count(sum(record['samples'].values()), 'sample')}"
+
+
+def _traceback(frames: list[tuple[str, int, str]], verbosity: int) -> list[str]:
+    shown = frames if verbosity > 0 else frames[-_FRAMES:]
+    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in shown])).splitlines()
+
+
+def _one_of_each_kind_first(findings: list[FindingRecord]) -> list[FindingRecord]:
+    firsts = {finding["kind"]: id(finding) for finding in reversed(findings)}
+    return sorted(findings, key=lambda finding: firsts[finding["kind"]] != id(finding))
+
+
+def _rerun(record: CaseRecord, finding: FindingRecord | None, plan: Plan) -> str:
+    settings = plan.settings
+    return rerun_command(record, finding, seed=settings.seed, backend=settings.backend, extra_args=plan.rerun_args)
+
+
+def _new_cause(cause: Cause, plan: Plan) -> Iterator[str]:
+    tags = f"; all are {', '.join(cause.shared_tags)}" if len(cause.findings) > 1 and cause.shared_tags else ""
+    yield f"  {cause.label} ({_extent(cause)}; {', '.join(cause.distinct('dtype'))}{tags})"
+    yield f"    {_rerun(*cause.findings[0], plan)}"
+
+
+def _extent(cause: Cause) -> str:
+    return f"{_count(len(cause.findings), 'finding')} in {_count(len(cause.distinct('id')), 'case')}"
+
+
+def _absent(
+    records: Sequence[CaseRecord], key: Literal["stale", "fixed"], plan: Plan, heading: str, colour: str | None
+) -> Iterator[Line]:
+    cases = Counter(issue for record in records for issue in record[key])
+    if cases:
+        yield heading, colour
+    for issue, count in sorted(cases.items()):
+        yield f"  {issue}: {plan.titles.get(issue, '')} ({_count(count, 'case')})", None
+
+
+def _totals(records: Sequence[CaseRecord], known_bugs: int) -> Iterator[str]:
+    samples: Counter[str] = Counter()
+    routes: Counter[str] = Counter()
+    for record in records:
+        samples.update(record["samples"])
+        routes.update(record["routes"])
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in samples.items())
+    bugs = f" ({_count(known_bugs, 'known bug')})" if known_bugs else ""
+    yield f"{_count(samples.total(), 'sample')} in {_count(len(records), 'case')}: {verdicts}{bugs}"
+    compared = [record["compared"] for record in records if record.get("compared")]
+    yield f"Compared with an independent answer: {_count(sum(compared), 'sample')} in {_count(len(compared), 'case')}"
+    if routes.total():
+        yield f"Routes: {routes['fast']:,} samples took the fast route, {routes['slow']:,} the slow one"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

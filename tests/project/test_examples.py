@@ -1,0 +1,79 @@
+"""Each example runs as its README says, on a small selection."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import own_registry  # noqa: F401
+from torch.utils import backend_registration
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+def needs(module):
+    return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"{module} is not installed")
+
+
+def copy(njt, name):
+    shutil.copytree(EXAMPLES / name, njt.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def plant(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@needs("triton")
+def test_triton_kernel(njt):
+    copy(njt, "triton_kernel")
+    # Planted in float16 only, so that one run shows both the kernel as it is and the bug.
+    tail = "(end - 1 if values.dtype.element_ty == tl.float16 and end - first > 2 * ROWS else end)"
+    plant(njt.path / "ragged_sum.py", "    total = tl.zeros", f"    end = {tail}\n    total = tl.zeros")
+    samples = "reduce,reduce:lengths=empty-inside,reduce:lengths=tile-32,reduce:lengths=rising:shape=tile-17"
+    run = njt.run("--njt-check=forward", "--njt-dtype=float16,float32", f"--njt-sample={samples}", subprocess=True)
+    assert {case["dtype"]: case["outcome"] for case in run.cases.values()} == {"float16": "failed", "float32": "passed"}
+    assert [finding["sample"] for finding in run.findings] == ["reduce:lengths=tile-32"]
+
+
+@needs("fbgemm_gpu")
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="its known issues were seen on torch 2.13")
+def test_fbgemm_shows_its_known_faults_and_no_others(njt):
+    copy(njt, "fbgemm_ops")
+    samples = "pad*,unpad,invalid,softmax,binary:grad=all"
+    run = njt.run(
+        "--njt-level=quick",
+        "--njt-check=forward,errors,compile",
+        "-k",
+        "not compile or add",
+        f"--njt-sample={samples}",
+        subprocess=True,
+    )
+    assert run.ret == 0, run.output
+    assert {finding["known"] for finding in run.findings} == {
+        "truncated-softmax-unwritten",
+        "compiled-add-loses-gradient",
+        "dense-to-jagged-crashes",
+    }
+
+
+def test_custom_op(njt):
+    copy(njt, "custom_op")
+    run = njt.run(".", "--njt-device=cpu")
+    assert run.ret == 0, run.output
+    passed = {case["check"] for case in run.cases.values() if case["outcome"] == "passed"}
+    assert passed >= {"forward", "backward", "meta", "compile", "fuzz"}
+    assert run.result.parseoutcomes()["passed"] > len(run.cases)
+
+
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch can't define a device in Python",
+)
+def test_out_of_tree_device(njt):
+    copy(njt, "out_of_tree_device")
+    plant(njt.path / "toy_device.py", "alias(-host,", "alias(-host - int(host.dtype == torch.int64),")
+    run = njt.run("--njt-op=foreach.neg", "--njt-check=forward", subprocess=True)
+    outcomes = {(case["device"], case["dtype"]): case["outcome"] for case in run.cases.values()}
+    assert outcomes == {("toy", "int64"): "failed", ("toy", "bfloat16"): "passed", ("toy", "float32"): "passed"}

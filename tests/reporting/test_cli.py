@@ -1,0 +1,205 @@
+"""The pytest-njt command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from report_samples import finding, report, result
+
+import opdb
+import pytest_njt
+from pytest_njt.cli import main
+from pytest_njt.reporting.report import read_report, write_report
+
+ROOT = Path(__file__).parents[2]
+SELECTION = {"ops": ["foreach.*"], "cases": 3, "digest": "abc"}
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder. Reports among its arguments are saved as 1.json, 2.json..."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*args):
+        for number, arg in enumerate(args):
+            if isinstance(arg, dict):
+                write_report(f"{number}.json", arg)
+        capsys.readouterr()
+        code = main([f"{number}.json" if isinstance(arg, dict) else str(arg) for number, arg in enumerate(args)])
+        return code, "".join(capsys.readouterr())
+
+    return command
+
+
+def shard(index, *ops, total=3, **fields):
+    return report(*map(result, ops or [f"op{index}"]), **{"shard": (index, total), "selection": SELECTION} | fields)
+
+
+def test_four_shards_merge_to_the_same_result_as_one_run(command, njt):
+    njt.plant("_foreach_neg", "return [-t + t.numel() % 2 for t in args[0]]")
+    selection = ["--njt-op=foreach.neg,foreach.abs", "--njt-check=forward", "--njt-dtype=float32,int64,int8"]
+    selection.append("--njt-level=quick")
+    whole = njt.run(*selection).report
+    shards = [njt.run(*selection, f"--njt-shard={index}/4").report for index in (3, 1, 4, 2)]
+    assert {case["outcome"] for case in whole["cases"]} >= {"passed", "failed"}
+
+    assert command("merge", *shards, "-o", "merged.json", "--html", "merged.html")[0] == 0
+    merged = read_report("merged.json")
+    for case in merged["cases"] + whole["cases"]:
+        del case["seconds"]
+    assert merged == whole
+    assert "foreach.neg forward: wrong-value" in Path("merged.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("third", "message"),
+    [
+        ([], "missing shard 3/3"),
+        ([shard(3), shard(2)], "shard 2/3 is doubled: both 2.json and 4.json"),
+        ([shard(3, partial=True)], "3.json is partial"),
+        ([shard(3, shard=None)], "3.json is not a shard"),
+        ([shard(3, total=4)], "number of shards is 3 in 1.json, but 4 in 3.json"),
+        ([shard(3, seed=1)], "seed is 0 in 1.json, but 1 in 3.json"),
+        ([shard(3, torch_version="2.14.1")], 'torch is "2.13.0" in 1.json, but "2.14.1"'),
+        ([shard(3, level="quick")], "level is"),
+        ([shard(3, backend="mine")], "backend is null"),
+        ([shard(3, selection=SELECTION | {"ops": [], "digest": "x"})], "selection (ops) is"),
+        ([shard(3, selection=SELECTION | {"digest": "x"})], "selection (digest) is"),
+        ([shard(3, "op2")], "njt::op2::forward[cpu-float32] is in 2 of them"),
+        ([shard(3) | {"cases": []}], "2 of the 3 selected cases"),
+        (["absent.json"], "can't read absent.json"),
+    ],
+)
+def test_merge_refuses_anything_but_each_shard_of_one_run(command, third, message):
+    code, output = command("merge", shard(1), shard(2), *third, "-o", "merged.json")
+    assert code == 2
+    assert message in output
+    assert not Path("merged.json").exists()
+
+
+def test_merge_does_not_write_over_a_shard(command):
+    assert command("merge", shard(1), shard(2), shard(3), "-o", "./2.json")[0] == 2
+    assert read_report("2.json") == shard(2)
+
+
+def test_merge_and_diff_import_no_torch(tmp_path):
+    write_report(tmp_path / "r.json", report(result("a", finding())))
+    script = """
+import sys
+from pytest_njt.cli import main
+assert main(["merge", sys.argv[1], "--html", sys.argv[1] + ".html"]) == main(["diff", sys.argv[1], sys.argv[1]]) == 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "r.json"], cwd=ROOT, check=True)
+
+
+def test_the_exit_code_reaches_the_shell(tmp_path):
+    write_report(tmp_path / "old.json", report(result("a")))
+    write_report(tmp_path / "new.json", report(result("a", finding())))
+    arguments = [sys.executable, "-m", "pytest_njt", "diff", tmp_path / "old.json", tmp_path / "new.json"]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "1 case broke, 0 fixed")
+
+
+def test_diff_sees_samples_change_within_a_case_that_keeps_its_outcome(command):
+    old = report(result("a", finding("stays", known="bug"), finding("healed", known="bug")))
+    new = report(result("a", finding("stays", known="bug"), finding("fresh", known="other")), torch_version="2.14.1")
+    code, output = command("diff", old, new)
+    broke, fixed = output.split("Fixed:")
+    assert code == 1
+    assert "2.13.0 -> 2.14.1" in broke and "fresh: wrong-value (known: other)" in broke
+    assert "--njt-sample fresh" in broke
+    assert "healed" in fixed and "stays" not in output
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        (result("a", finding()), result("a", finding()), "0 cases broke, 0 fixed"),
+        (result("a", finding()), result("a", finding(known="bug")), "0 cases broke, 0 fixed"),
+        (result("a", finding(known="bug")), result("a", finding()), "1 case broke, 0 fixed"),
+        (result("a", finding()), result("a", finding(kind="crash")), "1 case broke, 0 fixed"),
+        (result("a", finding(known="bug")), result("a", stale=["bug"]), "0 cases broke, 1 fixed"),
+        (result("a", finding()), result("a", unsupported=1), "0 cases broke, 1 fixed"),
+        (result("a"), result("a", unsupported=2), "1 case broke, 0 fixed"),
+        (result("a", unsupported=2), result("a"), "0 cases broke, 1 fixed"),
+        (result("a", unsupported=1), result("a", finding()), "1 case broke, 0 fixed"),
+        (result("a"), result("a", skipped="torch lacks it"), "1 case broke, 0 fixed"),
+        (result("a", compared=8), result("a", unsupported=10, skipped="nothing"), "1 case broke, 0 fixed"),
+        (result("a", unsupported=10), result("a", unsupported=10, skipped="nothing"), "0 cases broke, 0 fixed"),
+        (result("a", skipped="torch lacks it"), result("a", finding(known="bug")), "0 cases broke, 0 fixed"),
+        (result("a", check="fuzz"), result("a", finding(), check="fuzz"), "1 case broke, 0 fixed"),
+        (result("a", finding(), check="fuzz"), result("a", check="fuzz"), "0 cases broke, 1 fixed"),
+        (result("other"), result("a", finding()), "1 case broke, 0 fixed"),
+        (
+            result("a", finding("drawn", known="bug"), check="fuzz"),
+            result("a", finding("another", known="bug"), check="fuzz"),
+            "0 cases broke, 0 fixed",
+        ),
+    ],
+)
+def test_diff_verdicts(command, old, new, verdict):
+    code, output = command("diff", report(result("same"), old), report(result("same"), new))
+    assert (code, output.splitlines()[-1]) == (int(verdict[0]), verdict)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        (report(result("a"), partial=True), "the new report is partial"),
+        (report(result("a"), level="quick"), "different samples"),
+        (report(result("a"), selection={"samples": ["s1"]}), "different samples"),
+        (report(result("b")), "no case in common"),
+        ("absent.json", "can't read absent.json"),
+    ],
+)
+def test_diff_refuses_what_it_cannot_compare(command, new, message):
+    code, output = command("diff", report(result("a")), new)
+    assert code == 2
+    assert message in output
+
+
+def test_list_ops(command):
+    code, output = command("list", "ops", "foreach.ne*")
+    rows = [line.split() for line in output.splitlines()[1:]]
+    assert code == 0
+    assert [row[0] for row in rows] == ["foreach.neg"]
+    assert {"inplace", "forward", "backward"} <= set(rows[0])
+
+
+def test_a_listed_sample_can_be_run(command, njt):
+    _, output = command("list", "samples", "foreach.neg", "--dtype", "long", "--level", "quick")
+    name = next(line.split()[1] for line in output.splitlines() if " unaligned" in line)
+    run = njt.run("--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=int64", f"--njt-sample={name}")
+    assert [case["samples"]["passed"] for case in run.report["cases"]] == [1]
+
+
+def test_list_known(command):
+    stored = ROOT / "tests" / "data" / "known-format-1.toml"
+    code, output = command("list", "known", "foreach.neg", "--known", stored)
+    assert code == 0
+    assert "neg-drops-the-tail" in output and "no-complex-softmax" not in output
+    assert "### neg-drops-the-tail" in command("list", "known", "--known", stored, "--markdown")[1]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["ops", "foreach.ngeg"], "foreach.neg"),
+        (["samples", "foreach.neg", "--dtype", "flaot32"], "did you mean 'float32'"),
+        (["known", "--known", "absent.toml"], "absent.toml: no such"),
+        (["ops", "-p", "absent_module"], "can't import 'absent_module'"),
+    ],
+)
+def test_list_names_the_cause_of_bad_input(command, args, message):
+    code, output = command("list", *args)
+    assert code == 2
+    assert message in output
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"pytest-njt {pytest_njt.__version__}\n"
+    assert opdb.__version__ == pytest_njt.__version__

@@ -1,0 +1,118 @@
+"""The JSON report."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+from report_samples import finding, report, result
+
+from pytest_njt.reporting.report import (
+    ReportError,
+    case_record,
+    check_writable,
+    group_by_cause,
+    read_report,
+    rerun_command,
+    result_from_record,
+    write_report,
+)
+
+STORED = Path(__file__).parents[1] / "data" / "report-format-1.json"
+
+
+def test_a_stored_format_1_report_opens_whole():
+    stored = read_report(STORED)
+    assert stored == json.loads(STORED.read_text())
+    results = [result_from_record(record) for record in stored["cases"]]
+    assert [each.outcome for each in results] == ["failed", "passed", "skipped", "xfailed"]
+    for each, record in zip(results, stored["cases"], strict=True):
+        assert case_record(each).items() >= record.items()
+
+
+def test_results_survive_the_file(tmp_path):
+    results = [
+        result("a", finding(message="two\nlines \u2260 \ud800", tags=["holes"]), stale=["x"], routes={"fast": 3}),
+        result("b", skipped="torch lacks it", seconds=0.25),
+    ]
+    write_report(tmp_path / "new" / "r.json", report(*reversed(results)))
+    assert [result_from_record(record) for record in read_report(tmp_path / "new" / "r.json")["cases"]] == results
+
+
+def test_a_report_of_no_cases_is_valid(tmp_path):
+    write_report(tmp_path / "r.json", report(partial=True))
+    assert read_report(tmp_path / "r.json") == report(partial=True)
+
+
+def test_a_write_that_fails_keeps_the_old_report(tmp_path, monkeypatch):
+    write_report(tmp_path / "r.json", report(result()))
+
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(ReportError, match="No space left"):
+        write_report(tmp_path / "r.json", report())
+    assert read_report(tmp_path / "r.json") == report(result())
+    assert os.listdir(tmp_path) == ["r.json"]
+
+
+def test_unwritable_paths_are_refused_and_checking_leaves_nothing(tmp_path):
+    (tmp_path / "file").touch()
+    check_writable(tmp_path / "new" / "r.json")
+    with pytest.raises(ReportError, match="it is a folder"):
+        check_writable(tmp_path)
+    with pytest.raises(ReportError, match="file is not a folder"):
+        check_writable(tmp_path / "file" / "r.json")
+    assert os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-20], "not valid JSON"),
+        (lambda text: "[]", "not a pytest-njt report"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"findings"', '"other"'), 'case 1: "findings" is missing'),
+        (lambda text: text.replace('"kind"', '"other"'), 'a finding: "kind" is missing'),
+        (lambda text: text.replace('"shard": [1, 2]', '"shard": [3, 2]'), "is not a shard"),
+        (lambda text: text.replace('"outcome": "failed"', '"outcome": "red"'), "unknown outcome 'red'"),
+    ],
+)
+def test_a_damaged_report_is_refused(tmp_path, damage, message):
+    (tmp_path / "r.json").write_text(damage(STORED.read_text()))
+    with pytest.raises(ReportError, match=rf"r\.json.*{message}"):
+        read_report(tmp_path / "r.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_windows_saved_again_is_read(tmp_path, encoding):
+    (tmp_path / "r.json").write_bytes(STORED.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_report(tmp_path / "r.json") == read_report(STORED)
+
+
+def test_the_rerun_command_names_the_findings_check_and_is_quoted():
+    record = case_record(result("jagged.sum", finding("dim=(1);$x"), check="backward"))
+    command = rerun_command(record, record["findings"][0], seed=3, backend="mine", extra_args=["-p", "my plugin"])
+    assert shlex.split(command) == [
+        *["pytest", "--njt-ops", "--njt-op", "jagged.sum", "--njt-check", "forward", "--njt-device", "cpu"],
+        *["--njt-dtype", "float32", "--njt-sample", "dim=(1);$x", "--njt-seed", "3", "--njt-backend", "mine"],
+        *["-p", "my plugin"],
+    ]
+
+
+def test_findings_are_grouped_by_cause_with_new_ones_first():
+    cases = report(
+        result("a", finding(known="bug"), finding("s2", known="bug"), finding("s3", tags=["holes", "x"])),
+        result("a", finding("s3", tags=["holes", "y"]), finding("s4", "crash"), check="backward"),
+        result("b", finding(known="bug")),
+    )["cases"]
+    causes = group_by_cause(cases)
+    assert [(cause.label, len(cause.findings)) for cause in causes] == [
+        ("a forward: wrong-value", 2),
+        ("a forward: crash", 1),
+        ("bug", 3),
+    ]
+    assert causes[0].shared_tags == ["holes"]
+    assert causes[2].distinct("op") == ["a", "b"]
