@@ -146,7 +146,7 @@ class Trial:
         return self.op.observe(result, *operands.args, **operands.kwargs)
 
     def expected(self, mode: ReferenceMode) -> Result:
-        """The reference's result, or None where it has none in this rendering."""
+        """The reference's result, or None where it has none in this mode."""
         result, error = self.attempt_reference(lambda: self.call_reference(self.reference_operands(mode), mode))
         return None if error else self.observed(result, mode)
 

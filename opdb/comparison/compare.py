@@ -119,7 +119,7 @@ def groups(pairs: Pairs) -> Iterator[Group]:
 class Comparison:
     """Holds a result of dense tensors to a reference. A result with the reference's very bits needs no float64 run."""
 
-    evaluate: Callable[[ReferenceMode], Any]  # runs the reference; None where it has no answer in that rendering
+    evaluate: Callable[[ReferenceMode], Any]  # runs the reference; None where it has no answer in that mode
     accuracy: Accuracy
     name: str = "result"
     pointwise: bool = False

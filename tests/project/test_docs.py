@@ -55,7 +55,7 @@ def test_the_known_issue_files_load(tmp_path):
         assert known.load([tmp_path / "known.toml"]) != known.load()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
