@@ -33,7 +33,13 @@ Dtype = str | torch.dtype
 Names = str | Iterable[str]
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_OWN_AXES = {"compiler": "compile", "tensors": "meta", "grad": "backward", "variant": "inplace"}
+_OWN_AXES = {
+    "condition": "conditions",
+    "compiler": "compile",
+    "tensors": "meta",
+    "grad": "backward",
+    "variant": "inplace",
+}
 
 
 def list_ops(pattern: str = "*", *, backend: str | None = None) -> list[Op]:
@@ -90,6 +96,15 @@ def _build(self: Sample, device: str | torch.device = "cpu") -> Operands:
 
 # Methods for users, which the model cannot have from below the engine.
 Op.samples, Sample.build = _samples, _build
+
+
+def _load_cuda_host() -> None:
+    from opdb.backends import cuda_host  # few runs need it, or the libraries that it imports
+
+    cuda_host.load()
+
+
+registry.SHIPPED_BACKENDS["cuda-host"] = _load_cuda_host
 
 
 def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:
@@ -181,6 +196,7 @@ def define(
         observe=model.observe,
         replay=model.replay,
         coarsest=model.coarsest,
+        counts=model.counts,
         aliasing=model.aliasing,
         pointwise=model.pointwise,
         ties=model.ties,

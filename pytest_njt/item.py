@@ -1,18 +1,24 @@
 """One case as a pytest item: its result becomes a pass, a skip, an xfail or a failure."""
 
 import dataclasses
+import sys
+import threading
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from opdb.engine.runner import run_case
+from opdb.engine.runner import prepare, run_case
 from opdb.model.results import Case
-from pytest_njt.isolation.supervisor import Outcome, Supervisor
+from opdb.runtime.errors import UsageError
+from pytest_njt.isolation.supervisor import Outcome, Supervisor, broken_result
 from pytest_njt.plan import Plan
 from pytest_njt.reporting import terminal
 from pytest_njt.reporting.report import case_record
+
+_ONE_AT_A_TIME = threading.Lock()  # builds run side by side
 
 
 class CaseItem(pytest.Item):
@@ -29,8 +35,23 @@ class CaseItem(pytest.Item):
         # A case is in no folder. Unless the user's tests run too, every conftest.py was loaded for its sake.
         return super().ihook if self._plan.options.paths else self.config.hook
 
+    def _run(self) -> Outcome:
+        capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
+
+        def tell(line: str) -> None:
+            """On the real stderr, which is all that an xdist worker has of the terminal."""
+            with _ONE_AT_A_TIME, capture.global_and_fixture_disabled() if capture else nullcontext():
+                print(line, file=sys.stderr, flush=True)
+
+        try:
+            prepare(self.case, self._plan.settings, tell)
+        except UsageError as error:
+            self.session.shouldfail = str(error).partition("\n")[0]  # the other cases would only repeat it
+            return Outcome(broken_result(self.case, "nothing-compared", str(error)))
+        return self._supervisor.run(self.case)
+
     def runtest(self) -> None:
-        outcome = self._supervisor.run(self.case)
+        outcome = self._run()
         result = outcome.result
         record = case_record(result)
         self._attachments = {"njt_record": record, "njt_notices": outcome.notices}

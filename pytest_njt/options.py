@@ -13,11 +13,12 @@ import pytest
 DEFAULT_TIMEOUT = 120.0
 COMPILE_TIMEOUT_FACTOR = 10  # a first inductor compile takes minutes on a loaded machine
 ISOLATIONS = ("auto", "spawn", "none")
+AUTOMATIC_WORKERS = pytest.StashKey[bool]()  # `-n auto` was given: xdist puts a number in its place
 
 # Name, metavar, help. `--njt-update-known` has the ini key `njt_update_known`, and so on.
 _LISTS = (
     ("op", "GLOB", "ops to run, such as foreach.add or 'jagged.*' (default: all)"),
-    ("check", "NAME", "checks to run: forward, inplace, backward, errors, meta, compile, path, fuzz (default: all)"),
+    ("check", "NAME", "checks to run, of forward, inplace, backward, errors, meta, compile, path, conditions, fuzz"),
     ("device", "NAME", "devices to run on (default: every device present)"),
     ("dtype", "NAME", "dtypes to run (default: all of the level)"),
     ("sample", "GLOB", "samples to run (default: all of the level)"),

@@ -51,7 +51,8 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         options=options,
         settings=settings,
         known=known.without_bugs() if config.getoption("runxfail", False) else known,
-        cases={case.id: case for case in cases},
+        # An accelerator's time is short, so what has never run on it goes first.
+        cases={case.id: case for case in sorted(cases, key=lambda case: not known_issues.has_never_run(case))},
         durations={record["id"]: record["seconds"] for record in earlier},
         rerun_args=_rerun_args(config, options),
     )

@@ -1,5 +1,7 @@
 """The entry point. Until the op cases are asked for it only declares options, and imports no torch."""
 
+from collections.abc import Generator
+
 import pytest
 
 from pytest_njt import options
@@ -18,3 +20,9 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
         from pytest_njt.run import activate
 
         activate(config, options.read(config))
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    config.stash[options.AUTOMATIC_WORKERS] = True
+    return (yield)

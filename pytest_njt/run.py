@@ -8,6 +8,7 @@ import pytest
 
 from pytest_njt.imports import importing
 from pytest_njt.options import Options
+from pytest_njt.workers import Workers
 
 
 def activate(config: pytest.Config, options: Options) -> None:
@@ -16,6 +17,7 @@ def activate(config: pytest.Config, options: Options) -> None:
         config.args_source = pytest.Config.ArgsSource.ARGS  # or the header would list the unused testpaths
         _load_project_conftests(config)
     config.pluginmanager.register(_Starter(options), "njt-starter")
+    config.pluginmanager.register(Workers(options), "njt-workers")
 
 
 def _load_project_conftests(config: pytest.Config) -> None:

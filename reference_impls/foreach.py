@@ -37,6 +37,17 @@ def each_with_value(function: Function) -> Function:
     return with_value
 
 
+def scaled_last(combine: Function) -> Function:
+    """addcmul or addcdiv as `tensor + value * combine(first, second)`, with half precision worked on in float32."""
+
+    def dense(tensor: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
+        working = torch.promote_types(tensor.dtype, torch.float32)
+        combined = combine(first.to(working), second.to(working))
+        return torch.add(tensor.to(working), combined, alpha=value * 1).to(tensor.dtype)  # alpha takes no bool
+
+    return each_with_value(dense)
+
+
 def norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
     return torch.linalg.vector_norm(tensor, ord, dtype=dtype)
 

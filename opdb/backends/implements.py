@@ -142,7 +142,7 @@ def implements(
         others = [each for each in _registered(name, backend) if each.identity != kernel.identity]
         if any(each.devices != kernel.devices for each in others):
             raise UsageError(f"the kernels of backend {backend!r} for {name} have to declare the same devices")
-        registry.register(_stand_in(op, backend, (*others, kernel)))
+        registry.register(stand_in(op, backend, (*others, kernel)))
         return function
 
     return register
@@ -153,7 +153,7 @@ def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
     return op.families[0].kernels if op is not None and isinstance(op.families[0], Restricted) else ()
 
 
-def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
+def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
     families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
 
     def function(variant: str) -> Kernels | None:
@@ -186,7 +186,7 @@ def _stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
 
 def _default_checks(kernel: Kernel) -> tuple[str, ...]:
     """Few kernels can be traced, and a raw one leaves it to its caller to refuse invalid input."""
-    return (*_EAGER_CHECKS, "fuzz", *([] if kernel.packed or kernel.tags else ["errors"]))
+    return (*_EAGER_CHECKS, "conditions", "fuzz", *([] if kernel.packed or kernel.tags else ["errors"]))
 
 
 def _check_has_samples(op: Op, kernel: Kernel) -> None:

@@ -80,17 +80,17 @@ def _fingerprint(value: object, depth: int = 8) -> Result:
 class Kernel:
     function: Function
     variant: str
-    packed: bool
-    dtypes: tuple[str, ...] | None
-    devices: tuple[str, ...] | None
-    layouts: tuple[str, ...] | None
-    tiles: tuple[int, ...]
-    checks: tuple[str, ...] | None
-    families: tuple[str, ...] | None
-    tags: tuple[str, ...]
-    without: tuple[str, ...]
-    accepts: Callable[[Sample], bool] | None
-    second_order: bool
+    packed: bool = False
+    dtypes: tuple[str, ...] | None = None
+    devices: tuple[str, ...] | None = None
+    layouts: tuple[str, ...] | None = None
+    tiles: tuple[int, ...] = ()
+    checks: tuple[str, ...] | None = None
+    families: tuple[str, ...] | None = None
+    tags: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    accepts: Callable[[Sample], bool] | None = None
+    second_order: bool = False
 
     @property
     def name(self) -> str:

@@ -199,6 +199,8 @@ def _without_answer(
     # A slip that both share is an argument that neither takes.
     if refusal.is_slip and not _is_invalid(trial) and not (own is not None and own.type == refusal.type):
         return reference_refused(refusal, [broken_reference(refusal)])
+    if error is not None and own is not None and own.is_device_fault and "assert" not in own.text:
+        return Compared([unexpected(error)])
     if own is not None:
         return BothRefused(own, list(_early_writes(operands, ref_operands)) if trial.variant == "inplace" else [])
     if refusal.is_missing_kernel:

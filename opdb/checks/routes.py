@@ -62,14 +62,19 @@ def _scalar_obstacles(call: KernelCall, routing: Routing) -> Iterator[str]:
                     yield f"the scalar {scalar!r} promotes {lead.dtype}"
 
 
+def obstacle(call: KernelCall, routing: Routing) -> str | None:
+    """What keeps it off the fast route."""
+    return next(_list_obstacles(call.lists, routing), None) or next(_scalar_obstacles(call, routing), None)
+
+
 def predict(call: KernelCall, routing: Routing, device: str) -> tuple[str | None, str]:
     """The route, or None where either is right, and the reason."""
     if device == "cpu" or not torch_private.has_own_kernel(call.operator, device):
         return SLOW, f"{device} has no kernel of its own for {call.operator}"
     if routing.unsettled is not None and routing.unsettled(call):
         return None, "the route depends on the release"
-    obstacle = next(_list_obstacles(call.lists, routing), None) or next(_scalar_obstacles(call, routing), None)
-    return (FAST, "it meets every condition of the fast route") if obstacle is None else (SLOW, obstacle)
+    reason = obstacle(call, routing)
+    return (FAST, "it meets every condition of the fast route") if reason is None else (SLOW, reason)
 
 
 def _only_looks(operator: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class Trial:
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
     rounding: RoundingErrors | None = None  # where the errors of this sample's half-precision results go
     modelled: bool = False  # the op's reference is the model of a known bug, which may read more than the components
+    around: Callable[[Operands], AbstractContextManager[object]] | None = None  # what the op is called within
+    elsewhere: str = "cpu"  # where a list that mixes devices has its odd tensors
     variant: str = field(init=False)
     written: tuple[int | str, ...] = field(init=False)  # the arguments that the call writes
 
@@ -74,7 +77,7 @@ class Trial:
     ) -> Builder:
         """For the op under test."""
         options: dict[str, Any] = {"needs_grad": needs_grad, "separate": separate, "shift": shift}
-        return Builder(self.sample, self.device, written=self.written, **options)
+        return Builder(self.sample, self.device, written=self.written, elsewhere=self.elsewhere, **options)
 
     @property
     def has_own_reference(self) -> bool:
@@ -88,6 +91,7 @@ class Trial:
         convert = None if mode.is_unconverted else mode.convert
         builder = Builder(self.sample, mode.device, True, self.written, convert=convert, needs_grad=needs_grad)
         builder.shift, builder.stored = shift, self.modelled and mode.loop is None
+        builder.elsewhere = "cpu" if mode.device == "cpu" else self.elsewhere
         may_share = mode.device == "cpu" and self.variant != "inplace" and not self.has_own_reference
         if may_share and (needs_grad is None or convert is None):
             builder.read_as = lambda dtype: dtype
@@ -103,7 +107,8 @@ class Trial:
         return targets[0] if len(targets) == 1 else targets
 
     def call(self, operands: Operands) -> Any:
-        result = self.function(*operands.args, **operands.kwargs)
+        with nullcontext() if self.around is None else self.around(operands):
+            result = self.function(*operands.args, **operands.kwargs)
         return self.targets(operands) if self.written else result
 
     def call_reference(self, operands: Operands, mode: ReferenceMode) -> Any:
@@ -160,6 +165,8 @@ class Trial:
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
         comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
+        if op.counts is not None:
+            comparison.exact = op.counts(ref)
         if len(self.written) > 1:
             comparison.arguments = self.written
         if op.accuracy is Accuracy.REDUCTION:

@@ -132,6 +132,9 @@ class Comparison:
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
     arguments: Sequence[int | str] = ()
     rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
+    exact: Sequence[
+        torch.Tensor
+    ] = ()  # those of the reference's tensors that are flags or counts, and so never rounded
     is_modelled: bool = False  # the reference is the model of a bug
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
@@ -144,8 +147,8 @@ class Comparison:
                 return [malformed.finding]
             self.rounding = None
             return [malformed.finding, *following(self.findings(*in_common_dtypes(got, ref)))]
-        findings: list[Finding] = []
-        for group in groups(pairs):
+        findings = self._wrong_counts(pairs) if self.exact else []
+        for group in () if findings else groups(pairs):
             if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
                 group.got = group.got.where(group.ref != ANY_VALUE, group.ref)
             found = [] if same_bits(as_bits(group.got), as_bits(group.ref)) else self._against_reference(group)
@@ -153,6 +156,15 @@ class Comparison:
             if findings and not self.is_gradient:
                 break
         return findings
+
+    def _wrong_counts(self, pairs: Pairs) -> list[Finding]:
+        exact = set(map(id, self.exact))
+        for index in (index for index, tensor in enumerate(pairs.expected) if id(tensor) in exact):
+            group = Group(pairs, [index], flat([pairs.got[index]]), flat([pairs.expected[index]]))
+            got, ref = (_array(each, each.dtype) for each in (group.got, group.ref))
+            if findings := self._wrong(group, got != ref, ref, None):
+                return findings
+        return []
 
     def _wrong(
         self, group: Group, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = ""
@@ -235,6 +247,8 @@ class Comparison:
             for other in self._other_loops(group):
                 room = tolerance.allowance(other, true, self.accuracy, precision)
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
+                if not bad.any():
+                    break
         bad, allowed = self._with_spread(group, got, ref, true, allowed, bad)
         return self._wrong(group, bad, true, allowed)
 

@@ -23,6 +23,7 @@ from opdb.known.wrong_references import Model, with_models
 from opdb.model.findings import Finding, broken_reference
 from opdb.model.op import Op
 from opdb.model.raised import Raised
+from opdb.model.recipes import Dense, TensorList
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
@@ -63,6 +64,13 @@ def _with_causes(check: Check, trial: Trial, verdict: Verdict) -> Verdict:
     return replace(
         verdict, findings=causes + [each for each in verdict.findings if goes_on and each.subject not in subjects]
     )
+
+
+def _lacked_dtype(sample: Sample, device: str) -> str | None:
+    """Why the device can't hold one of the operands, as MPS can't hold float64."""
+    held = (each for each in sample.call.operands if not (isinstance(each, Dense) and each.on_cpu))
+    names = {name for each in held for name in (each.dtypes if isinstance(each, TensorList) else [each.dtype]) if name}
+    return next(filter(None, (devices.lacks_dtype(device, name) for name in sorted(names))), None)
 
 
 def _got_to_gradients(verdict: Verdict) -> bool:
@@ -113,8 +121,11 @@ class Asker:
     def _run(self, check: Check, trial: Trial) -> Verdict:
         verdict: Verdict
         if fatal := self._step(check, [trial.sample]):
-            # A device-side assert is how a device refuses invalid input.
-            verdict = Compared([] if check.invalid and fatal.kind == "unexpected-error" else [fatal])
+            # An assert is how a kernel refuses what only it can see, such as an index. No other fault is a refusal.
+            is_refusal = check.invalid and fatal.kind == "unexpected-error" and "device-side assert" in fatal.message
+            verdict = Compared([] if is_refusal else [fatal])
+        elif self.device != "cpu" and (lack := _lacked_dtype(trial.sample, self.device)):
+            verdict = NoReference(lack)
         else:
             try:
                 verdict = _with_causes(check, trial, check.run(trial))

@@ -11,10 +11,16 @@ from opdb.engine import levels
 from opdb.model.op import Op
 from opdb.model.results import Case, Settings
 from opdb.model.sample import Sample
+from opdb.runtime import devices
+from opdb.runtime.errors import DeviceLost
 
 
 class _NewFinding(Exception):
     pass
+
+
+class _Abandoned(BaseException):
+    """Gets past Hypothesis, which would take an `Exception` for a failure, and run more samples on a lost device."""
 
 
 def fuzzed_checks(op: Op, dtype: str) -> list[Check]:
@@ -42,10 +48,18 @@ def search(op: Op, case: Case, settings: Settings, fails: Callable[[Check, Sampl
     )
     @hypothesis.given(checked_samples(op, fuzzed_checks(op, case.dtype), case.dtype, settings.seed))
     def probe(drawn: Question) -> None:
-        if fails(*drawn):
+        try:
+            with devices.watched(case.device):
+                has_failed = fails(*drawn)
+        except DeviceLost as lost:
+            raise _Abandoned(lost) from None
+        if has_failed:
             failing.append(drawn)
             raise _NewFinding
 
-    with suppress(_NewFinding, hypothesis.errors.Unsatisfiable):
-        probe()
+    try:
+        with suppress(_NewFinding, hypothesis.errors.Unsatisfiable):
+            probe()
+    except _Abandoned as abandoned:
+        raise abandoned.args[0] from None
     return failing[-1] if failing else None

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from opdb.checks import BACKWARD, COMPILE, ERRORS, FORWARD, FUZZ, INPLACE, META, PATH
+from opdb.checks import BACKWARD, COMPILE, CONDITIONS, ERRORS, FORWARD, FUZZ, INPLACE, META, PATH
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, Labels, distinct
 from opdb.checks.compile_samples import followers
+from opdb.checks.conditions import PLACES, TWO_DEVICES
 from opdb.engine import traced
 from opdb.model.families import HUGE, LARGE, RARE, check_labels
 from opdb.model.op import Op, Scheduling
@@ -78,6 +79,15 @@ def _compile_samples(chooser: Chooser, level: str) -> traced.Found:
         yield from (sample, *followers(chooser, sample))
 
 
+def _condition_samples(chooser: Chooser, level: str) -> traced.Found:
+    """No condition has to do with sizes or values, so the simplest call of each overload is enough."""
+    for family in chooser.families[: 1 if level == QUICK else None]:
+        for place in PLACES:
+            mixed = {"mix": "cpu-last"} if place == TWO_DEVICES else {}
+            for variant in chooser.op.variants:
+                yield chooser.sample(family, mixed | check_labels(variant=variant, condition=place))
+
+
 @dataclass(frozen=True)
 class Schedule:
     """How much of a check is run."""
@@ -111,12 +121,24 @@ SCHEDULES: Mapping[Check, Schedule] = {
     COMPILE: Schedule((_ONE, _ONE, _ONE), 0.4, choose=_compile_samples),
     PATH: Schedule((_FEW, _ALL, _ALL), 0.01),
     _PATH_ON_CPU: Schedule((_ONE, _ONE, _ONE), 0.002, lambda op: Strength.SINGLES, Strength.SINGLES),
+    CONDITIONS: Schedule((_ONE, _ONE, _FEW), 0.01, choose=_condition_samples),
     FUZZ: Schedule((_ONE, _ONE, _ALL), 0.06),
 }
 
 
 def on_device(check: Check, device: str) -> Check:
     return _PATH_ON_CPU if check is PATH and device == "cpu" else check
+
+
+def has_use(check: Check, device: str) -> bool:
+    return check is not CONDITIONS or device != "cpu"
+
+
+def led_on(op: Op, device: str) -> Op:
+    """With the dtype that leads on that device. A backend's kernel has no such bent."""
+    if device == "cpu" or op.accelerator_dtype is None or op.backend is not None:
+        return op
+    return replace(op, lead_dtype=op.accelerator_dtype)
 
 
 def has_case(op: Op, check: Check, level: str) -> bool:
@@ -131,7 +153,8 @@ def dtypes(op: Op, check: Check, level: str, possible: Sequence[str]) -> list[st
     if op.dtype_blind and op.backend is None and level != FULL:
         usual = [dtype for dtype in usual if dtype in _FEW]
     if op.lead_dtype in possible and op.lead_dtype not in usual:
-        usual[usual.index("float32")] = op.lead_dtype
+        is_added = op.lead_dtype == op.accelerator_dtype  # float32 has kernels of its own there
+        usual = [op.lead_dtype, *(dtype for dtype in usual if is_added or dtype != "float32")]
     return [dtype for dtype in possible if dtype in usual] or list(possible[:1])
 
 

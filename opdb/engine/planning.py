@@ -7,7 +7,7 @@ from functools import lru_cache
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, distinct
 from opdb.engine import levels
-from opdb.model.families import FRAGILE, LARGE, ONCE, Axis, Family, Option
+from opdb.model.families import APART, FRAGILE, LARGE, ONCE, Axis, Family, Option
 from opdb.model.op import Op
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
@@ -36,19 +36,34 @@ def _cover(
     family: Family, check: Check, check_axes: tuple[Axis, ...], dtype: str, seed: int, strength: Strength
 ) -> list[Sample]:
     axes = (*family.axes, *check_axes)
-    options = [axis.usable(dtype, check.without) for axis in axes]
+    options = [axis.usable(dtype, check.without | {APART})[: 1 if axis.crossed else None] for axis in axes]
     if not all(options):
         return []
+
+    def make(picked: Sequence[Option]) -> Sample | None:
+        return make_sample(family, picked, check, check_axes, dtype, seed)
+
     covering = Covering(
         options,
         [index for index, axis in enumerate(axes) if axis.key],
-        lambda picked: make_sample(family, picked, check, check_axes, dtype, seed),
+        make,
         salt=f"{family.name} {check.name} {dtype}",  # so that each dtype and check meets other pairs
     )
     samples = []
     for sample in covering.rows(strength):
         lighter = (family.with_labels(sample.picks | picks, dtype, seed, check_axes) for picks in sample.call.stand_ins)
         samples += [sample, *filter(None, lighter)]
+    simplest = [each[0] for each in options]
+    for index, axis in enumerate(axes):
+        apart = (each for each in axis.usable(dtype, check.without) if APART in each.traits)
+        samples += filter(None, (make([*simplest[:index], each, *simplest[index + 1 :]]) for each in apart))
+    for axis in (each for each in family.axes if each.crossed):
+        crossed = (
+            sample.picks | {axis.name: each.label}
+            for number, sample in enumerate(samples)
+            for each in (axis.options if LARGE in sample.traits else [axis.options[number % len(axis.options)]])
+        )
+        samples = list(filter(None, (family.with_labels(picks, dtype, seed, check_axes) for picks in crossed)))
     return samples
 
 

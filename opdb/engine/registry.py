@@ -1,5 +1,6 @@
 """Every op by name: the database's own, those that users add, and each backend's stand-ins."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import metadata
 
@@ -11,6 +12,8 @@ ENTRY_POINT_GROUP = "opdb.backends"
 
 _SHIPPED = {op.name: op for op in ALL}
 _added: dict[str | None, dict[str, Op]] = {}
+# What registers each backend that ships. They lie above the engine, so the library fills this in.
+SHIPPED_BACKENDS: dict[str, Callable[[], None]] = {}
 
 
 @cache
@@ -26,17 +29,20 @@ def _load_entry_points(name: str | None) -> None:
 
 def backends() -> list[str]:
     installed = {entry_point.name for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    return sorted(installed | {name for name in _added if name is not None})
+    return sorted(installed | SHIPPED_BACKENDS.keys() | {name for name in _added if name is not None})
 
 
 def _table(backend: str | None) -> dict[str, Op]:
     if backend is None:
         return _SHIPPED | _added[None] if None in _added else _SHIPPED
     _load_entry_points(backend)
+    if backend not in _added and backend in SHIPPED_BACKENDS:
+        SHIPPED_BACKENDS[backend]()
     if backend not in _added:
-        if not backends():
-            raise UsageError(f"unknown backend {backend!r}: none is registered with `opdb.implements`")
-        raise unknown_name("backend", backend, backends())
+        problem = unknown_name("backend", backend, backends())
+        if set(backends()) <= SHIPPED_BACKENDS.keys():
+            raise UsageError(f"{problem} Of your own, none is registered with `opdb.implements`")
+        raise problem
     return _added[backend]
 
 

@@ -11,6 +11,7 @@ from opdb.checks.base import Check, Question
 from opdb.comparison import rounding
 from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
 from opdb.engine.asking import Answer, Asker
+from opdb.engine.selection import op_and_check
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues, Rule
 from opdb.model.families import SPECIAL
@@ -169,6 +170,13 @@ def run_sample(
     return [finding for finding, rule in ask_sample(op, check, sample, device, level, rules).judged if rule is None]
 
 
+def prepare(case: Case, settings: Settings, tell: Callable[[str], None] = lambda line: None) -> None:
+    """Does a backend's slow work for the case, unless that is done. A supervisor calls it ahead of any timeout."""
+    op = registry.get(case.op, settings.backend)
+    if op.prepare is not None:
+        op.prepare(case.dtype, tell)
+
+
 def run_case(
     case: Case,
     settings: Settings = Settings(),
@@ -183,9 +191,10 @@ def run_case(
     case again with that key in `fatal`: the step is then skipped, and its sample gets the given finding.
     """
     started = time.perf_counter()
-    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
+    op, check = op_and_check(case, settings)
     result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
     if result.skipped is None:
+        prepare(case, settings)
         rules = known.rules(case, torch_release(), settings.backend)
         asker = Asker(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
         run = _Run(asker, check, result)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from opdb.checks import CHECKS, FUZZ
+from opdb.checks import CHECKS, CONDITIONS, FUZZ
 from opdb.checks.base import Check
 from opdb.engine import levels, planning, registry
 from opdb.engine.levels import LEVELS
@@ -79,8 +79,8 @@ def select_cases(
         for check in chosen_checks
         if _runs(check, op, settings, asked_for=bool(checks))
         for device in chosen_devices
-        if op.devices is None or device.partition(":")[0] in op.devices
-        for dtype in _dtypes(op, levels.on_device(check, device), chosen_dtypes, settings.level)
+        if levels.has_use(check, device) and (op.devices is None or device_types.type_of(device) in op.devices)
+        for dtype in _dtypes(levels.led_on(op, device), levels.on_device(check, device), chosen_dtypes, settings.level)
     ]
     if not cases:
         asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
@@ -107,17 +107,23 @@ def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:
     return [case for case in cases if found[case]]
 
 
+def op_and_check(case: Case, settings: Settings) -> tuple[Op, Check]:
+    """As they are on the case's device."""
+    op = registry.get(case.op, settings.backend)
+    return levels.led_on(op, case.device), levels.on_device(CHECKS[case.check], case.device)
+
+
 def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
     if case.check == FUZZ.name:
         return []
-    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
+    op, check = op_and_check(case, settings)
     return planning.planned(op, check, case.dtype, settings)
 
 
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
-    op, check = registry.get(case.op, settings.backend), levels.on_device(CHECKS[case.check], case.device)
-    if check is FUZZ or check.invalid:
+    op, check = op_and_check(case, settings)
+    if check in (FUZZ, CONDITIONS) or check.invalid:
         units = 1.0
     elif check.traces:  # a few traces for each family, which are shorter without jagged tensors
         units = (0.5 if op.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from opdb.known.model import DynamoMark, KnownIssue, KnownIssues
+from opdb.known.model import DynamoMark, KnownIssue, KnownIssues, is_left_out
 from opdb.known.parse import Entry, KnownFile, make_issue, parse
 from opdb.known.text import read_text
+from opdb.model.results import Case
 from opdb.runtime.errors import UsageError, unknown_name
 
 SHIPPED = Path(__file__).parent / "data"
@@ -25,7 +26,7 @@ def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) 
         for entry in file.entries:
             if entry.id in issues:
                 raise UsageError(f"{entry.place}: an earlier entry in {issues[entry.id].source} has the same id")
-            issues[entry.id] = make_issue(entry, file.measured)
+            issues[entry.id] = make_issue(entry, file.measured, file.measured_cases)
     # Replacing an entry replaces its own `where` blocks, and leaves those of its duplicates in force.
     shipped = [
         replace(issue, duplicate_of=None) if issue.duplicate_of in issues else issue
@@ -45,6 +46,7 @@ def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
     """The issues of files that share one `[measured]` table, and may add `where` blocks to each other's entries."""
     files = [_read(path) for path in sorted(folder.glob("*.toml"))]
     measured = {device: releases for file in files for device, releases in file.measured.items()}
+    cases = [each for file in files for each in file.measured_cases]
     by_id: dict[str, list[Entry]] = {}
     for entry in (entry for file in files for entry in file.entries):
         by_id.setdefault(entry.id, []).append(entry)
@@ -54,8 +56,13 @@ def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
         for addition in additions:
             if repeated := sorted(addition.fields.keys() - {"id", "where", *addition.selector_fields}):
                 raise UsageError(f"{addition.place}: {main.path} defines it, so leave out {', '.join(repeated)} here")
-        issues.append(make_issue(main, measured, additions))
+        issues.append(make_issue(main, measured, cases, additions))
     return tuple(issues)
+
+
+def has_never_run(case: Case) -> bool:
+    """Whether it is among what the shipped measurements of its device leave out."""
+    return case.device != "cpu" and is_left_out(case, load_folder(SHIPPED)[0].measured_cases)
 
 
 def _read(path: Path) -> KnownFile:

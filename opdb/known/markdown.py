@@ -32,16 +32,25 @@ _HEADINGS = {
 def render_markdown(issues: Iterable[KnownIssue]) -> str:
     ordered = sorted(issues, key=lambda issue: issue.id)
     bugs = _merged([issue for issue in ordered if issue.type == "bug"])
+    suspects = [bug for bug in bugs if bug.suspected]
     unsupported = [issue for issue in ordered if issue.type == "unsupported"]
     parts = [_INTRODUCTION]
     if measured := {device: releases for issue in ordered for device, releases in issue.measured.items()}:
         where = "; ".join(f"{device} with torch {_releases(releases)}" for device, releases in measured.items())
         parts.append(f"Measured on {where}.")
     for effect in (*EFFECTS, None):
-        if some := [bug for bug in bugs if bug.effect == effect]:
+        if some := [bug for bug in bugs if bug.effect == effect and not bug.suspected]:
             rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), _versions(bug)) for bug in some]
             parts += [f"## {_HEADINGS[effect]} ({len(some)})", _table(("bug", "what is wrong", "torch"), rows)]
             parts += [_section(bug, [each for each in ordered if each.duplicate_of == bug.id]) for bug in some]
+    if suspects:
+        rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), bug.effect or "") for bug in suspects]
+        parts += [
+            f"## Suspected, and not yet seen on a GPU ({len(suspects)})",
+            "These are read from PyTorch's source. Their lines have not been run on a GPU, and no count includes them.",
+            _table(("bug", "what is wrong", "effect"), rows),
+            *(_section(bug, []) for bug in suspects),
+        ]
     if unsupported:
         parts += [
             f"## Unsupported ({len(unsupported)})",
@@ -56,13 +65,14 @@ def render_markdown(issues: Iterable[KnownIssue]) -> str:
 
 def _merged(bugs: list[KnownIssue]) -> list[KnownIssue]:
     """One for each root cause, with the selectors of its duplicates."""
-    ids = {bug.id for bug in bugs}
+    backends = {bug.id: bug.backend for bug in bugs}
+    bugs = [bug for bug in bugs if backends.get(bug.reported_id, bug.backend) == bug.backend]
     return [
         replace(
             bug, selectors=tuple(s for each in bugs if bug.id in (each.id, each.duplicate_of) for s in each.selectors)
         )
         for bug in bugs
-        if bug.duplicate_of not in ids
+        if bug.duplicate_of not in backends
     ]
 
 
@@ -119,6 +129,8 @@ def _dtypes(names: list[str]) -> str:
 
 def _versions(issue: KnownIssue) -> str:
     """The releases that it was seen on: those it names, as far as they were measured."""
+    if issue.suspected:
+        return "not yet seen"
     named = _union(issue, "versions")
     devices = [device for device in _union(issue, "devices") if device in issue.measured] or issue.measured
     measured = sorted({release for device in devices for release in issue.measured[device]})

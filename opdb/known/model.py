@@ -9,6 +9,7 @@ from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, UNTESTED_KINDS, Find
 from opdb.model.raised import Raised
 from opdb.model.results import Case
 from opdb.model.tags import has_tags
+from opdb.runtime.devices import type_of
 
 Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
 
@@ -77,6 +78,13 @@ class Selector:
     def selects_op(self, op: str) -> bool:
         return (not self.ops or _matches(op, self.ops)) and not _matches(op, self.except_ops)
 
+    def selects_case(self, case: Case) -> bool:
+        return (
+            self.selects_op(case.op)
+            and (not self.checks or case.check in self.checks)
+            and (not self.dtypes or case.dtype in self.dtypes)
+        )
+
     def selects_sample(self, check: str, name: str, tags: frozenset[str]) -> bool:
         return (
             (not self.checks or check in self.checks)
@@ -102,10 +110,23 @@ class KnownIssue:
     workaround: str = ""  # what to write instead
     upstream: tuple[int, ...] = ()  # the numbers of PyTorch's issues or pull requests about it
     duplicate_of: str | None = None  # the id of the entry for the same root cause, which its findings are filed under
+    # Where a device was measured in part: the cases that were run on it.
+    measured_cases: tuple[Selector, ...] = ()
+    suspected: bool = False  # read from the source, and not yet seen
 
     @property
     def reported_id(self) -> str:
         return self.duplicate_of or self.id
+
+    def was_measured(self, case: Case, release: Release) -> bool:
+        is_measured = release in self.measured.get(type_of(case.device), ())
+        return is_measured and not self.suspected and not is_left_out(case, self.measured_cases)
+
+
+def is_left_out(case: Case, measured_cases: Iterable[Selector]) -> bool:
+    """Whether its device was measured in part, and without it."""
+    own = [each for each in measured_cases if type_of(case.device) in each.devices]
+    return bool(own) and not any(each.selects_case(case) for each in own)
 
 
 @dataclass(frozen=True)
@@ -159,14 +180,14 @@ class KnownIssues:
     def rules(self, case: Case, release: Release, backend: str | None = None) -> list[Rule]:
         if case.op not in self._by_op:
             self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
-        device = case.device.partition(":")[0]
+        device = type_of(case.device)
         return [
-            Rule(issue, _within(case, selector if backend else _as_worded(issue, selector, device, release)), listed)
+            Rule(issue, _within(case, selector if backend else _as_worded(issue, selector, case, release)), listed)
             for issue, selector in self._by_op[case.op]
             if _binds(issue, backend)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
-            and (listed := _is_listed(issue, selector, device, release)) is not None
+            and (listed := _is_listed(issue, selector, case, release)) is not None
         ]
 
 
@@ -175,9 +196,9 @@ def _within(case: Case, selector: Selector) -> Selector:
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
 
 
-def _as_worded(issue: KnownIssue, selector: Selector, device: str, release: Release) -> Selector:
+def _as_worded(issue: KnownIssue, selector: Selector, case: Case, release: Release) -> Selector:
     """Messages differ between releases and devices, so only the types count where nobody has read them."""
-    is_read = release in issue.measured.get(device, ()) and (device == "cpu" or device in selector.devices)
+    is_read = issue.was_measured(case, release) and type_of(case.device) in ("cpu", *selector.devices)
     if is_read or not issue.measured:
         return selector
     return replace(selector, raises=tuple(Raises(each.type) for each in selector.raises))
@@ -188,13 +209,12 @@ def _binds(issue: KnownIssue, backend: str | None) -> bool:
     return issue.backend == backend or (issue.backend is None and issue.type == "unsupported")
 
 
-def _is_listed(issue: KnownIssue, selector: Selector, device: str, release: Release) -> bool | None:
+def _is_listed(issue: KnownIssue, selector: Selector, case: Case, release: Release) -> bool | None:
     """True: seen here. False: not measured here, but seen nearby. None: it doesn't apply."""
     seen = not selector.versions or release in selector.versions
-    if not issue.measured:
+    if not issue.measured or issue.was_measured(case, release):
         return seen or None
-    if release in issue.measured.get(device, ()):
-        return seen or None
+    device = type_of(case.device)
     devices = [device] if selector.devices and device in issue.measured else list(issue.measured)
     measured = {each for name in devices for each in issue.measured[name]}
     below = max((each for each in measured if each <= release), default=None)

@@ -48,6 +48,7 @@ class KnownFile:
     entries: list[Entry] = field(default_factory=list)
     dynamo: list[DynamoMark] = field(default_factory=list)
     measured: dict[str, tuple[Release, ...]] = field(default_factory=dict)
+    measured_cases: list[Selector] = field(default_factory=list)
 
 
 @contextmanager
@@ -101,6 +102,7 @@ _ISSUE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "workaround": lambda value: "" if value == "" else _code(value),
     "upstream": values.issue_numbers,
     "duplicate_of": values.text,
+    "suspected": values.flag,
     "where": lambda value: [_fields(table, values.SELECTOR_FIELDS) for table in _tables(value)],
     **values.SELECTOR_FIELDS,
 }
@@ -128,7 +130,7 @@ def parse(text: str, path: Path) -> KnownFile:
         _check_format(document)  # first, since a newer format has keys that this one doesn't
         file = KnownFile()
         for spelling, value in document.items():
-            key = _key(spelling, ("format", "measured", "issue", "dynamo"))
+            key = _key(spelling, ("format", "measured", "measured_cases", "issue", "dynamo"))
             if key == "format":
                 continue
             with _at(spelling):
@@ -145,13 +147,19 @@ def _add_table(file: KnownFile, key: str, number: int, table: Fields, path: Path
     elif key == "dynamo":
         with _at(f"dynamo entry {number}"):
             file.dynamo.append(DynamoMark(**_fields(table, _DYNAMO_FIELDS, required=list(_DYNAMO_FIELDS))))
+    elif key == "measured_cases":
+        with _at(f"measured_cases {number}"):
+            readers = {name: values.SELECTOR_FIELDS[name] for name in ("devices", "ops", "checks", "dtypes")}
+            file.measured_cases.append(Selector(**_fields(table, readers, required=["devices"])))
     else:
         for device, releases in table.items():
             with _at(f"measured: {device}"):
                 file.measured[values.device(device)] = values.releases(releases)
 
 
-def make_issue(entry: Entry, measured: Measured, additions: Sequence[Entry] = ()) -> KnownIssue:
+def make_issue(
+    entry: Entry, measured: Measured, cases: Sequence[Selector] = (), additions: Sequence[Entry] = ()
+) -> KnownIssue:
     """The issue of an entry. `additions` are entries in other files that bring more `where` blocks to it."""
     with _at(entry.place):
         if "title" not in entry.fields:
@@ -160,7 +168,8 @@ def make_issue(entry: Entry, measured: Measured, additions: Sequence[Entry] = ()
         blocks = entry.fields.get("where") or ([] if additions and "ops" not in entry.fields else [{}])
         for addition in additions:
             blocks = blocks + [addition.selector_fields | block for block in addition.fields.get("where") or [{}]]
-        selectors = tuple(Selector(**entry.selector_fields | block) for block in blocks)
+        lenient = {"strict": False} if entry.fields.get("suspected") else {}
+        selectors = tuple(Selector(**entry.selector_fields | block | lenient) for block in blocks)
         for each in selectors:
             if not (each.ops or each.checks or each.devices or each.dtypes or each.tags or each.samples or each.kinds):
                 raise UsageError('it selects every sample of every op; narrow it, or write ops = "*" if that is meant')
@@ -177,4 +186,6 @@ def make_issue(entry: Entry, measured: Measured, additions: Sequence[Entry] = ()
         workaround=entry.fields.get("workaround", ""),
         upstream=entry.fields.get("upstream", ()),
         duplicate_of=entry.fields.get("duplicate_of"),
+        measured_cases=tuple(cases),
+        suspected=entry.fields.get("suspected", False),
     )

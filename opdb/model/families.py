@@ -21,6 +21,8 @@ ONCE = "once"  # below the full level, tried in one sample and not in pairs, wit
 LARGE = "large"  # as ONCE at every level, and too costly for any check but the eager call
 RARE = "rare"  # with FRAGILE, ONCE or LARGE: below the full level, tried in one dtype only
 HUGE = "huge"  # with LARGE: tried only at the full level, and there in one dtype
+# With ONCE or LARGE: tried beside the simplest picks, apart from the covering, whose rows it so leaves as they were.
+APART = "apart"
 
 
 _NO_TRAITS: frozenset[str] = frozenset()
@@ -64,6 +66,7 @@ class Axis:
     options: tuple[Option, ...]
     key: bool = False  # pairs among key axes are covered in every dtype
     free: str | None = None  # "int", "ints" or "shapes": it takes any such value, not just its options
+    crossed: bool = False  # a LARGE sample runs with each of its options, and the others take turns
 
     def find(self, label: str) -> Option | None:
         listed = next((each for each in self.options if each.label == label), None)

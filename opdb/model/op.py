@@ -101,6 +101,8 @@ class Semantics:
     several_outputs: bool = False  # they can get gradients one at a time
     routed: bool = False  # it has a fast and a slow route, and its results keep the reference's strides
     routing: Routing = Routing()  # what keeps a call off the fast route, besides the rules that all ops share
+    # Picks the flags and counts out of the reference's result. They are held in floats, but get no tolerance.
+    counts: Function | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +117,7 @@ class Scheduling(Semantics):
     needs: tuple[Function | JaggedKernel, ...] = ()  # further things without which the installed torch lacks it
     # Those that have to work; None: all that `dtypes` lists.
     promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
+    accelerator_dtype: str | None = field(default=None, kw_only=True)  # leads there, where the kernels are its alone
 
     def promises(self, dtype: str) -> bool:
         """Whether its author says that it works in this dtype."""
@@ -132,6 +135,8 @@ class Restrictions(Scheduling):
     forward_only: bool = False  # it may have no gradients: the backward check then skips it
     accepts: Callable[[Sample], bool] | None = None
     stands_in_for: "Op | None" = field(default=None, kw_only=True)
+    # Slow work, such as a build, that its cases in a dtype need first. It gets a function to tell of its progress.
+    prepare: Callable[[str, Callable[[str], None]], None] | None = field(default=None, kw_only=True)
 
     def takes(self, sample: Sample) -> bool:
         return self.accepts is None or self.accepts(sample)

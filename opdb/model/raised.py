@@ -4,6 +4,8 @@ import re
 import traceback
 from dataclasses import dataclass
 
+from opdb.runtime.errors import DEVICE_FAULT
+
 _RAGGED_SIZE = re.compile(r"\bj\d+\b")
 _DATA_DEPENDENT_SIZE = re.compile(r"\bu\d+\b")
 _ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
@@ -12,7 +14,7 @@ _ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
 _ACCIDENTS = frozenset(
     ("AttributeError", "KeyError", "NameError", "ImportError", "SyntaxError", "RecursionError", "SystemError")
 ) | {"MemoryError", "OutOfMemoryError", "AcceleratorError", "DeviceLost", "StopIteration", "ZeroDivisionError"}
-_FAULTS = re.compile(r"INTERNAL ASSERT|Internal error|CUDA error|illegal memory access|device-side assert", re.I)
+_FAULTS = re.compile(r"INTERNAL ASSERT|Internal error|CUDA error", re.I)
 # A CUDA build on a machine with no GPU raises this where it looks for words for a refusal. No device was lost.
 _NO_DRIVER = re.compile(r"driver version is insufficient|no CUDA-capable device")
 # Python's own complaints about code, under the types that torch also refuses with.
@@ -56,10 +58,14 @@ class Raised:
         return self.type in ("TypeError", "IndexError", "ValueError") and _SLIPS.search(self.text) is not None
 
     @property
+    def is_device_fault(self) -> bool:
+        return DEVICE_FAULT.search(self.text) is not None
+
+    @property
     def is_accident(self) -> bool:
         """Whether it can't be meant as a refusal."""
         is_fault = not _ACCIDENTS.isdisjoint(self.types) or _FAULTS.search(self.text) is not None
-        return self.is_slip or (is_fault and _NO_DRIVER.search(self.text) is None)
+        return self.is_slip or self.is_device_fault or (is_fault and _NO_DRIVER.search(self.text) is None)
 
     @property
     def is_refusal(self) -> bool:

@@ -198,7 +198,7 @@ foreach_reduce_db = [
         accuracy=REDUCTION,
         routing=Routing(FLOATS, orders=(1, 2)),
     ),
-    reduction("max", samples.unary(None), "", numpy=np.max, accuracy=EXACT, ties=True, routing=ANY_DTYPE),
+    reduction("max", samples.reduced, "", numpy=np.max, accuracy=EXACT, ties=True, routing=ANY_DTYPE),
 ]
 
 _KEYWORD_ONLY = {"addcmul": (3, "value"), "addcdiv": (3, "value"), "norm": (1, "ord"), "copy": (2, "non_blocking")}
@@ -217,7 +217,7 @@ def public_foreach(private: list[Op]) -> list[Op]:
             families = tuple(samples.with_keyword(each, *moved) if moved else each for each in op.families)
             fields: dict[str, Any] = {"call": call, "inplace": inplace, "out": None, "families": families}
             fields["accepts"] = lambda sample: LARGE not in sample.traits
-            unchecked = ("backward", "meta", "compile", "path", "fuzz")
+            unchecked = ("backward", "meta", "compile", "path", "conditions", "fuzz")
             ops.append(
                 replace(
                     op,

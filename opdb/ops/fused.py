@@ -38,14 +38,13 @@ fused_db = [
     fused("adagrad", reference.adagrad, 3, samples.adagrad),
 ]
 
-amp_db = [
-    in_place(
-        "amp.unscale",
-        "_amp_foreach_non_finite_check_and_unscale_",
-        reference.unscale,
-        2,
-        samples.unscale,
-        samples.lone_nonfinite,
-        samples.unscale_misuse,
-    )
-]
+_unscale = in_place(
+    "amp.unscale",
+    "_amp_foreach_non_finite_check_and_unscale_",
+    reference.unscale,
+    2,
+    samples.unscale,
+    samples.lone_nonfinite,
+    samples.unscale_misuse,
+)
+amp_db = [replace(_unscale, counts=lambda written: [written[1]])]  # found_inf

@@ -13,6 +13,7 @@ from reference_impls import jagged_products as reference
 
 MATMUL = Accuracy.MATMUL
 _ATTENTION_COSTS = {"forward": 3, "backward": 4}
+_FLASH_DTYPE = "float16"  # the flash and cuDNN kernels take only half precision
 
 
 def sdpa_kernel(
@@ -54,6 +55,7 @@ jagged_product_db = [
         dtypes=FLOATS,
         light=True,  # the math fallback takes 20 ms to differentiate
         costs=_ATTENTION_COSTS,
+        accelerator_dtype=_FLASH_DTYPE,
     ),
     # These two take arguments of their own, so they are apart from the op that another implementation stands in for.
     Op(
@@ -65,6 +67,7 @@ jagged_product_db = [
         dtypes=FLOATS,
         light=True,
         costs=_ATTENTION_COSTS,
+        accelerator_dtype=_FLASH_DTYPE,
     ),
     Op(
         "jagged.packed_attention",
@@ -75,5 +78,6 @@ jagged_product_db = [
         dtypes=FLOATS,
         light=True,
         costs=_ATTENTION_COSTS,
+        accelerator_dtype=_FLASH_DTYPE,
     ),
 ]

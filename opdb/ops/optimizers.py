@@ -46,6 +46,11 @@ def optimize(
     ]
 
 
+def _step_counts(result: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    """The state that is one whole number, for a parameter that is more than one."""
+    return [each for param, *state in result if param.dim() for each in state if not each.dim() and each % 1 == 0]
+
+
 def optimizer(
     name: str,
     *axes: Axis,
@@ -64,6 +69,7 @@ def optimizer(
         tuple(families),
         without_checks=("backward", "compile", "meta"),
         needs=(Torch(f"optim.{name}"),),
+        counts=_step_counts,
         costs={"forward": 4},
         **{"dtypes": INEXACT, **fields},
     )

@@ -12,7 +12,8 @@ import torch
 
 from opdb.runtime import torch_private
 from opdb.runtime.dtypes import DTYPES
-from opdb.runtime.errors import DeviceLost
+from opdb.runtime.errors import DEVICE_FAULT, DeviceLost
+from opdb.runtime.precision import full_precision
 
 
 def torch_release() -> tuple[int, int]:
@@ -20,9 +21,18 @@ def torch_release() -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def count(device_type: str) -> int:
-    """Counting devices, unlike `is_available`, leaves CUDA fit for a forked child."""
-    module: Any = getattr(torch, device_type, None)
+def type_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def module_of(device: str) -> Any:
+    """Such as `torch.cuda`. None if there is none."""
+    return getattr(torch, type_of(device), None)
+
+
+def count(device: str) -> int:
+    """How many there are of its type. Counting, unlike `is_available`, leaves CUDA fit for a forked child."""
+    module = module_of(device)
     if module is None:
         return 0
     return module.device_count() if hasattr(module, "device_count") else int(module.is_available())
@@ -32,6 +42,22 @@ def available() -> list[str]:
     return ["cpu", *filter(count, ("cuda", "xpu", "mps", torch_private.privateuse1_name()))]
 
 
+def neighbour(device: str) -> str | None:
+    """Another device of its type."""
+    if device == "cpu" or count(device) < 2:
+        return None
+    index = torch.empty(0, device=device).device.index or 0
+    return f"{type_of(device)}:{(index + 1) % count(device)}"
+
+
+def free_memory(device: str) -> list[int]:
+    """In bytes: of that device if it has an index, or else of each of its type. Nothing where torch can't tell."""
+    ask = getattr(module_of(device), "mem_get_info", None)
+    indices = [int(device.partition(":")[2])] if ":" in device else range(count(device))
+    return [] if ask is None else [ask(index)[0] for index in indices]
+
+
+@cache
 def lacks_dtype(device: str, dtype: str) -> str | None:
     try:
         torch.zeros(1, dtype=DTYPES[dtype]).to(device).cpu()
@@ -41,17 +67,16 @@ def lacks_dtype(device: str, dtype: str) -> str | None:
 
 
 def synchronize(device: str) -> None:
-    if device != "cpu":
-        wait = getattr(getattr(torch, device.partition(":")[0], None), "synchronize", None)
-        if wait is not None:
-            wait(*([device] if ":" in device else []))
+    if device != "cpu" and (wait := getattr(module_of(device), "synchronize", None)) is not None:
+        # A type with one device, such as MPS, takes no argument.
+        wait(*([device] if ":" in device and count(device) > 1 else []))
 
 
 def raise_if_lost(device: str, error: Exception) -> None:
     """After an error, find out whether the device can go on."""
     if isinstance(error, DeviceLost):
         raise error
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or (device != "cpu" and DEVICE_FAULT.search(str(error))):
         raise DeviceLost(f"{type(error).__name__}: {error}") from error
     try:
         synchronize(device)
@@ -79,16 +104,6 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _precision_flags() -> list[tuple[Any, str, Any]]:
-    backends: Any = torch.backends
-    flags = [(backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", False) for name in ("fp16", "bf16")]
-    if hasattr(backends, "fp32_precision"):  # once a user has set these, the older switches raise when read
-        mkldnn = backends.mkldnn
-        holders = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, mkldnn.matmul, mkldnn.conv]
-        return flags + [(h, "fp32_precision", "ieee") for h in holders if h.fp32_precision not in ("none", "ieee")]
-    return [*flags, (backends.cuda.matmul, "allow_tf32", False), (backends.cudnn, "allow_tf32", False)]
-
-
 @contextmanager
 def comparable(device: str) -> Iterator[None]:
     """Full precision, NaN in unwritten memory and no warnings. Everything is put back afterwards, the RNG too."""
@@ -100,9 +115,7 @@ def comparable(device: str) -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(default_dtype(torch.float32))
         stack.enter_context(torch.enable_grad())
-        for holder, name, value in _precision_flags():
-            stack.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
+        stack.enter_context(full_precision())
         stack.callback(
             torch_private.set_deterministic,
             torch.are_deterministic_algorithms_enabled(),
@@ -125,5 +138,4 @@ def generators(device: str) -> list[torch.Generator]:
     if device == "cpu":
         return [torch.default_generator]
     index = torch.empty(0, device=device).device.index or 0  # which also initialises the device
-    module = getattr(torch, device.partition(":")[0], None)
-    return [torch.default_generator, *getattr(module, "default_generators", ())[index : index + 1]]
+    return [torch.default_generator, *getattr(module_of(device), "default_generators", ())[index : index + 1]]

@@ -1,7 +1,14 @@
 """The errors that opdb raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# No call is refused in these words, whether or not the device seems to go on.
+DEVICE_FAULT = re.compile(
+    r"illegal (memory access|instruction)|misaligned address|device-side assert|unspecified launch failure"
+    r"|DEVICE_LOST|device (was )?lost|(CUDA error:|MPS backend) out of memory"
+)
 
 
 class UsageError(ValueError):
@@ -9,7 +16,7 @@ class UsageError(ValueError):
 
 
 class DeviceLost(RuntimeError):
-    """A device-side assert or an out-of-memory error left this process unfit to run another sample."""
+    """A fault on the device, or an out-of-memory error, left this process unfit to run another sample."""
 
 
 class BrokenReference(Exception):

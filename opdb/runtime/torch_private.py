@@ -112,6 +112,12 @@ def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
+def keep_stream_busy(module: Any) -> None:
+    """For some milliseconds, if the device's module, such as `torch.cuda`, has a way."""
+    if hasattr(module, "_sleep"):
+        module._sleep(20_000_000)  # cycles
+
+
 def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
 

@@ -11,7 +11,15 @@ import torch
 from opdb.model.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
 from opdb.runtime.dtypes import INEXACT, INTEGRAL, category, dtype_name, widest
-from opdb.samples.lists import RELATIONS, WITH_COMPLEX128_SCALAR_LIST, list_axes, related_list, tensor_list
+from opdb.samples.lists import (
+    LARGE_LAUNCH_FACTOR,
+    REDUCED_SIZES,
+    RELATIONS,
+    WITH_COMPLEX128_SCALAR_LIST,
+    list_axes,
+    related_list,
+    tensor_list,
+)
 from opdb.samples.numbers import (
     OTHER_DTYPE,
     SCALARS,
@@ -35,7 +43,8 @@ def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
     has_special = any(isinstance(each, int | float) and is_special(each) for each in scalars)
     # A kernel for complex128 scalar lists has room for fewer tensors than the others.
     tensors = sum(map(all, p.sizes))
-    beyond = [f"over-{limit}-tensors" for limit in WITH_COMPLEX128_SCALAR_LIST.values() if tensors > limit]
+    limits = (limit * factor for limit in WITH_COMPLEX128_SCALAR_LIST.values() for factor in (1, LARGE_LAUNCH_FACTOR))
+    beyond = [f"over-{limit}-tensors" for limit in limits if tensors > limit]
     return Call(args, kwargs, overload, (*["special-argument"] * has_special, *beyond))
 
 
@@ -202,7 +211,7 @@ _RESULT_DTYPES = axis("result", "absent", fragile("same"), "wider", fragile("flo
 def norm(*, finite_orders: bool = False) -> Family:
     orders = _ORDERS.without("inf", "-inf", "-1", "0") if finite_orders else _ORDERS
 
-    @family("Scalar", *list_axes(), SUMMED_VALUES, orders, _RESULT_DTYPES)
+    @family("Scalar", REDUCED_SIZES, *list_axes()[1:], SUMMED_VALUES, orders, _RESULT_DTYPES)
     def make(p: Picks) -> Call:
         require(p.result != "float32" or not p.dtype.is_complex)
         # Whether their powers underflow depends on the width of the accumulator, which is the kernel's choice.
@@ -213,6 +222,8 @@ def norm(*, finite_orders: bool = False) -> Family:
 
     return make
 
+
+reduced = replace(unary(None), axes=(REDUCED_SIZES, *unary(None).axes[1:]))
 
 _FORMATS = axis(
     "memory_format",

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import ONCE, SPECIAL, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.families import APART, LARGE, ONCE, SPECIAL, Picks, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import MAY_REFUSE, Call, Dense, Ragged, Shape, TensorList, Values, call
 from opdb.runtime.dtypes import DTYPES, FLOATS, INEXACT
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, small_jagged
@@ -83,6 +83,14 @@ _FEATURES = axis("features", 6, 8, 35, 64, fragile("1", 1), free="int")
 _BUFFERS = axis("buffer", "contiguous", "transposed", "strided", "unaligned")
 _OFFSET_DTYPES = axis("offsets", "int64", fragile("int32"))
 _KERNEL_AXES = (LENGTHS, _BUFFERS, _OFFSET_DTYPES, COPIED_VALUES, _WIDTHS)
+# CUDA's float16 kernel searches the offsets in shared memory: from this batch on, in more than it gets unasked.
+_MANY_OFFSETS = 6144
+_UNPADDED_LENGTHS = LENGTHS.plus(
+    *(
+        option(f"batch-{batch}", tuple(1 + index % 3 for index in range(batch)), LARGE, APART, dtypes=("float16",))
+        for batch in (_MANY_OFFSETS - 1, _MANY_OFFSETS)
+    )
+)
 
 
 def _buffer(p: Picks, shape: Shape) -> Dense:
@@ -104,9 +112,12 @@ def jagged_to_padded_dense(p: Picks) -> Call:
     return _kernel_call(p, values, [_offsets(p)], [_width(p.width, p.lengths)], *[p.padding] * (p.padding is not None))
 
 
-@family("unpad", *_KERNEL_AXES, _FEATURES, axis("total", "given", "absent", key=True))
+@family("unpad", _UNPADDED_LENGTHS, *_KERNEL_AXES[1:], _FEATURES, axis("total", "given", "absent", key=True))
 def padded_dense_to_jagged(p: Picks) -> Call:
-    padded = _buffer(p, (len(p.lengths), _width(p.width, p.lengths), p.features))
+    features = (
+        -(-p.features // 8) * 8 if len(p.lengths) >= _MANY_OFFSETS - 1 else p.features
+    )  # or that kernel won't run
+    padded = _buffer(p, (len(p.lengths), _width(p.width, p.lengths), features))
     return _kernel_call(p, padded, [_offsets(p)], *[sum(p.lengths)] * (p.total == "given"))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from opdb.model.families import HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
+from opdb.model.families import APART, HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
 from opdb.model.recipes import Shape, TensorList, Values
 from opdb.model.tags import CHUNK
 from opdb.runtime.dtypes import DTYPES, dtype_name
@@ -50,6 +50,13 @@ def _launch_boundaries(lists: int, scalar_list: bool, in_place: bool) -> Iterato
             limit = WITH_COMPLEX128_SCALAR_LIST[depth]
             for count in (limit, limit + 1, limit * LARGE_LAUNCH_FACTOR + 1):
                 yield option(f"{count}-tensors", _short(count), LARGE, dtypes=("complex128",))
+            full = limit * LARGE_LAUNCH_FACTOR
+            yield option(f"{full}-tensors", _short(full), LARGE, APART, dtypes=("complex128",))
+
+
+def _beyond_blocks(blocks: int) -> tuple[Shape, ...]:
+    """A launch's blocks run out inside a tensor."""
+    return (*_short(20), ((blocks - 19) * CHUNK + 7,), (5,))
 
 
 @cache
@@ -74,9 +81,21 @@ def sizes(lists: int = 1, *, scalar_list: bool = False, in_place: bool = False) 
         option("long-list", (*_short(55), (0,), *_short(57), (0,)), LARGE),
         option("thousand-empty", (*_short(2), *_flat(0) * 1000, *_short(2), (0,)), LARGE, RARE),
         *boundaries.values(),
-        option("block-limit", (*_short(20), ((BLOCKS_PER_LAUNCH - 19) * CHUNK + 7,), (5,)), LARGE, HUGE),
+        option("block-limit", _beyond_blocks(BLOCKS_PER_LAUNCH), LARGE, HUGE),
+        option("2240-blocks", _beyond_blocks(BLOCKS_PER_LAUNCH * LARGE_LAUNCH_FACTOR), LARGE, HUGE, APART),
         free="shapes",
     )
+
+
+def _grouped(count: int) -> Option:
+    return option(f"{count}-tensors", _short(count), LARGE, APART)
+
+
+# A reduction's second kernel finishes 400 tensors at a time, and empty ones get no slot in the first.
+REDUCED_SIZES = sizes().plus(
+    *map(_grouped, (399, 400, 401, 801)),
+    option("400-after-empty", ((0,), *_short(399), (CHUNK + 5,), (3,)), LARGE, APART),
+)
 
 
 _COMPLEX = ("complex64", "complex128")

@@ -155,7 +155,8 @@ class Inliner:
             sources = _imported(node, module)
             if isinstance(node, ast.ImportFrom):
                 aliases = [each for each in node.names if (each.asname or each.name) in needed] or node.names
-                if _is_ours(sources[0]) and _is_ours(module.__name__):
+                is_imported = hasattr(sys.modules.get(sources[0]), "IMPORTED_BY_SCRIPTS")
+                if _is_ours(sources[0]) and _is_ours(module.__name__) and not is_imported:
                     self.copy(sys.modules[sources[0]], [alias.name for alias in aliases])
                     continue
                 self._add(ast.unparse(ast.ImportFrom(sources[0], aliases, 0)))

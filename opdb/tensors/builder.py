@@ -78,6 +78,7 @@ class Builder:
     stored: bool = False  # for the model of a bug: jagged operands are `Stored`, and dense ones lie in their buffers
     shift: Shift | None = None  # moves each tensor that needs a gradient
     joined: bool = False  # with `read_as`: a jagged operand has one flat component, with all of its elements
+    elsewhere: str = "cpu"  # where a list's `on_cpu` tensors go
     built: Operands = field(default_factory=Operands)
 
     def build(self) -> Operands:
@@ -114,11 +115,12 @@ class Builder:
         sample = self.sample
         return _blocks.get((recipe, sample.dtype, sample.values, sample.seed, len(self.built.tensors)), make)
 
-    def _copy(self, shared: torch.Tensor, *, on_cpu: bool = False) -> torch.Tensor:
-        return shared.clone() if on_cpu or self.device == "cpu" else shared.to(self.device)
+    def _copy(self, shared: torch.Tensor, device: str | None = None) -> torch.Tensor:
+        device = device or self.device
+        return shared.clone() if device == "cpu" else shared.to(device)
 
-    def _hand_out(self, key: int | str, block: Block, *, on_cpu: bool = False) -> torch.Tensor:
-        buffer = self._copy(block.pristine, on_cpu=on_cpu)
+    def _hand_out(self, key: int | str, block: Block, device: str | None = None) -> torch.Tensor:
+        buffer = self._copy(block.pristine, device)
         self.built.memory.append(Memory(key, block, buffer))
         return buffer
 
@@ -140,7 +142,8 @@ class Builder:
             if self.read_as is not None and any(tracked) == all(tracked):
                 tensors += block.views_in(self.read_as(block.pristine.dtype), tracked=tracked[0], shared=self.shared)
                 continue
-            buffer = self._hand_out(key, block, on_cpu=on_cpu[index % len(on_cpu)])
+            elsewhere = self.elsewhere if isinstance(recipe, TensorList) else "cpu"
+            buffer = self._hand_out(key, block, elsewhere if on_cpu[index % len(on_cpu)] else None)
             views = block.views(self.convert(buffer, recipe) if self.stored and self.convert else buffer)
             # `.data` is no view: it has a version counter and an autograd history of its own.
             tensors += [view.data for view in views] if self.written or self.needs_grad or self.separate else views

@@ -2,22 +2,30 @@
 
 import gc
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from opdb.engine.runner import run_case
 from opdb.model.findings import Finding
 from opdb.model.results import Case, CaseResult
+from opdb.runtime import devices
 from opdb.runtime.channel import Board, Ready
 from pytest_njt.imports import import_compiler
 from pytest_njt.plan import Plan
 
-Request = str | tuple[Case, dict[str, Finding]]  # a device to try out, or a case and its fatal steps
+
+class TryOut(NamedTuple):
+    device: str
+    device_index: int | None  # the one of its type that this process is to use, if not the first
+
+
+Request = TryOut | tuple[Case, dict[str, Finding]]  # the latter is a case and its fatal steps
 
 
 def answer(plan: Plan, request: Request, board: Board) -> CaseResult | Ready:
-    if isinstance(request, str):
-        _try_out(request)
+    if isinstance(request, TryOut):
+        try_out(*request)
         return Ready()
     case, fatal = request
     if case.namespace == "jagged":
@@ -33,8 +41,10 @@ def _load_compiler() -> None:
     gc.freeze()
 
 
-def _try_out(device: str) -> None:
+def try_out(device: str, index: int | None) -> None:
     """Raises in a fork of a process that had started the device's driver, or autograd's threads."""
+    if index:
+        devices.module_of(device).set_device(index)
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).clone().backward()
     torch.ones(1, dtype=torch.float32, device="cpu").to(device).cpu()

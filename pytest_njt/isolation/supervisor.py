@@ -13,13 +13,15 @@ import pytest
 from opdb.engine.runner import run_case
 from opdb.engine.selection import samples_of
 from opdb.model.results import Case, CaseResult, Finding
+from opdb.runtime import devices
 from opdb.runtime.channel import Death, Failed, Interrupted, Ready
 from pytest_njt.imports import import_compiler
 from pytest_njt.isolation.growth import Growth
-from pytest_njt.isolation.server import answer
+from pytest_njt.isolation.server import TryOut, answer
 from pytest_njt.isolation.spawned import spawn
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
+from pytest_njt.workers import device_index
 
 if TYPE_CHECKING:
     from opdb.runtime.child import Child
@@ -84,6 +86,8 @@ class Supervisor:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
+                if index := self._index_for(case.device):
+                    devices.module_of(case.device).set_device(index)
                 return Outcome(run_case(case, self._plan.settings, self._plan.known))
             except Exception:
                 return _broken(case, "unexpected-error", traceback.format_exc())
@@ -95,6 +99,7 @@ class Supervisor:
         # until a run gets to the end; its result is of no use, but the next one can run them all and not die.
         safe: dict[str, Finding] = {}
         doubted: Death | None = None
+        short_of_memory: set[str] = set()  # steps that have run out of it once
         seconds_lost = 0.0
         while len(fatal) < _MAX_DEATHS:
             child = self._child_for(case.device)
@@ -115,7 +120,7 @@ class Supervisor:
                 if doubted is not None and doubted.step not in fatal:
                     notices.append(f"{case.id} crashed once, but not in a fresh process: {doubted.message}")
                 # Only a fork that has started no accelerator is cheap to replace.
-                if self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid):
+                if self._fork and self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid):
                     self.close()
                 return Outcome(reply, fatal=fatal, notices=notices)
             if isinstance(reply, Failed):
@@ -123,15 +128,17 @@ class Supervisor:
                 if case.device != "cpu":  # whatever it was may have left the device unusable
                     self.close()
                 return _broken(case, "unexpected-error", reply.traceback, fatal)
-            if case.check not in _STEERED_BY_FINDINGS:
-                safe |= dict.fromkeys(child.read_trail(), _NOT_RUN)
             death = reply
             assert isinstance(death, Death)
+            if case.check not in _STEERED_BY_FINDINGS:
+                safe |= {step: _NOT_RUN for step in child.read_trail() if step != death.step}
             self.close()
             seconds_lost += time.perf_counter() - start
             # A kernel that went wrong in an earlier case may have corrupted the heap, and an idle child can be killed.
             if death.kind == "crash" and (self._ran_a_bug if death.step else self._ran_a_case):
                 doubted = death
+            elif "out of memory" in death.message and death.step not in short_of_memory:
+                short_of_memory.add(death.step)  # other processes, or what this one had cached, may have held it
             elif not death.step or death.step in fatal:
                 return _broken(case, death.kind, f"outside any sample, {death.message}", fatal)
             else:
@@ -139,14 +146,20 @@ class Supervisor:
                 samples_of(case, self._plan.settings)  # cached, so that no further fork has to plan them
         return _broken(case, "crash", f"gave up after {_MAX_DEATHS} samples that each ended a process", fatal)
 
+    def _index_for(self, device: str) -> int | None:
+        return None if device == "cpu" or ":" in device else device_index(self._config, devices.count(device))
+
     def _child_for(self, device: str) -> "Child":
         child = self._child or self._start()
-        if self._fork and device not in self._usable_devices:
-            if not isinstance(child.ask(device, _TRY_OUT_SECONDS), Ready):
+        if device not in self._usable_devices:
+            request = TryOut(device, self._index_for(device))
+            if self._fork and not isinstance(child.ask(request, _TRY_OUT_SECONDS), Ready):
                 self.close()
                 # Only a fresh fork that fails shows that this process is unfit to be forked.
                 self._fork = self._ran_a_case
                 return self._child_for(device)
+            if not self._fork and request.device_index:
+                child.ask(request, _TRY_OUT_SECONDS)  # if it fails, so does the case
             self._usable_devices.add(device)
         return child
 

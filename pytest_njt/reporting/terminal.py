@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from opdb.runtime import devices
 from pytest_njt.plan import Plan
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, group_by_cause, rerun_command
@@ -65,6 +66,11 @@ def summary(records: Sequence[CaseRecord], plan: Plan, verbosity: int) -> Iterat
     yield from _absent(records, "stale", plan, "Stale known issues, which must show here and didn't:", "red")
     yield from _absent(records, "fixed", plan, "Notice: these known issues seem fixed on this torch and device:", None)
     yield from ((line, None) for line in _totals(records, len(known)))
+    if plan.settings.backend is None and not devices.count("cuda"):
+        yield (
+            "CUDA was not tested: there is no GPU. --njt-backend cuda-host runs its foreach kernels without one.",
+            None,
+        )
 
 
 def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:

@@ -3,52 +3,13 @@
 A device stays in a process for good, so each group of tests shares one pytest run in a subprocess.
 """
 
-import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 from simulated_device import device
-
-TESTS = Path(__file__).resolve().parents[1]
+from simulated_runs import case_id, run_pytest
 
 pytestmark = pytest.mark.skipif(device.unavailable() is not None, reason=str(device.unavailable()))
-
-
-class Run(NamedTuple):
-    status: int
-    output: str
-    cases: dict
-
-    def case(self, op, check="forward", dtype="float32"):
-        return self.cases[case_id(op, check, dtype)]
-
-    def new_findings(self, op, check="forward", dtype="float32"):
-        return [finding for finding in self.case(op, check, dtype)["findings"] if finding["known"] is None]
-
-
-def case_id(op, check="forward", dtype="float32"):
-    return f"njt::{op}::{check}[simulated-{dtype}]"
-
-
-def run_pytest(tmp_path_factory, *args):
-    folder = tmp_path_factory.mktemp("simulated")
-    command = [sys.executable, "-m", "pytest", "-p", "pytest_njt.plugin", "-p", "simulated_device"]
-    command += ["--njt-ops", "--njt-device=simulated", "--njt-report=report.json", *args]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment |= {
-        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    }
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
-    output = done.stdout + done.stderr
-    assert (folder / "report.json").exists(), output
-    cases = json.loads((folder / "report.json").read_text())["cases"]
-    return Run(done.returncode, output, {case["id"]: case for case in cases})
 
 
 WITH_KERNELS = ("foreach.neg", "foreach.mul", "foreach.addcmul", "foreach.copy", "foreach.norm")
@@ -166,7 +127,8 @@ def test_a_lost_device_costs_one_sample_and_a_fresh_process(failing, op, cause):
     assert failing.case(f"foreach.{op}")["samples"]["passed"] == 3
 
     calls = re.findall(rf"^{op} (fails|runs) in process (\d+)$", failing.output, re.MULTILINE)
-    [lost] = [index for index, (what, _) in enumerate(calls) if what == "fails"]
+    *tried, lost = [index for index, (what, _) in enumerate(calls) if what == "fails"]
+    assert [calls[index][1] != calls[lost][1] for index in tried] == [True] * (cause == "out of memory")
     later = {process for _, process in calls[lost + 1 :]}
     assert later
     assert calls[lost][1] not in later
@@ -206,3 +168,10 @@ def test_a_device_that_refuses_all_that_the_cpu_answers_fails_unless_it_lacks_th
     assert finding["kind"] == "nothing-compared"
     assert "the kernel image did not load" in finding["message"]
     assert done.case("foreach.tan", dtype="float64")["outcome"] == "skipped"
+
+
+def test_the_functional_copy_has_no_fast_route(tmp_path_factory):
+    done = run_pytest(
+        tmp_path_factory, "--njt-sample=List,List:align=1,List:variant=inplace", case_id("foreach.copy", "path")
+    )
+    assert done.status == 0 and done.case("foreach.copy", "path")["routes"] == {"slow": 2, "fast": 1}

@@ -24,7 +24,7 @@ from opdb.runtime.errors import UsageError
 from pytest_njt.reporting.drafts import update_known
 
 SHIPPED = known.load()
-SILENT = [issue for issue in SHIPPED.issues if issue.effect == "silent"]
+SILENT = [issue for issue in SHIPPED.issues if issue.effect == "silent" and issue.backend is None]
 
 
 class Spoilt(PerSample):
@@ -33,6 +33,7 @@ class Spoilt(PerSample):
 
     def for_sample(self, sample):
         real, spoil = self.op.function(self.variant, sample.call.overload), self.spoil
+        real = real.for_sample(sample) if isinstance(real, PerSample) else real
         return lambda *args, **kwargs: spoil(real, *args, **kwargs)
 
 
@@ -112,12 +113,61 @@ def test_another_bug_in_the_region_of_a_silent_entry_is_red(issue):
         if any(each.kind != "unexpected-error" for each in new):
             return
     assert not tried, "they stayed green"
-    if not refused and torch_release() != (2, 13):
-        pytest.skip("this release gives no result in the region")
+    if not refused and (issue.suspected or torch_release() != (2, 13)):
+        pytest.skip("this release gives no result in the region, on the CPU")
     # The samples' holes hold what makes this bug raise. An answer in its place is another bug.
     op, check, sample, rules = refused[0]
     wrong = changed(Trial(op, sample).reference_result().value)
     assert runner.run_sample(planted(op, lambda *args, **kwargs: wrong), check, sample, rules=rules)
+
+
+def masks_bottom_right(real, query, key, value, **options):
+    def attend(q, k, v):
+        mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril(k.shape[-2] - q.shape[-2])
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(0, 1)
+
+    rows = list(map(attend, query.unbind(), key.unbind(), value.unbind()))
+    return torch.nested.nested_tensor_from_jagged(torch.cat(rows), query.offsets()).transpose(1, 2)
+
+
+def checks_as_float32(real, grads, found_inf, inv_scale):
+    found_inf.fill_(any(not grad.float().isfinite().all() for grad in grads))
+    real(grads, found_inf, inv_scale)
+
+
+@pytest.mark.parametrize(
+    ("case", "sample", "as_suspected"),
+    [
+        (("jagged.scaled_dot_product_attention", "forward", "float16"), "causal:keys=longer", masks_bottom_right),
+        (("amp.unscale", "inplace", "float64"), "list:values=extreme", checks_as_float32),
+        (
+            ("foreach.copy", "inplace", "bool"),
+            "List:values=zeros:source=complex64",
+            lambda real, targets, sources: real(targets, [each.real for each in sources]),
+        ),
+        (
+            ("foreach.max", "forward", "float32"),
+            "list:sizes=1_1_1_1_1_1_1_1_1_1_1_1_1_1_1_1:values=inf",
+            lambda real, tensors: [each.clamp_min(torch.finfo().min) for each in real(tensors)],
+        ),
+    ],
+)
+def test_a_suspects_model_excuses_what_it_describes_and_nothing_else(case, sample, as_suspected):
+    op, check, dtype = opdb.get(case[0]), CHECKS[case[1]], case[2]
+    sample = planning.named(op, check, dtype, sample, 0)
+    rules = SHIPPED.rules(Case(op.name, check.name, "cuda", dtype), torch_release())
+    judged = runner.ask_sample(planted(op, as_suspected), check, sample, rules=rules).judged
+    assert all(rule for _, rule in judged) and any(rule.issue.suspected for _, rule in judged)
+    assert runner.run_sample(planted(planted(op, as_suspected), wrong_values), check, sample, rules=rules)
+
+
+def test_an_illegal_access_is_no_way_to_refuse():
+    def faults(real, *args):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    op = opdb.get("foreach.mul")
+    findings = opdb.check(planted(op, faults), op.samples(check="errors")[0])
+    assert [finding.kind for finding in findings] == ["unexpected-error"]
 
 
 def never_unscales(real, tensors, found_inf, inverse_scale):

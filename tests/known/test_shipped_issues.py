@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 import pytest
+import torch
 from repros import outcome
 
 import opdb
@@ -13,7 +14,7 @@ from opdb.runtime import devices
 from opdb.runtime.devices import torch_release
 
 ISSUES = known.load().issues
-BUGS = [issue for issue in ISSUES if issue.type == "bug"]
+BUGS = [issue for issue in ISSUES if issue.type == "bug" and issue.backend is None]
 
 
 def is_described(seen, selectors):
@@ -34,6 +35,11 @@ def test_plain_torch_shows_the_bug(bug):
     assert imports
     assert not any(word in ast.unparse(node) for node in imports for word in ("opdb", "reference_impls", "pytest"))
 
+    if bug.suspected:  # its lines need a GPU, and are its only evidence so far
+        if not torch.cuda.device_count():
+            pytest.skip("suspected on CUDA")
+        assert is_described(outcome(bug.repro), bug.selectors), "the suspect doesn't hold here"
+        return
     measured = [name for name in devices.available() if torch_release() in bug.measured.get(name, ())]
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
@@ -98,3 +104,8 @@ def test_an_entry_says_how_its_bug_shows(issue):
 def test_the_page_of_bugs_is_current():
     page = Path(__file__).parents[2] / "docs" / "pytorch-bugs.md"
     assert page.read_text(encoding="utf-8") == render_markdown(ISSUES), "run: pytest-njt list known --markdown"
+
+
+def test_the_readme_counts_the_silent_bugs_that_were_seen():
+    seen = [bug for bug in BUGS if bug.effect == "silent" and not bug.duplicate_of and not bug.suspected]
+    assert f"**{len(seen)} ways in which" in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")

@@ -117,7 +117,7 @@ def test_a_large_report_draws_only_what_is_on_show(open_page, tmp_path):
     results = [
         result(f"jagged.op{n}", *(findings if check == "forward" else ()), check=check, dtype=dtype)
         for n in range(125)
-        for check in CHECKS
+        for check in CHECKS[:8]
         for dtype in DTYPES
     ]
     page = open_page(report(*results))

@@ -5,6 +5,7 @@ A process can't get rid of a device again, so tests load this only in a subproce
 """
 
 import pytest
+import torch
 
 from . import device, faults, foreach
 
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
     )
     parser.addoption("--simulated-refusal", action="append", default=[], metavar="OP=TEXT", help="a dense op raises")
     parser.addoption("--simulated-memory", type=int, metavar="BYTES", help="the largest allocation that succeeds")
+    parser.addoption("--simulated-free", default="1024", metavar="GB,...", help="the free memory of each device")
+    parser.addoption("--simulated-lacks", action="append", default=[], metavar="DTYPE", help="as MPS lacks float64")
 
 
 def pytest_configure(config):
@@ -32,5 +35,7 @@ def pytest_configure(config):
         kernels[op] = faults.FAULTS[fault]
     device.runtime.largest_block = config.getoption("simulated_memory")
     device.runtime.refusals = dict(given.split("=", 1) for given in config.getoption("simulated_refusal"))
+    device.runtime.free = [int(each) << 30 for each in config.getoption("simulated_free").split(",")]
+    device.runtime.lacks = [getattr(torch, name) for name in config.getoption("simulated_lacks")]
     device.install()
     foreach.install(kernels)

@@ -1,5 +1,7 @@
 """The device itself: tensors that say they are on it, in host memory, and the CPU's kernels for dense ops."""
 
+import contextlib
+import ctypes
 import types
 
 import torch
@@ -13,6 +15,7 @@ aten = torch.ops.aten
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 _ACROSS_DEVICES = ("copy_", "_to_copy", "index", "_index_put_impl_")
 _COMPOSITES = ("copy_", "_to_copy", "clone")  # they would call back for each of their steps
+_DLPACK_EXTENSION_DEVICE = 12
 
 _libraries = []  # a registration lasts as long as its library
 
@@ -23,10 +26,34 @@ class Runtime:
     error = None  # once a kernel has asserted, every later call of this process raises it
     largest_block = None  # the most bytes that one allocation can have
     refusals = types.MappingProxyType({})  # by the name of a dense op: the error that it raises
+    lacks = ()  # dtypes, as MPS lacks float64
+    free = (1 << 40,)  # bytes, for each device
+    current = 0
+    queued = None  # the copies that wait behind other work on a side stream
 
-    def synchronize(self, device=None):
+    def synchronize(self, *device):
+        if device and len(self.free) == 1:
+            raise TypeError("synchronize() takes 0 positional arguments, as that of MPS does")
+        queued, self.queued = self.queued or (), None
+        for operator, args in queued:
+            _run_on_host(operator, *args)
         if self.error is not None:
             raise RuntimeError(self.error)
+
+    def Stream(self, device):
+        """The one side stream."""
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def _sleep(self, cycles):
+        self.queued = []
+
+    def set_device(self, index):
+        self.current = index
+
+    def mem_get_info(self, index):
+        return self.free[index], 1 << 40
 
     def is_available(self):
         return True
@@ -35,10 +62,10 @@ class Runtime:
         return True
 
     def device_count(self):
-        return 1
+        return len(self.free)
 
     def current_device(self):
-        return 0
+        return self.current
 
     def manual_seed_all(self, seed):
         """It draws from the CPU's generator."""
@@ -67,12 +94,25 @@ def to_host(tensor):
     return _with_bits_of(tensor, host)
 
 
-def to_device(host):
+def _empty(dtype, index):
+    if index == 0:
+        return torch._C._acc.create_empty_tensor((0,), dtype)
+    # Only through DLPack can Python give a tensor another index: its struct has a pointer, and then the device.
+    capsule = torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=dtype))
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    place = address(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor") + 8
+    (ctypes.c_int32 * 2).from_address(place)[:] = _DLPACK_EXTENSION_DEVICE, index
+    return torch.from_dlpack(capsule)
+
+
+def to_device(host, index):
     """A device tensor on the same memory."""
+    if host.dtype in runtime.lacks:
+        raise TypeError(f"the simulated device doesn't support {host.dtype}")
     size = host.untyped_storage().nbytes()
     if runtime.largest_block is not None and size > runtime.largest_block:
         raise torch.OutOfMemoryError(f"simulated device out of memory: tried to allocate {size} bytes")
-    return _with_bits_of(host, _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host))
+    return _with_bits_of(host, _point_at(_empty(host.dtype, index), host))
 
 
 def _with_bits_of(source, tensor):
@@ -94,6 +134,9 @@ def _point_at(tensor, host):
 
 
 def _run_on_host(operator, *args, **kwargs):
+    if runtime.queued is not None and operator is aten.copy_.default:
+        runtime.queued.append((operator, args))
+        return args[0]
     runtime.synchronize()
     if (refusal := runtime.refusals.get(operator.overloadpacket.__name__)) is not None:
         raise RuntimeError(refusal)
@@ -124,9 +167,18 @@ def _run_on_host(operator, *args, **kwargs):
                 raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and cpu")
             return value
         wanted = kwargs.get("device")
-        return value if wanted is not None and wanted.type == "cpu" else to_device(value)
+        if wanted is None:
+            return to_device(value, pairs[0][0].device.index)
+        return (
+            value
+            if wanted.type == "cpu"
+            else to_device(value, runtime.current if wanted.index is None else wanted.index)
+        )
 
-    return lift(operator(*lower(args), **{name: lower(value) for name, value in kwargs.items()}))
+    lowered = lower(args), {name: lower(value) for name, value in kwargs.items()}
+    if len({tensor.device for tensor, _ in pairs}) > 1 and not mixes_devices:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {NAME}:0 and {NAME}:1")
+    return lift(operator(*lowered[0], **lowered[1]))
 
 
 def _bound(function, operator):

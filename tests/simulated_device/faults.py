@@ -1,12 +1,15 @@
 """Kernels with one mistake each, of the kinds that multi-tensor kernels have."""
 
 import os
+from pathlib import Path
 
 import torch
 
 from . import device
 from .foreach import Kernel
 from .launch import CHUNK
+
+ILLEGAL_ACCESS = "simulated error: an illegal memory access was encountered"
 
 
 class LastChunk(Kernel):
@@ -53,10 +56,64 @@ class SilentFallback(Kernel):
         return super().can_walk(lists) and all(tensor.is_contiguous() for tensor in lists[0])
 
 
-class _Fatal(Kernel):
-    """Fails on a list that has a tensor of 513 elements, and prints which process each call was in."""
+class DefaultStream(Kernel):
+    """Launches on the default stream, whichever is current."""
+
+    def wait_for_stream(self):
+        pass
+
+    def elementwise(self, lists, *rest, **kwargs):
+        queued, device.runtime.queued = device.runtime.queued, None
+        try:
+            return super().elementwise(lists, *rest, **kwargs)
+        finally:
+            device.runtime.queued = queued
+
+
+class NoDeviceGuard(Kernel):
+    """Launches on the current device, where another's pointers lead nowhere."""
 
     def apply(self, lists, work, **options):
+        if any(tensor.device.index != device.runtime.current for tensor in lists[0]):
+            device.runtime.error = ILLEGAL_ACCESS
+        super().apply(lists, work, **options)
+
+
+class AcrossDevices(Kernel):
+    """Takes the fast route for a list on two devices."""
+
+    def stays_on_one_device(self, lists):
+        return True
+
+    def apply(self, lists, work, **options):
+        if not super().stays_on_one_device(lists):
+            device.runtime.error = ILLEGAL_ACCESS
+        super().apply(lists, work, **options)
+
+
+class UncheckedLengths(Kernel):
+    """Walks lists of different lengths, and off the end of one."""
+
+    def __call__(self, *args, **kwargs):
+        if len({len(arg) for arg in args if isinstance(arg, list)}) > 1:
+            device.runtime.error = ILLEGAL_ACCESS
+        return super().__call__(*args, **kwargs)
+
+
+class VectorTail(Kernel):
+    """Reads past the end of a tensor whose last vector is partial."""
+
+    def apply(self, lists, work, **options):
+        super().apply(lists, work, **options)
+        if any(tensor.numel() % 4 for tensor in lists[0]):
+            device.runtime.error = ILLEGAL_ACCESS
+
+
+class _Fatal(Kernel):
+    """Fails on a list that has a tensor of 513 elements, and prints which process and current device each call had."""
+
+    def apply(self, lists, work, **options):
+        print(f"{self.name} launches on device {device.runtime.current}")
         is_hit = any(tensor.numel() == 513 for tensor in lists[0])
         print(f"{self.name} {'fails' if is_hit else 'runs'} in process {os.getpid()}")
         super().apply(lists, work, **options)
@@ -75,6 +132,15 @@ class OutOfMemory(_Fatal):
         raise torch.OutOfMemoryError("simulated device out of memory")
 
 
+class OutOfMemoryOnce(_Fatal):
+    """As when another process held the memory for a while."""
+
+    def fail(self):
+        if not (mark := Path(f"{self.name}-ran-out")).exists():
+            mark.touch()
+            raise torch.OutOfMemoryError("simulated device out of memory")
+
+
 FAULTS = {
     "last-chunk": LastChunk,
     "launch-boundary": LaunchBoundary,
@@ -84,4 +150,10 @@ FAULTS = {
     "silent-fallback": SilentFallback,
     "device-assert": DeviceAssert,
     "out-of-memory": OutOfMemory,
+    "out-of-memory-once": OutOfMemoryOnce,
+    "default-stream": DefaultStream,
+    "no-device-guard": NoDeviceGuard,
+    "across-devices": AcrossDevices,
+    "unchecked-lengths": UncheckedLengths,
+    "vector-tail": VectorTail,
 }

@@ -46,7 +46,7 @@ class Kernel(Launcher):
         self.name, self.operator, self.in_place = name, operator, in_place
 
     def __call__(self, *args, **kwargs):
-        device.runtime.synchronize()
+        self.wait_for_stream()
         lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
         # The slow route also words the refusal of lists that don't pair up.
         is_paired = len({len(arg) for arg in args if isinstance(arg, list)}) == 1
@@ -60,11 +60,19 @@ class Kernel(Launcher):
                 return None
         return self.operator.redispatch(device.CPU, *args, **kwargs)
 
+    def wait_for_stream(self):
+        device.runtime.synchronize()
+
+    def stays_on_one_device(self, lists):
+        return len({tensor.device for each in lists for tensor in each}) == 1
+
     def can_walk(self, lists):
         """Whether the n-th element in memory is the same element of every list's tensor."""
         if not all(device.is_on_device(tensor) and _fills_its_memory(tensor) for each in lists for tensor in each):
             return False
-        if any(len({tensor.dtype for tensor in tensors}) > 1 for tensors in lists):
+        if not self.stays_on_one_device(lists) or any(
+            len({tensor.dtype for tensor in tensors}) > 1 for tensors in lists
+        ):
             return False
         return all(self.match(row[0], other) for row in zip(*lists, strict=True) for other in row[1:])
 
@@ -133,13 +141,16 @@ class Kernel(Launcher):
 
         self.apply(lists, work)
         totals = (reduce(torch.stack(parts)) for parts in partials)
-        return [device.to_device((total.sqrt() if ord == 2 else total).to(result_dtype)) for total in totals]
+        return [
+            device.to_device((total.sqrt() if ord == 2 else total).to(result_dtype), tensors[0].device.index)
+            for total in totals
+        ]
 
 
 def install(kernels):
     """`kernels` has a `Kernel` class for each of `OPS`."""
     for name, overloads in OPS.items():
-        # PyTorch builds the functional copy from the one in place, and a norm has no in-place form.
+        # PyTorch's functional copy is a loop over dense ops on every device, and a norm has no in-place form.
         for in_place in {"copy": [True], "norm": [False]}.get(name, [False, True]):
             packet = getattr(torch.ops.aten, f"_foreach_{name}{'_' * in_place}")
             for overload in overloads:

@@ -52,3 +52,18 @@ def wrong_beside_a_rounding_tie(right: Reference, x: Result, *, decimals: int) -
         return ~((scaled.frac() - 0.5).abs() > scaled * torch.finfo(torch.bfloat16).eps)
 
     return _open_where(is_near, right(x, decimals=decimals), x)
+
+
+@model
+def wrong_at_minus_infinity(right: Reference, x: Result) -> Result:
+    return _open_where(torch.isneginf, right(x), right(x))
+
+
+@model
+def divisor_is_multiplied_by_one(right: Reference, tensors: list[Tensor], divisors: list[Tensor]) -> Result:
+    return right(tensors, [each.masked_fill(each.isinf(), torch.nan) for each in divisors])
+
+
+@model
+def copies_the_real_part(right: Reference, targets: list[Tensor], sources: list[Tensor], *args: Argument) -> Result:
+    return right(targets, [source.real for source in sources], *args)

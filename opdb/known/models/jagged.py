@@ -101,3 +101,12 @@ def wrong_where_scores_are_nan(
     traces = right(query, key, value.like(map(torch.zeros_like, value)), **options)
     results = zip(right(query, key, value, **options), traces, strict=True)
     return query.like(result.masked_fill(trace.isnan(), ANY_VALUE) for result, trace in results)
+
+
+@model
+def masks_from_the_end(right: Reference, query: Components, key: Components, *args: Any, **options: Any) -> Result:
+    def last(rows: Tensor, like: Tensor) -> Tensor:
+        """As many as `like` has, with zeros in front if need be."""
+        return torch.nn.functional.pad(rows, (0, 0, like.shape[-2] - rows.shape[-2], 0))
+
+    return query.like(map(last, right(key.like(map(last, query, key)), key, *args, **options), query))

@@ -92,3 +92,10 @@ def maximum_may_drop_nan(right: Reference, *lists: Tensors, **options: Argument)
     right(*lists, **options)
     for maximum in lists[4]:
         maximum.masked_fill_(maximum.isnan(), ANY_VALUE)
+
+
+@model
+def checks_in_float32(right: Reference, grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    if not all(grad.float().isfinite().all() for grad in grads):
+        found_inf.fill_(1)
+    right(grads, found_inf, inv_scale)

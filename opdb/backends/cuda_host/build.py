@@ -1,0 +1,140 @@
+"""Compiles the kernels when they are first needed, and keeps them for as long as no header's content changes."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from opdb.backends.cuda_host import headers
+from opdb.runtime.errors import UsageError
+
+CACHE_VARIABLE = "OPDB_CACHE"
+_SOURCE = Path(__file__).parent / "source"
+_OPTIONAL_FUNCTORS = {"PointwiseOpScalar0dTensorFunctor": headers.FUNCTORS, "FusedAdamMathFunctorMP": headers.ADAM}
+_ERRORS_SHOWN = 3
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One shared library. Reading ATen's headers is half of its cost, so it holds many kernels."""
+
+    name: str  # integers, floats, complex, adam or adagrad
+    cuda: int  # the major release whose launch limits it has
+
+    def __str__(self) -> str:
+        return f"the {self.name} kernels with CUDA {self.cuda}'s limits"
+
+    @property
+    def source(self) -> Path:
+        return _SOURCE / ("fused.cpp" if self.name.startswith("ada") else "foreach.cpp")
+
+
+def compiler() -> list[str]:
+    program, *options = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if (path := shutil.which(program)) is None:
+        raise UsageError(f"cuda-host needs a C++20 compiler, and {program!r} was not found: install g++, or set CXX")
+    return [path, *options]
+
+
+def _flags(unit: Unit) -> list[str]:
+    macros = [f"UNIT_{unit.name}", f"CUDART_VERSION={unit.cuda}000", "AT_PER_OPERATOR_HEADERS"]
+    macros.append(f"_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    macros += [f"HAS_{name}" for name, header in _OPTIONAL_FUNCTORS.items() if headers.defines(header, name)]
+    has_fma = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return [
+        # nvcc fuses a multiplication with an addition, which decides whether a step overflows.
+        *("-ffp-contract=fast", "-fexpensive-optimizations", *["-mfma"] * has_fma),
+        *("-std=c++20", "-O1", "-w", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv"),
+        *("-fsanitize=bounds", "-fno-sanitize-recover=bounds", "-include", str(_SOURCE / "host.h")),
+        *(f"-D{macro}" for macro in macros),
+        *(f"-I{folder}" for folder in headers.include_folders()),
+    ]
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
+
+
+def _library_path(folder: Path, included: list[str]) -> Path:
+    """Named for the content of every file that went into it, and of any of the user's that would now come first."""
+    own = [path for each in headers.include_folders()[:-1] for path in sorted((each / headers.FOLDER).glob("*.cuh"))]
+    files = [path for path in (*map(Path, included), *own) if path.is_file()]
+    return folder / f"{_digest(path.read_bytes() for path in files)}.so"
+
+
+def _run(command: list[str], unit: Unit, log: Path) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or done.stderr.splitlines()
+        where = headers.include_folders()[0]
+        lines = [f"cuda-host can't use the headers in {where}: {command[0]} failed on {unit}", *errors[:_ERRORS_SHOWN]]
+        raise UsageError("\n  ".join([*lines, f"all of its output is in {log}"]))
+
+
+def _compile(unit: Unit, folder: Path, stand_ins: dict[str, str]) -> Path:
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        work, log, lib = Path(name), folder / "failure.log", headers.TORCH / "lib"
+        for path, text in stand_ins.items():
+            (work / path).parent.mkdir(parents=True, exist_ok=True)
+            (work / path).write_text(text, encoding="utf-8")
+        made, listing, library = (str(work / each) for each in ("unit.o", "unit.d", "unit.so"))
+        _run(
+            [*compiler(), f"-I{work}", *_flags(unit), "-MMD", "-MF", listing, "-c", str(unit.source), "-o", made],
+            unit,
+            log,
+        )
+        # A step of its own, so that the sanitizer's library isn't linked: request.h has the one handler that is needed.
+        linked = [f"-L{lib}", f"-Wl,-rpath,{lib}", "-lc10", "-ltorch_cpu"]
+        _run([*compiler(), "-shared", made, "-o", library, *linked], unit, log)
+        words = shlex.split(Path(listing).read_text().replace("\\\n", " ").replace("'", "\\'"))[1:]
+        included = [each for each in words if not Path(each).is_relative_to(work)]
+        (folder / "included.txt").write_text("\n".join(included))
+        return Path(library).replace(_library_path(folder, included))
+
+
+def _cached_or_built(unit: Unit, tell: Tell) -> Path:
+    stand_ins = headers.stand_ins()
+    version = subprocess.run([*compiler(), "--version"], capture_output=True).stdout
+    recipe = repr([compiler(), version, torch.__version__, _flags(unit), stand_ins])
+    cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("pytest-njt")).expanduser().resolve()
+    folder = cache / "cuda-host" / f"{unit.name}-{unit.cuda}-{_digest([recipe.encode()])}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            listing = folder / "included.txt"
+            if listing.exists() and (library := _library_path(folder, listing.read_text().splitlines())).exists():
+                return library
+            tell(f"cuda-host: building {unit}...")
+            started = time.perf_counter()
+            library = _compile(unit, folder, stand_ins)
+            tell(f"cuda-host: built {unit} in {time.perf_counter() - started:.0f} s")
+            return library
+    except OSError as error:
+        raise UsageError(f"cuda-host can't build in {cache} ({CACHE_VARIABLE} can move it): {error}") from None
+
+
+# By the unit and the user's settings. A process takes the headers as they were when it first looked.
+_libraries: dict[tuple[Unit, str | None, str | None], Path] = {}
+
+
+def libraries(units: Iterable[Unit], tell: Tell = lambda line: None) -> list[Path]:
+    """Builds those that the cache lacks, side by side. Other processes that need one wait for it."""
+    keys = [(unit, os.environ.get(headers.VARIABLE), os.environ.get(CACHE_VARIABLE)) for unit in units]
+    if missing := [key for key in keys if key not in _libraries]:
+        with ThreadPoolExecutor() as pool:
+            _libraries.update(zip(missing, pool.map(lambda key: _cached_or_built(key[0], tell), missing), strict=True))
+    return [_libraries[key] for key in keys]
