@@ -120,7 +120,7 @@ class _Run:
         check, result = self.check, self.result
         by_issue: dict[str, list[Rule]] = {}
         # Such a check meets few of the eager samples, so it answers only for the entries that name it.
-        unnamed = () if check.traces else CHECKS
+        unnamed = () if levels.SCHEDULES[check].choose else CHECKS
         for rule in self.asker.rules:
             if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
