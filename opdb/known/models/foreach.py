@@ -26,23 +26,26 @@ def scalar_is_rounded_to_half(right: Reference, tensors: list[Tensor], scalars: 
     return right(tensors, rounded)
 
 
-def _open_where(condition: Callable[[Tensor], Tensor], result: Result, operand: Argument) -> Result:
-    return map_tensors(lambda own, given: own.masked_fill(condition(given), ANY_VALUE), result, operand)
+def _open_where(condition: Callable[[Tensor], Tensor], x: Result, call: Callable[[], Result]) -> Result:
+    """An in-place call overwrites `x`, so the condition is asked first, and the result is marked where it lies."""
+    masks = map_tensors(condition, x)
+    return map_tensors(lambda own, mask: own.masked_fill_(mask, ANY_VALUE), call(), masks)
 
 
 @model
 def wrong_on_the_imaginary_cut(right: Reference, x: Result) -> Result:
-    return _open_where(lambda z: (z.real == 0) & (z.imag.abs() > 1), right(x), x)
+    return _open_where(lambda z: (z.real == 0) & (z.imag.abs() > 1), x, lambda: right(x))
 
 
 @model
 def wrong_at_zero_and_nonfinite(right: Reference, x: Result, *args: Argument) -> Result:
-    return _open_where(lambda z: (z == 0) | ~z.isfinite(), right(x, *args), x)
+    return _open_where(lambda z: (z == 0) | ~z.isfinite(), x, lambda: right(x, *args))
 
 
 @model
 def wrong_where_exp_overflows(right: Reference, x: Result) -> Result:
-    return _open_where(lambda z: (z.real.abs() > 44) | ~z.isfinite(), right(x), x)  # in float32, its square does
+    # In float32, its square does.
+    return _open_where(lambda z: (z.real.abs() > 44) | ~z.isfinite(), x, lambda: right(x))
 
 
 @model
@@ -51,12 +54,13 @@ def wrong_beside_a_rounding_tie(right: Reference, x: Result, *, decimals: int) -
         scaled = each.double().abs() * 10.0**decimals
         return ~((scaled.frac() - 0.5).abs() > scaled * torch.finfo(torch.bfloat16).eps)
 
-    return _open_where(is_near, right(x, decimals=decimals), x)
+    return _open_where(is_near, x, lambda: right(x, decimals=decimals))
 
 
 @model
 def wrong_at_minus_infinity(right: Reference, x: Result) -> Result:
-    return _open_where(torch.isneginf, right(x), right(x))
+    result = right(x)
+    return _open_where(torch.isneginf, result, lambda: result)
 
 
 @model
