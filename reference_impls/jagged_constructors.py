@@ -59,3 +59,7 @@ def unchanged(x: Components, *how: Any) -> Components:
 def inference_mode(x: Components, made_inside: bool, called_inside: bool, method: str, *args: Any) -> Any:
     results = [getattr(component, method)(*args) for component in x]
     return [x.like(parts) for parts in zip(*results, strict=True)] if isinstance(results[0], tuple) else x.like(results)
+
+
+def in_shared_memory(x: Components, way: str) -> tuple[Components, bool]:
+    return x, True

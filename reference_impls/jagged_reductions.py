@@ -118,3 +118,12 @@ def normalization(function: Function) -> Function:
 
 layer_norm = normalization(F.layer_norm)
 rms_norm = normalization(F.rms_norm)
+
+
+def native_layer_norm(x: Components, shape: Sequence[int], eps: float = 1e-5) -> tuple[Components, Tensor, Tensor]:
+    """Also the mean and the reciprocal standard deviation: of each row, or over the ragged dim of each component."""
+    parts = [c[None] for c in x] if shape[0] == -1 else x
+    variances, means = zip(
+        *(torch.var_mean(c, list(range(-len(shape), 0)), correction=0, keepdim=True) for c in parts), strict=True
+    )
+    return layer_norm(x, shape, eps=eps), torch.cat(means), (torch.cat(variances) + eps).rsqrt()

@@ -7,18 +7,19 @@ import torch
 from torch.autograd import profiler_legacy  # the newer one takes a second to start, and logs to stderr
 
 from opdb.checks import finite_differences, side_effects
-from opdb.checks.base import Check, variant_axis
+from opdb.checks.base import Check, Question, variant_axis
 from opdb.checks.call import compared, is_writable, refusal_verdict
 from opdb.checks.differentiation import Differentiation, Expected, gradient_plan, requires_grad
-from opdb.checks.eager import eager_call
+from opdb.checks.eager import counterpart, eager_call
 from opdb.checks.trial import REFUSALS, Trial
 from opdb.comparison.compare import following
 from opdb.comparison.structure import Malformed, leaves
-from opdb.model.families import LARGE, ONCE, RARE, SPECIAL, Axis, axis, fragile, option
+from opdb.model.families import LARGE, ONCE, RARE, SPECIAL, Axis, aimed, axis, fragile, option
 from opdb.model.findings import UNTRACKED, Finding, unexpected
 from opdb.model.op import Op
 from opdb.model.raised import Raised
 from opdb.model.recipes import MAY_REFUSE
+from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
 from opdb.runtime.dtypes import INEXACT
@@ -27,6 +28,8 @@ from opdb.tensors.builder import Operands
 _DERIVATIVE = re.compile(r"\w+Backward\d*")  # as opposed to the nodes that autograd adds by itself
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
+# Of one sign, so that a sum of many stalls in half precision; and as they are after a scaled loss has overflowed.
+_AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
 
 
 def _lacks_autograd(error: Exception) -> bool:
@@ -69,6 +72,8 @@ def _gradient_verdict(
         return _without_gradients(trial, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
         differentiation.output_gradients(differentiation.used(ref))
+        if SPECIAL in trial.sample.traits:
+            return NoReference("finite differences say nothing at special values", by_design=True)
         if differentiation.is_second_order:
             return NoReference("the reference has no second derivative", by_design=expected.error is not None)
     gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
@@ -102,7 +107,7 @@ def _differentiated(trial: Trial) -> Verdict:
         own = following(own)
     elif findings and finite_differences.follows_own_result(differentiation, own, expected.gradients):
         own = [replace(each, incidental=True) for each in own]
-    findings += [*own, *side_effects.memory_findings(operands, trial.written)]
+    findings += [*own, *differentiation.changed_cotangents(), *side_effects.memory_findings(operands, trial.written)]
     return trial.report(replace(verdict, findings=findings))
 
 
@@ -139,8 +144,8 @@ def check_backward(trial: Trial) -> Verdict:
 def _axes(op: Op) -> tuple[Axis, ...]:
     subsets = [f"{mode}-{position}" for mode in ("only", "not") for position in range(3)]
     axes = [
-        axis("grad", "all", *subsets, "alternate"),
-        axis("cotangent", "contiguous", "strided", "transposed", fragile("expanded")),
+        axis("grad", "all", *subsets, "alternate", aimed("frozen-first")),
+        axis("cotangent", "contiguous", "strided", "transposed", fragile("expanded"), *_AIMED_COTANGENTS),
         axis("order", 1, fragile("2", 2)),
         variant_axis(op, "functional", "inplace"),
     ]
@@ -161,3 +166,9 @@ BACKWARD = Check(
     dtypes=INEXACT,
     builds_on=eager_call,
 )
+
+
+def eager_questions(op: Op, sample: Sample) -> list[Question]:
+    """For a check whose samples may need gradients: what the eager checks ask about the same call."""
+    backward = counterpart(op, sample, BACKWARD) if sample.check_picks["grad"] == "all" else None
+    return eager_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])

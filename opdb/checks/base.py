@@ -38,6 +38,7 @@ class Check:
     builds_on: Callable[[Op, Sample], list["Question"]] = lambda op, sample: []
     traces: bool = False  # it costs a hundred calls, so it gets few samples, and only those that the simpler ones pass
     batching: Batching | None = None
+    defers: bool = False  # where a simpler question has any finding, that is all that it says of the sample
 
     def attributed(self, finding: Finding, sample: Sample) -> Finding:
         """The finding as this check's on this sample, unless it is blamed on another already."""

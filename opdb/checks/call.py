@@ -44,7 +44,8 @@ def check_call(trial: Trial, *, versions: bool = True) -> Verdict:
 def operands_for(trial: Trial, like: Result, *, separate: bool = False) -> Operands:
     """The operands of the op under test. An `out=` argument is shaped `like` the result, and holds other numbers."""
     builder = trial.builder(separate=separate)
-    operands = builder.build()
+    with trial.building():
+        operands = builder.build()
     if trial.variant == "out":
         tensors = leaves(like)
         dtypes = tuple(str(tensor.dtype).removeprefix("torch.") for tensor in tensors)

@@ -1,9 +1,10 @@
-"""A few varied samples, for the checks that trace a call: tracing costs a hundred times what running it does."""
+"""A few varied samples, where covering would cost too much: for a trace, a condition or a corner."""
 
 import random
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, zip_longest
 
 from opdb.checks.base import Check
@@ -23,7 +24,7 @@ def holds_data(axis: Axis) -> bool:
 
 @dataclass
 class Chooser:
-    """The samples of one case that are worth a trace. They are the same on every machine and for every seed."""
+    """Picks samples for one case. They are the same on every machine and for every seed."""
 
     op: Op
     check: Check
@@ -34,15 +35,15 @@ class Chooser:
     def families(self) -> list[Family]:
         return [family for family in self.op.families if not family.invalid]
 
-    @property
-    def _check_axes(self) -> tuple[Axis, ...]:
+    @cached_property
+    def check_axes(self) -> tuple[Axis, ...]:
         return self.check.axes(self.op)
 
     def exactly(self, family: Family, labels: Labels) -> Sample | None:
-        sample = family.with_labels(labels, self.dtype, self.seed, self._check_axes)
+        sample = family.with_labels(labels, self.dtype, self.seed, self.check_axes)
         if sample is None or not self.check.accepts(sample) or not self.op.takes(sample):
             return None
-        return sample if family.variants is None or sample.check_picks["variant"] in family.variants else None
+        return sample if family.variants is None or self.op.variant_of(sample) in family.variants else None
 
     def sample(self, family: Family, labels: Labels, preferred: Labels | None = None) -> Sample | None:
         """The sample with these picks, and with as many of the preferred ones as go with them."""
@@ -73,6 +74,22 @@ class Chooser:
         """The option with this number on every axis, among those that aren't fragile."""
         sturdy = self._options(family, fragile=False)
         return {name: labels[number % len(labels)] for name, labels in sturdy.items() if labels}
+
+    def argument_rows(self, family: Family, *, fragile: bool = False) -> list[tuple[Labels, Labels]]:
+        """(picks, preferred picks) that reach each option of the key axes, which tend to choose a code path."""
+        keys = {each.name for each in family.axes if each.key}
+        sturdy = self._options(family, fragile=False)
+        count = max([len(labels) for name, labels in sturdy.items() if name in keys], default=0)
+        rows: list[tuple[Labels, Labels]] = [({}, self.row(family, number)) for number in range(1, max(count, 2))]
+        rarer = self._options(family, fragile=True) if fragile else {}
+        return rows + [({name: label}, {}) for name, labels in rarer.items() if name in keys for label in labels]
+
+    def across_arguments(self, family: Family, picks: Labels, preferred: Labels) -> Iterator[Sample | None]:
+        """These picks on the simplest call and then, unless the op shares its kernel, with each of its arguments."""
+        yield (simplest := self.sample(family, picks, preferred))
+        if simplest is not None and not self.op.shares_its_kernel:
+            for own, row in self.argument_rows(family, fragile=True):
+                yield self.sample(family, {**own, **picks}, {**row, **preferred})
 
     def ways(self) -> Iterator[tuple[Family, Labels, Labels]]:
         """(family, picks, preferred picks) that reach every option. Any first few are varied, and differ by op."""

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from opdb.checks import compile_samples, side_effects
-from opdb.checks.backward import BACKWARD
-from opdb.checks.base import Batching, Check, Question
+from opdb.checks.backward import eager_questions
+from opdb.checks.base import Batching, Check
 from opdb.checks.call import check_call, operands_for, result_findings
 from opdb.checks.chooser import Chooser
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
 from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan, requires_grad
-from opdb.checks.eager import counterpart, eager_call
+from opdb.checks.eager import eager_call
 from opdb.checks.trial import Trial
 from opdb.comparison.structure import leaves
 from opdb.model.families import LARGE
 from opdb.model.findings import UNTRACKED, Finding, unexpected
-from opdb.model.op import Function, Op
+from opdb.model.op import Function
 from opdb.model.raised import Raised
 from opdb.model.recipes import Jagged
 from opdb.model.sample import Sample
@@ -241,18 +241,13 @@ def check_together(groups: list[list[Trial]]) -> dict[Sample, Verdict]:
     return settled
 
 
-def _eager_questions(op: Op, sample: Sample) -> list[Question]:
-    backward = counterpart(op, sample, BACKWARD) if sample.check_picks["grad"] == "all" else None
-    return eager_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])
-
-
 COMPILE: Check = Check(
     "compile",
     check_compiled,
     axes=compile_samples.axes,
     accepts=compile_samples.accepts,
     without=frozenset({LARGE}),
-    builds_on=_eager_questions,
+    builds_on=eager_questions,
     traces=True,
     batching=Batching(compile_samples.signature, 24, check_together),
 )

@@ -9,7 +9,7 @@ from opdb.checks.base import variant_axis
 from opdb.checks.call import is_writable
 from opdb.checks.chooser import Chooser, Labels, distinct
 from opdb.checks.differentiation import gradient_plan
-from opdb.model.families import SPECIAL, Axis, Family, axis
+from opdb.model.families import SPECIAL, Axis, Family, aimed, axis
 from opdb.model.op import Op
 from opdb.model.recipes import MAY_REFUSE, Dense, Jagged, TensorList, Values
 from opdb.model.sample import Sample
@@ -25,7 +25,7 @@ def axes(op: Op) -> tuple[Axis, ...]:
         # built: each operand is made inside the graph, as a view of a dense input.
         # from-target: a later operand is the in-place target, reversed inside the graph.
         axis("operands", "inputs", "built", "from-target"),
-        axis("compiler", "aot_eager", "inductor"),
+        axis("compiler", "aot_eager", "inductor", aimed("eager")),
     )
 
 

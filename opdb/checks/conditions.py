@@ -1,63 +1,209 @@
-"""The `conditions` check: the eager call gives the same result on another stream, and on other devices."""
+"""The `conditions` check: a call's result and gradients don't depend on how it is made."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+import torch
+
+from opdb.checks import autocast, modes, placement
+from opdb.checks.backward import BACKWARD, check_backward, eager_questions
 from opdb.checks.base import Check
 from opdb.checks.call import check_call, is_writable
-from opdb.checks.eager import eager_call
-from opdb.checks.trial import Trial
-from opdb.model.families import axis
+from opdb.checks.differentiation import gradient_plan
+from opdb.checks.trial import REFUSALS, Trial
+from opdb.comparison.structure import leaves
+from opdb.model.families import Axis, Option, Rewrite, axis, require
+from opdb.model.op import Function, Op
+from opdb.model.recipes import Call, Operand, Same, Values
 from opdb.model.sample import Sample
-from opdb.model.verdicts import NoReference, Verdict
-from opdb.runtime import devices, torch_private
-from opdb.tensors.builder import Operands
+from opdb.model.types import Result
+from opdb.model.verdicts import BothRefused, NoReference, Verdict
+from opdb.tensors.builder import Builder, Operands
 
-SIDE_STREAM, SECOND_DEVICE, TWO_DEVICES = PLACES = "side-stream", "second-device", "two-devices"
-
-
-@contextmanager
-def _behind_other_work(device: str, operands: Operands) -> Iterator[None]:
-    """On a side stream, whose queue has yet to write the operands: a kernel on any other stream reads zeros."""
-    module = devices.module_of(device)
-    buffers = [memory.buffer.data for memory in operands.memory if not memory.buffer.is_cpu]
-    contents = [buffer.clone() for buffer in buffers]
-    for buffer in buffers:
-        buffer.zero_()
-    devices.synchronize(device)
-    try:
-        with module.stream(module.Stream(device)):
-            torch_private.keep_stream_busy(module)
-            for buffer, content in zip(buffers, contents, strict=True):
-                buffer.copy_(content)
-            yield
-    finally:
-        devices.synchronize(device)
+ON_CPU, ON_ACCELERATOR = "on-cpu", "on-accelerator"  # traits of the conditions that make sense only there
+TWO_DEVICES, THREADS, SECOND_CALL = "two-devices", "threads", "second-call"
+NONDETERMINISTIC, EXPLICIT_DEFAULTS, EXISTING_GRAD = "nondeterministic", "explicit-defaults", "existing-grad"
 
 
-def check_condition(trial: Trial) -> Verdict:
-    condition, device = trial.sample.check_picks["condition"], trial.device
-    if condition == SIDE_STREAM:
-        if device == "cpu" or not hasattr(devices.module_of(device), "Stream"):
-            return NoReference(f"{device} has no streams", by_design=True)
-        return check_call(replace(trial, around=partial(_behind_other_work, device)), versions=False)
-    if (other := devices.neighbour(device)) is None:
-        return NoReference(f"there is no second {devices.type_of(device)} device", by_design=True)
-    moved = replace(trial, device=other) if condition == SECOND_DEVICE else replace(trial, elsewhere=other)
-    return check_call(moved, versions=False)
+@dataclass(frozen=True)
+class Condition:
+    label: str
+    mode: Function | None = None  # one of `modes`, which makes the call
+    backward_in_mode: bool = False
+    gradients: Function | None = None  # takes the place of `torch.autograd.grad`
+    builds_in_inference_mode: bool = False
+    prepare: Callable[[Trial], Trial | NoReference] = lambda trial: trial
+    rewrite: Callable[[Call], Call] | None = None  # of the call that both sides get
+    grads: tuple[str, ...] = ("none",)  # the picks on the `grad` axis that it goes with
+    writes: bool = True  # whether it goes with the in-place variant
+    fits: Callable[[Op], bool] = lambda op: True
+    place: str | None = None
+    dtypes: tuple[str, ...] | None = None
+
+    @property
+    def option(self) -> Option:
+        value = self.rewrite and Rewrite(self.rewrite)
+        return Option(self.label, value, frozenset(filter(None, [self.place])), self.dtypes)
+
+
+def _aliased(first: int, second: int, call: Call) -> Call:
+    require(second < len(call.args))
+    kept, dropped = call.args[first], call.args[second]
+    require(isinstance(kept, Operand) and type(kept) is type(dropped))
+    require(replace(dropped, values=kept.values) == kept)
+    require(dropped.values in (kept.values, Values(), Values("ordinary")))  # it has no domain of its own
+    return replace(call, args=(*call.args[:second], Same(first), *call.args[second + 1 :]))
+
+
+def left_to_default(op: Op, call: Call) -> dict[str, Any]:
+    """Those of the op's optional arguments that the call leaves out, with their defaults."""
+    first, defaults = op.defaults or (0, {})
+    later = list(defaults.items())[max(len(call.args) - first, 0) :]
+    return {name: value for name, value in later if name not in call.kwargs}
+
+
+def _with_explicit_defaults(trial: Trial) -> Trial:
+    field = "call" if trial.variant == "functional" else trial.variant
+    spelt_out: dict[str, Any] = {field: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
+    return replace(trial, op=replace(trial.op, **spelt_out))
+
+
+def first_call(op: Op, sample: Sample) -> Sample | None:
+    """What a second call comes after: the same one, with the family's simplest sizes."""
+    family = next(each for each in op.families if each.name == sample.family)
+    simplest = {each.name: each.options[0].label for each in family.axes if each.free}
+    return family.with_labels(sample.picks | simplest, sample.dtype, sample.seed, _axes(op))
+
+
+def _after_first_call(trial: Trial) -> Trial:
+    if (sample := first_call(trial.op, trial.sample)) is not None:
+        earlier = replace(trial, sample=sample)
+        earlier.attempt(lambda: earlier.call(earlier.builder().build()))
+    return trial
+
+
+_BOTH = ("none", "all")
+_AUTOCAST: dict[str, Any] = {"prepare": autocast.expected_under_autocast, "grads": _BOTH, "dtypes": ("float32",)}
+
+BY_LABEL = {
+    each.label: each
+    for each in (
+        Condition("side-stream", prepare=placement.on_a_side_stream, place=ON_ACCELERATOR),
+        Condition("second-device", prepare=placement.on_a_second_device, place=ON_ACCELERATOR),
+        Condition(TWO_DEVICES, prepare=placement.across_two_devices, place=ON_ACCELERATOR),
+        Condition("autocast", modes.under_autocast, **_AUTOCAST),
+        Condition(
+            "autocast-half-input",
+            modes.under_autocast,
+            rewrite=autocast.with_half_precision_input,
+            fits=lambda op: op.autocast == "lowers" and op.backend is None,
+            **_AUTOCAST,
+        ),
+        Condition("no-grad", modes.under_no_grad),
+        Condition("inference-mode", modes.in_inference_mode),
+        Condition("inference-tensors", modes.in_inference_mode, builds_in_inference_mode=True),
+        Condition("anomaly-mode", modes.detecting_anomalies, backward_in_mode=True, grads=_BOTH),
+        Condition("dispatch-mode", modes.under_a_dispatch_mode, backward_in_mode=True, grads=_BOTH),
+        Condition("flop-counter", modes.counting_flops),
+        Condition("function-mode", modes.under_a_function_mode),
+        Condition(THREADS, modes.with_three_threads, backward_in_mode=True, grads=_BOTH, place=ON_CPU),
+        Condition(NONDETERMINISTIC, modes.without_deterministic_algorithms, backward_in_mode=True, grads=_BOTH),
+        Condition(SECOND_CALL, prepare=_after_first_call, grads=_BOTH),
+        Condition("changed-in-place", modes.after_operands_changed_in_place),
+        Condition("result-held", modes.held_over_another_call, grads=_BOTH, writes=False),
+        Condition(EXISTING_GRAD, modes.with_existing_gradients, gradients=modes.accumulated_gradients, grads=("all",)),
+        *(
+            Condition(
+                f"aliased-{first}-{second}",
+                rewrite=partial(_aliased, first, second),
+                grads=_BOTH,
+                fits=lambda op: len(op.mutates) == 1,
+            )
+            for first, second in ((0, 1), (0, 2), (1, 2))
+        ),
+        Condition(
+            EXPLICIT_DEFAULTS,
+            prepare=_with_explicit_defaults,
+            fits=lambda op: op.defaults is not None and op.backend is None,
+        ),
+    )
+}
+
+
+def condition_of(sample: Sample) -> Condition:
+    return BY_LABEL[sample.check_picks["condition"]]
+
+
+def _in_mode(mode: Function, call: Callable[[], Result], operands: Operands) -> Result:
+    return mode(call, leaves(operands.tensors))
+
+
+def _backward_in_mode(mode: Function, outputs: list[Any], inputs: list[Any], cotangents: list[Any]) -> Result:
+    return mode(lambda: torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True), [])
+
+
+def _reference_refuses_too(trial: Trial) -> bool:
+    """Dense tensors have limits too, such as what may be done to a parameter."""
+    if trial.around is None or condition_of(trial.sample).mode is None:
+        return False
+    with trial.building():
+        operands = Builder(trial.sample, trial.device, True, trial.written, separate=True).build()
+    call = partial(trial.call_reference, operands, trial.reference_mode)
+    return trial.attempt(partial(trial.around, call, operands), REFUSALS).error is not None
+
+
+def under_condition(asked: Trial) -> Trial | NoReference:
+    condition, trial = condition_of(asked.sample), replace(asked)
+    if condition.mode is not None:
+        trial.around, trial.gradients = partial(_in_mode, condition.mode), condition.gradients
+        if condition.backward_in_mode:
+            trial.gradients = partial(_backward_in_mode, condition.mode)
+    if condition.builds_in_inference_mode:
+        trial.building = torch.inference_mode
+    return condition.prepare(trial)
+
+
+def check_condition(asked: Trial) -> Verdict:
+    prepared = under_condition(asked)
+    if isinstance(prepared, NoReference):
+        return prepared
+    if asked.sample.check_picks["grad"] == "all":
+        verdict = check_backward(prepared)
+        if any("returned nan values" in str(each.error) for each in verdict.findings):
+            return NoReference("anomaly mode has met a NaN, such as those in the holes, and stops as it should")
+        return verdict
+    verdict = check_call(prepared, versions=False)
+    error = next((each.error for each in verdict.findings if each.aspect == "call"), None)
+    if error is not None and error.is_refusal and _reference_refuses_too(prepared):
+        return BothRefused(error, by_design=True)
+    return verdict
+
+
+def _axes(op: Op) -> tuple[Axis, ...]:
+    return (
+        axis("variant", *(each for each in op.variants if each != "out")),
+        axis("grad", "none", *["all"] * BACKWARD.suits(op)),
+        axis("condition", *(each.option for each in BY_LABEL.values() if each.fits(op))),
+    )
 
 
 def _accepts(sample: Sample) -> bool:
-    """What a list would have on the CPU goes to the second device."""
-    return is_writable(sample) and (sample.check_picks["condition"] == TWO_DEVICES) == ("mixed-devices" in sample.tags)
+    condition, grad = condition_of(sample), sample.check_picks["grad"]
+    if sample.check_picks["variant"] == "inplace" and (grad == "all" or not condition.writes):
+        return False
+    if grad not in condition.grads or (grad == "all" and gradient_plan(sample) is None):
+        return False
+    return is_writable(sample) and (condition.label == TWO_DEVICES) == ("mixed-devices" in sample.tags)
 
 
 CONDITIONS = Check(
     "conditions",
     check_condition,
-    axes=lambda op: (axis("variant", *(each for each in op.variants if each != "out")), axis("condition", *PLACES)),
+    applies=lambda op: op.variants != ("out",),
+    axes=_axes,
     accepts=_accepts,
-    builds_on=eager_call,
+    builds_on=eager_questions,
+    defers=True,
 )

@@ -1,6 +1,6 @@
 """Random output gradients: the same numbers for an op and its reference, in the layout that a sample picks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -28,8 +28,8 @@ class Sent(NamedTuple):
 
 
 @cache
-def _pool(dtype: torch.dtype, seed: int) -> NDArray:
-    return as_bits(draw(Values(domain=(-2, 2)), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)))
+def _pool(dtype: torch.dtype, seed: int, domain: tuple[float, float]) -> NDArray:
+    return as_bits(draw(Values(domain=domain), "ordinary", dtype, [_POOL], (seed % 2**64, _POOL)))
 
 
 def _swap_ends(sizes: Shape) -> Shape:
@@ -60,6 +60,7 @@ class Cotangents:
     dtypes: list[torch.dtype]
     slots: list[Slot]
     length: int
+    _sent: list[tuple[torch.Tensor, bytes]] = field(default_factory=list)  # the op's buffers, and what they held
 
     @classmethod
     def like(cls, outputs: list[torch.Tensor], sample: Sample, number: int) -> "Cotangents":
@@ -70,8 +71,20 @@ class Cotangents:
 
     def _numbers(self, dtype: torch.dtype) -> NDArray:
         """A new buffer for the slots."""
-        pool = _pool(dtype, self.sample.seed)
-        return pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
+        pool = _pool(dtype, self.sample.seed, (0.5, 2) if self.layout == "positive" else (-2, 2))
+        numbers = pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
+        if self.layout == "infinite":  # in a part only, so that it shows if they reach what they shouldn't
+            from_bits(numbers, dtype)[: self.length // 3 + 1 : 5] = torch.inf
+        return numbers
+
+    def _buffer(self, bits: NDArray, dtype: torch.dtype, device: torch.device, *, watched: bool) -> torch.Tensor:
+        buffer = from_bits(bits, dtype).to(device)
+        if watched:
+            self._sent.append((buffer, bits.tobytes()))
+        return buffer
+
+    def were_changed(self) -> bool:
+        return any(as_bits(buffer.cpu()).tobytes() != before for buffer, before in self._sent)
 
     def _jagged(self, output: torch.Tensor, components: list[Slot], *, tracked: bool) -> torch.Tensor:
         parts = torch_private.jagged_parts(output)
@@ -87,7 +100,7 @@ class Cotangents:
                 if 0 not in slot.shape:
                     rows = Slot(slot.shape, whole.strides, start * whole.strides[row_dim])
                     rows.array(bits)[...] = slot.array(numbers)
-        values = whole.view(from_bits(bits, like.dtype).to(like.device))
+        values = whole.view(self._buffer(bits, like.dtype, like.device, watched=True))
         cotangent = torch_private.with_values(output, values, requires_grad=tracked)
         if torch_private.jagged_shape(cotangent) != torch_private.jagged_shape(output):
             raise RuntimeError("the result's shape is not that of its own buffer and offsets")
@@ -109,7 +122,7 @@ class Cotangents:
             else:
                 key = dtype, _ = self.dtypes[first], device
                 if key not in buffers:
-                    buffers[key] = from_bits(self._numbers(dtype), dtype).to(device)
+                    buffers[key] = self._buffer(self._numbers(dtype), dtype, device, watched=mode is None)
                 cotangent = self.slots[first].view(buffers[key])
                 if mode is not None and mode.wide:
                     cotangent = mode.convert(cotangent)

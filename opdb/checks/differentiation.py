@@ -12,8 +12,9 @@ from opdb.checks.ties import with_fair_shares_settled
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import Comparison
 from opdb.comparison.structure import Malformed, leaves, to_components
+from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding
-from opdb.model.op import Accuracy
+from opdb.model.op import Accuracy, Function
 from opdb.model.recipes import TensorList
 from opdb.model.sample import Sample
 from opdb.model.types import Result
@@ -26,9 +27,11 @@ from opdb.tensors.reference_modes import ReferenceMode
 def gradient_plan(sample: Sample) -> NeedsGrad | None:
     """Which tensors need a gradient, or None where the sample has too few operands for its `grad` pick."""
     chosen = sample.differentiated
-    if sample.check_picks.get("grad") == "alternate":
+    if (pick := sample.check_picks.get("grad")) in ("alternate", "frozen-first"):
         if not any(isinstance(sample.call.operands[index], TensorList) for index in chosen):
             return None
+        if pick == "frozen-first":
+            return lambda operand, tensor: operand in chosen and tensor > 0
         return lambda operand, tensor: operand in chosen and (operand + tensor) % 2 == 0
     return (lambda operand, tensor: operand in chosen) if chosen else None
 
@@ -69,7 +72,14 @@ class Differentiation:
     ) -> tuple[list[Any], list[Any]]:
         """One backward pass. Returns the gradients, shaped like `inputs`, and the output gradients that it used."""
         used, live, sent = self.output_gradients(result, number, mode, again=again)
-        return differentiate(used, live, inputs, again=again), sent
+        through = self.trial.gradients if mode is None else None
+        return differentiate(used, live, inputs, again=again, through=through), sent
+
+    def changed_cotangents(self) -> list[Finding]:
+        """Autograd may hand the same output gradient to other nodes too."""
+        message = "the backward pass changed the output gradient that it was given"
+        is_changed = any(each.were_changed() for each in self._cotangents)
+        return [Finding("input-changed", message, aspect=OUTPUT_GRADIENT)] * is_changed
 
     @property
     def is_second_order(self) -> bool:
@@ -110,7 +120,8 @@ class Differentiation:
         return Point(self.trial.reference_operands(ReferenceMode(), needs_grad=self.needs_grad).leaves)
 
     def coarsest(self, ref: Result) -> torch.dtype:
-        dtypes = filter(is_inexact, [DTYPES[self.trial.sample.dtype], *(each.dtype for each in leaves(ref))])
+        own = DTYPES[self.trial.sample.dtype]
+        dtypes = filter(is_inexact, [own, self.trial.op.coarsest or own, *(each.dtype for each in leaves(ref))])
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def findings(self, gradients: Result, ref: Result, ref_gradients: Result, result: Result = None) -> list[Finding]:
@@ -135,6 +146,12 @@ class Differentiation:
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = self.trial.op.ties and self.is_second_order
+        if self._pick("cotangent") == "positive":  # terms of one sign, whose rounding errors add up in a running sum
+            comparison.terms = self.trial.terms
+        if SPECIAL in self.trial.sample.traits:
+            comparison.nan_is_undefined = True
+            # At a kink a user's kernel may take any slope between those of the two sides.
+            comparison.ties = self.trial.op.backend is not None or self.trial.has_own_reference
         comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = (
             None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding
@@ -143,12 +160,19 @@ class Differentiation:
 
 
 def differentiate(
-    outputs: list[torch.Tensor], cotangents: list[torch.Tensor], inputs: list[torch.Tensor], *, again: bool = False
+    outputs: list[torch.Tensor],
+    cotangents: list[torch.Tensor],
+    inputs: list[torch.Tensor],
+    *,
+    again: bool = False,
+    through: Function | None = None,
 ) -> list[torch.Tensor]:
     """The gradients, shaped like `inputs`, which holds tensors and lists of them."""
     flat_inputs = leaves(inputs)
     gradients: Any = [None] * len(flat_inputs)
-    if outputs:
+    if outputs and through is not None:
+        gradients = through(outputs, flat_inputs, cotangents)
+    elif outputs:
         gradients = torch_private.gradients(outputs, cotangents, flat_inputs, create_graph=again)
     # No gradient and a gradient of zeros say the same.
     with torch_private.without_torch_function():

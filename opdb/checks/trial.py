@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,10 @@ class Trial:
     routes: dict[str, int] = field(default_factory=dict)  # the case's tally of the routes that were seen
     rounding: RoundingErrors | None = None  # where the errors of this sample's half-precision results go
     modelled: bool = False  # the op's reference is the model of a known bug, which may read more than the components
-    around: Callable[[Operands], AbstractContextManager[object]] | None = None  # what the op is called within
+    # The conditions that the op, but not its reference, is under.
+    building: Callable[[], AbstractContextManager[object]] = nullcontext  # what its operands are made within
+    around: Callable[[Callable[[], Result], Operands], Result] | None = None  # makes the call
+    gradients: Function | None = None  # takes the place of `torch.autograd.grad`
     elsewhere: str = "cpu"  # where a list that mixes devices has its odd tensors
     variant: str = field(init=False)
     written: tuple[int | str, ...] = field(init=False)  # the arguments that the call writes
@@ -107,8 +111,8 @@ class Trial:
         return targets[0] if len(targets) == 1 else targets
 
     def call(self, operands: Operands) -> Any:
-        with nullcontext() if self.around is None else self.around(operands):
-            result = self.function(*operands.args, **operands.kwargs)
+        call = partial(self.function, *operands.args, **operands.kwargs)
+        result = call() if self.around is None else self.around(call, operands)
         return self.targets(operands) if self.written else result
 
     def call_reference(self, operands: Operands, mode: ReferenceMode) -> Any:
@@ -160,6 +164,11 @@ class Trial:
             lambda: self.call_reference(self.reference_operands(self.reference_mode), self.reference_mode)
         )
 
+    @property
+    def terms(self) -> int:
+        """The most that a sum can have to add up."""
+        return max((sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0)
+
     def comparison(self, ref: Result) -> Comparison:
         op = self.op
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
@@ -170,9 +179,7 @@ class Trial:
         if len(self.written) > 1:
             comparison.arguments = self.written
         if op.accuracy is Accuracy.REDUCTION:
-            comparison.terms = max(
-                (sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0
-            )
+            comparison.terms = self.terms
         if self.is_portable and not self.modelled:
             if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, ref)

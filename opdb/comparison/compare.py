@@ -132,9 +132,9 @@ class Comparison:
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
     arguments: Sequence[int | str] = ()
     rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
-    exact: Sequence[
-        torch.Tensor
-    ] = ()  # those of the reference's tensors that are flags or counts, and so never rounded
+    exact: Sequence[torch.Tensor] = ()  # the reference's flags and counts, which are never rounded
+    # Where the reference has NaN any value will do, and where it has an infinity any that isn't finite.
+    nan_is_undefined: bool = False
     is_modelled: bool = False  # the reference is the model of a bug
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
@@ -151,6 +151,9 @@ class Comparison:
         for group in () if findings else groups(pairs):
             if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
                 group.got = group.got.where(group.ref != ANY_VALUE, group.ref)
+            if self.nan_is_undefined:
+                is_free = group.ref.isnan() | (group.ref.isinf() & ~group.got.isfinite())
+                group.got = group.got.where(~is_free, group.ref)
             found = [] if same_bits(as_bits(group.got), as_bits(group.ref)) else self._against_reference(group)
             findings += found or self._against_opinions(group)
             if findings and not self.is_gradient:
@@ -240,7 +243,7 @@ class Comparison:
         true = self._run(group, ReferenceMode(wide=True))
         true = ref if true is None else true
         allowed = tolerance.allowance(ref, true, self.accuracy, precision, _GRADIENT_TERMS * self.is_gradient)
-        if self.accuracy is Accuracy.REDUCTION:
+        if self.terms:
             allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)
         if bad.any():

@@ -8,7 +8,7 @@ import hashlib
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from opdb.engine.levels import QUICK
 from opdb.known.matching import Judged, judge
 from opdb.known.model import Rule
 from opdb.known.wrong_references import Model, with_models
-from opdb.model.findings import Finding, broken_reference
+from opdb.model.findings import FATAL_KINDS, Finding, broken_reference
 from opdb.model.op import Op
 from opdb.model.raised import Raised
 from opdb.model.recipes import Dense, TensorList
@@ -50,7 +50,7 @@ def _attributed(verdict: Verdict, check: Check, sample: Sample) -> Verdict:
 def _with_causes(check: Check, trial: Trial, verdict: Verdict) -> Verdict:
     """With the findings of the questions that it builds on, in place of those of its own that say the same."""
     has_slipped = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
-    if check.traces or not (verdict.findings or has_slipped):
+    if check.traces or check.defers or not (verdict.findings or has_slipped):
         return verdict
     causes = [
         simpler.attributed(finding, sample)
@@ -98,8 +98,17 @@ class Asker:
     def ask(self, check: Check, sample: Sample) -> Answer:
         key = check.name, sample
         if key not in self.answers:
-            self.answers[key] = self._settled_untraced(check, sample) or self._answer(check, sample)
+            # A known crash is not worth a process for each way to make the call.
+            goes_last = check.traces or (check.defers and self._expects_deaths)
+            answer = self._settled_by_simpler(check, sample) if goes_last else None
+            if answer is None and check.defers and self._verdict(check, sample).findings:
+                answer = self._settled_by_simpler(check, sample)
+            self.answers[key] = answer or self._answer(check, sample)
         return self.answers[key]
+
+    @cached_property
+    def _expects_deaths(self) -> bool:
+        return any(kind in FATAL_KINDS for rule in self.rules for kind in rule.selector.kinds)
 
     def is_selected(self, check: Check, sample: Sample) -> bool:
         return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
@@ -167,8 +176,8 @@ class Asker:
             self._differentiable[kernel] = any(_got_to_gradients(self._verdict(check, each)) for each in others())
         return self._differentiable[kernel]
 
-    def _settled_untraced(self, check: Check, sample: Sample) -> Answer | None:
-        for question in check.builds_on(self.op, sample) if check.traces else ():
+    def _settled_by_simpler(self, check: Check, sample: Sample) -> Answer | None:
+        for question in check.builds_on(self.op, sample):
             verdict, judged = self.ask(*question)
             if judged:
                 return Answer(NoReference(f"the {question[0].name} check has a finding", verdict.findings), judged)
@@ -177,7 +186,7 @@ class Asker:
     def ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
         groups: dict[Hashable, list[Sample]] = {}
         for sample in samples:
-            if self._settled_untraced(check, sample) is None:
+            if self._settled_by_simpler(check, sample) is None:
                 groups.setdefault(batching.group(sample), []).append(sample)
         hopeful = []
         for group in groups.values():

@@ -1,5 +1,6 @@
 """What each level runs: which cases, in which dtypes, and on how many samples. Each holds the one below it."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,8 +9,8 @@ from opdb.checks import BACKWARD, COMPILE, CONDITIONS, ERRORS, FORWARD, FUZZ, IN
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, Labels, distinct
 from opdb.checks.compile_samples import followers
-from opdb.checks.conditions import PLACES, TWO_DEVICES
-from opdb.engine import traced
+from opdb.checks.conditions import ON_ACCELERATOR, ON_CPU
+from opdb.engine import conditioned, corners, traced
 from opdb.model.families import HUGE, LARGE, RARE, check_labels
 from opdb.model.op import Op, Scheduling
 from opdb.model.recipes import Jagged
@@ -23,11 +24,17 @@ LEVELS = QUICK, DEFAULT, FULL = "quick", "default", "full"
 _ALL = tuple(DTYPES)
 _ONE = ("float32",)  # stands for the op's lead dtype
 _FEW = ("int64", "bfloat16", "float32")
+_ALSO_COMPILED = ("int64", "bfloat16", "complex64")
 _USUAL_INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64")
 
-_FUZZ_EXAMPLES = {QUICK: 4, DEFAULT: 10, FULL: 50}
+_FUZZ_EXAMPLES = {QUICK: 4, DEFAULT: 10, FULL: 25}
 _VARIED_WITHOUT_DATA = {DEFAULT: {"meta": 10, "fake": 2}, FULL: {"meta": 100, "fake": 16, "symbolic": 8}}
 _GRADIENTS = {"grad": "all"}
+
+
+def _turn(op: Op, count: int) -> int:
+    """For what ops take turns at. It stays the same when others are added."""
+    return zlib.crc32(op.name.encode()) % count
 
 
 def _meta_samples(chooser: Chooser, level: str) -> traced.Found:
@@ -45,8 +52,8 @@ def _meta_samples(chooser: Chooser, level: str) -> traced.Found:
 def _graphs_of_a_light_op(chooser: Chooser, level: str) -> traced.Found:
     op = chooser.op
     # A graph with gradients costs twice as much, and the pointwise fallback has no backward of its own.
-    if op.pointwise:
-        yield traced.first(chooser, {})
+    if op.pointwise:  # nor does AOTAutograd tell its ops apart, so a quarter stand for all there
+        yield traced.first(chooser, {} if level == FULL or _turn(op, 4) == 0 else {"compiler": "eager"})
     if level == FULL or not op.pointwise:
         yield traced.first(chooser, _GRADIENTS, {})
     if level == FULL:
@@ -58,7 +65,7 @@ def _graphs_of_a_light_op(chooser: Chooser, level: str) -> traced.Found:
 
 def _graphs(chooser: Chooser, level: str) -> traced.Found:
     yield (simplest := traced.first(chooser, {}))
-    if level == QUICK:
+    if level == QUICK or chooser.dtype != chooser.op.lead_dtype:
         return
     yield from traced.essential_graphs(chooser, "aot_eager")
     variants: list[Labels] = [{"variant": variant} for variant in chooser.op.variants if variant != "out"]
@@ -80,12 +87,16 @@ def _compile_samples(chooser: Chooser, level: str) -> traced.Found:
 
 
 def _condition_samples(chooser: Chooser, level: str) -> traced.Found:
-    """No condition has to do with sizes or values, so the simplest call of each overload is enough."""
-    for family in chooser.families[: 1 if level == QUICK else None]:
-        for place in PLACES:
-            mixed = {"mix": "cpu-last"} if place == TWO_DEVICES else {}
-            for variant in chooser.op.variants:
-                yield chooser.sample(family, mixed | check_labels(variant=variant, condition=place))
+    op = chooser.op
+    yield from conditioned.once_each(chooser)
+    if level == FULL or (level == DEFAULT and not op.shares_its_kernel):
+        yield from conditioned.in_every_overload(chooser)
+        if level == FULL or not (op.light or op.routed):
+            yield from conditioned.varied(chooser, 8 if level == FULL else 2)
+
+
+def beyond_covering(chooser: Chooser, level: str) -> traced.Found:
+    return iter(()) if level == QUICK else corners.in_corners(chooser)
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,8 @@ def _backward_strength(op: Op) -> Strength:
 
 # The CPU has only the slow route, so a few samples are enough to show that the route is seen.
 _PATH_ON_CPU = replace(PATH, without=PATH.without | {LARGE})
+_CONDITIONS_ON_CPU = replace(CONDITIONS, without=frozenset({ON_ACCELERATOR}))
+_CONDITIONS_ELSEWHERE = replace(CONDITIONS, without=frozenset({ON_CPU}))
 
 SCHEDULES: Mapping[Check, Schedule] = {
     FORWARD: Schedule((_FEW, _ALL, _ALL), 0.011),
@@ -121,17 +134,18 @@ SCHEDULES: Mapping[Check, Schedule] = {
     COMPILE: Schedule((_ONE, _ONE, _ONE), 0.4, choose=_compile_samples),
     PATH: Schedule((_FEW, _ALL, _ALL), 0.01),
     _PATH_ON_CPU: Schedule((_ONE, _ONE, _ONE), 0.002, lambda op: Strength.SINGLES, Strength.SINGLES),
-    CONDITIONS: Schedule((_ONE, _ONE, _FEW), 0.01, choose=_condition_samples),
-    FUZZ: Schedule((_ONE, _ONE, _ALL), 0.06),
+    **dict.fromkeys(
+        (CONDITIONS, _CONDITIONS_ON_CPU, _CONDITIONS_ELSEWHERE),
+        Schedule((_ONE, _ONE, _ONE), 0.05, choose=_condition_samples),
+    ),
+    FUZZ: Schedule((_ONE, _ONE, _FEW), 0.06),
 }
 
 
 def on_device(check: Check, device: str) -> Check:
+    if check is CONDITIONS:
+        return _CONDITIONS_ON_CPU if device == "cpu" else _CONDITIONS_ELSEWHERE
     return _PATH_ON_CPU if check is PATH and device == "cpu" else check
-
-
-def has_use(check: Check, device: str) -> bool:
-    return check is not CONDITIONS or device != "cpu"
 
 
 def led_on(op: Op, device: str) -> Op:
@@ -143,7 +157,7 @@ def led_on(op: Op, device: str) -> Op:
 
 def has_case(op: Op, check: Check, level: str) -> bool:
     """Whether it runs without being asked for by name."""
-    if level == QUICK and op.light and check in (COMPILE, FUZZ):
+    if level == QUICK and op.light and check in (COMPILE, CONDITIONS, FUZZ):
         return False
     return not (check.traces and op.backend) if op.default_checks is None else check.name in op.default_checks
 
@@ -155,6 +169,11 @@ def dtypes(op: Op, check: Check, level: str, possible: Sequence[str]) -> list[st
     if op.lead_dtype in possible and op.lead_dtype not in usual:
         is_added = op.lead_dtype == op.accelerator_dtype  # float32 has kernels of its own there
         usual = [op.lead_dtype, *(dtype for dtype in usual if is_added or dtype != "float32")]
+    if check is COMPILE and not op.light and level != QUICK:  # ops take turns at the others
+        others = [
+            dtype for dtype in _ALSO_COMPILED if dtype in possible and (dtype == "bfloat16" or not op.dtype_blind)
+        ]
+        usual += others if level == FULL or not others else [others[_turn(op, len(others))]]
     return [dtype for dtype in possible if dtype in usual] or list(possible[:1])
 
 
@@ -163,31 +182,50 @@ def fuzz_examples(settings: Settings) -> int:
 
 
 def strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
-    if level == FULL:
-        return SCHEDULES[check].strongest_at_full
+    is_lead, schedule = dtype == op.lead_dtype, SCHEDULES[check]
+    if level == FULL and not op.light:
+        has_turn = (_ALL.index(dtype) + _turn(op, 6)) % 6 == 0
+        others = Strength.PAIRS if has_turn or op.backend is not None else Strength.KEY_PAIRS
+        return min(schedule.strongest_at_full, Strength.EVERY_PAIR if is_lead else others)
+    if level == FULL and is_lead:
+        has_turn = not op.pointwise or _turn(op, 8) == 0
+        return min(schedule.strongest_at_full, Strength.PAIRS if has_turn else Strength.KEY_PAIRS)
     if level == QUICK or op.light:
         return Strength.SINGLES
-    return min(SCHEDULES[check].strongest(op), Strength.PAIRS if dtype == op.lead_dtype else Strength.KEY_PAIRS)
+    return min(schedule.strongest(op), Strength.PAIRS if is_lead else Strength.KEY_PAIRS)
 
 
 def left_out(op: Scheduling, dtype: str, level: str) -> set[str]:
     """The traits of the options that it doesn't run."""
     is_lead = dtype == op.lead_dtype
     if level == FULL:
-        return set() if is_lead else {HUGE}
-    shares_its_kernel = op.light and op.pointwise  # the ops that stand for it get the rare sizes
-    return {HUGE} if level == DEFAULT and is_lead and not shares_its_kernel else {HUGE, RARE}
+        return set() if is_lead else {HUGE, RARE} if op.shares_its_kernel else {HUGE}
+    return {HUGE} if level == DEFAULT and is_lead and not op.shares_its_kernel else {HUGE, RARE}
 
 
-def kept(samples: list[Sample], op: Scheduling, check: Check, dtype: str, level: str) -> list[Sample]:
+def _fits_the_budget(op: Op, sample: Sample) -> bool:
+    """The ops share the launcher that the largest tensors are for, so they take turns at those."""
+    if HUGE not in sample.traits or op.backend is not None:
+        return True
+    elements = sample.call.elements
+    return elements < 10**7 or (_turn(op, 8) == 0 and (elements < 10**8 or len(sample.call.args) == 1))
+
+
+def kept(samples: list[Sample], op: Op, check: Check, dtype: str, level: str) -> list[Sample]:
     """Of those that cover the options."""
     traits = left_out(op, dtype, level)
-    samples = [
-        each for each in samples if each.traits.isdisjoint(traits) and (level == FULL or not each.call.stand_ins)
-    ]
-    if not op.light or level == FULL or dtype == op.lead_dtype or check.invalid:
+    samples = [each for each in samples if each.traits.isdisjoint(traits)]
+    if level == FULL:
+        return [each for each in samples if _fits_the_budget(op, each)]
+    samples = [each for each in samples if not each.call.stand_ins]
+    is_lead = dtype == op.lead_dtype
+    if not op.light or check.invalid or (is_lead and not (level == QUICK and op.pointwise)):
         return samples
     # Every kind of value, and a third of the rest: another third in each dtype.
-    firsts = set({(sample.family, sample.values): sample for sample in reversed(samples)}.values())
-    turn = _ALL.index(dtype)
-    return [sample for index, sample in enumerate(samples) if sample in firsts or (index + turn) % 3 == 0]
+    firsts = {(sample.family, sample.values): sample for sample in reversed(samples)}
+    turn, period = _ALL.index(dtype), 3
+    if level == QUICK and op.pointwise:  # less still, which its ops take turns at
+        turn, period = turn + 3 * _turn(op, 4), 12
+        firsts = {kind: sample for kind, sample in firsts.items() if is_lead or kind[1] == "ordinary"}
+    always = set(firsts.values())
+    return [sample for index, sample in enumerate(samples) if sample in always or (index + turn) % period == 0]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, distinct
 from opdb.engine import levels
-from opdb.model.families import APART, FRAGILE, LARGE, ONCE, Axis, Family, Option
+from opdb.model.families import APART, FRAGILE, HUGE, LARGE, ONCE, Axis, Family, Option
 from opdb.model.op import Op
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
@@ -69,11 +69,23 @@ def _cover(
 
 def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
     """A level's samples."""
+    chooser = Chooser(op, check, dtype, seed)
     if (choose := levels.SCHEDULES[check].choose) is not None:
-        return list(distinct(choose(Chooser(op, check, dtype, seed), level)))
+        return list(distinct(choose(chooser, level)))
     strength, axes = levels.strength(op, check, dtype, level), check.axes(op)
     covering = (_cover(family, check, axes, dtype, seed, strength) for family in families_for(op, check))
-    return levels.kept([each for samples in covering for each in samples if op.takes(each)], op, check, dtype, level)
+    kept = levels.kept([each for samples in covering for each in samples if op.takes(each)], op, check, dtype, level)
+    return list(distinct([*kept, *levels.beyond_covering(chooser, level)]))
+
+
+def thorough(op: Op, check: Check, dtype: str, seed: int) -> list[Sample]:
+    """Every pair of options, which is more than any level runs of most cases."""
+    if levels.SCHEDULES[check].choose is not None:
+        return curated(op, check, dtype, levels.FULL, seed)
+    covering = (
+        _cover(each, check, check.axes(op), dtype, seed, Strength.EVERY_PAIR) for each in families_for(op, check)
+    )
+    return [each for samples in covering for each in samples if HUGE not in each.traits and op.takes(each)]
 
 
 def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:

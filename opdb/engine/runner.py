@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from opdb.checks import CHECKS, FUZZ
 from opdb.checks.base import Check, Question
 from opdb.comparison import rounding
 from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
 from opdb.engine.asking import Answer, Asker
+from opdb.engine.refusals import Refusals
 from opdb.engine.selection import op_and_check
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues, Rule
@@ -37,7 +39,7 @@ class _Run:
     result: CaseResult
     recorded: dict[Question, Answer] = field(default_factory=dict)
 
-    def record(self, check: Check, sample: Sample) -> None:
+    def record(self, check: Check, sample: Sample) -> Answer:
         verdicts = {"passed"}
         answer = self.recorded[check, sample] = self.asker.ask(check, sample)
         for finding, rule in answer.judged:
@@ -52,15 +54,20 @@ class _Run:
             if verdict != "unsupported" and not is_repeat:
                 self.result.findings.append(listed)
         self.result.samples[min(verdicts, key=_WORST_FIRST.index)] += 1
+        return answer
 
     def curated(self) -> None:
         asker, check, settings = self.asker, self.check, self.asker.settings
         samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
         if check.batching is not None:
             asker.ask_in_batches(check, check.batching, samples)
+        is_thinned = not (settings.samples or check.invalid or levels.SCHEDULES[check].choose)
+        ask = partial(self.record, check)
+        ask_each = partial(Refusals(check).ask_unless_repeated, ask=ask) if is_thinned else ask
         for sample in samples:
-            self.record(check, sample)
+            ask_each(sample)
         if not settings.samples:
+            samples = [sample for _, sample in self.recorded]
             self._find_leaning(samples)
             if settings.seed == DEFAULT_SEED:
                 self._find_stale(samples)
@@ -135,7 +142,7 @@ class _Run:
             if not selected or any(map(self._fails, selected)):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.
-            further = self.asker.level_samples(check, result.case.dtype, levels.FULL)
+            further = planning.thorough(self.asker.op, check, result.case.dtype, self.asker.settings.seed)
             if not any(map(self._fails, _selected(rules, check, further))):
                 (result.stale if any(rule.listed for rule in rules) else result.fixed).append(issue)
 

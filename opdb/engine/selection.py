@@ -79,7 +79,7 @@ def select_cases(
         for check in chosen_checks
         if _runs(check, op, settings, asked_for=bool(checks))
         for device in chosen_devices
-        if levels.has_use(check, device) and (op.devices is None or device_types.type_of(device) in op.devices)
+        if op.devices is None or device_types.type_of(device) in op.devices
         for dtype in _dtypes(levels.led_on(op, device), levels.on_device(check, device), chosen_dtypes, settings.level)
     ]
     if not cases:
@@ -123,8 +123,11 @@ def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
     op, check = op_and_check(case, settings)
-    if check in (FUZZ, CONDITIONS) or check.invalid:
+    if check is FUZZ or check.invalid:
         units = 1.0
+    elif check.name == CONDITIONS.name:
+        ways = len(planning.families_for(op, check)) * (1 if op.light or op.routed else 4)
+        units = 0.5 if op.shares_its_kernel else ways
     elif check.traces:  # a few traces for each family, which are shorter without jagged tensors
         units = (0.5 if op.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
     else:

@@ -23,6 +23,7 @@ RARE = "rare"  # with FRAGILE, ONCE or LARGE: below the full level, tried in one
 HUGE = "huge"  # with LARGE: tried only at the full level, and there in one dtype
 # With ONCE or LARGE: tried beside the simplest picks, apart from the covering, whose rows it so leaves as they were.
 APART = "apart"
+AIMED = "aimed"  # neither covered nor drawn: only a sample that asks for it by name has it
 
 
 _NO_TRAITS: frozenset[str] = frozenset()
@@ -58,6 +59,17 @@ def once(label: str, value: object = ..., *traits: str, dtypes: Collection[str] 
     return option(label, value, ONCE, *traits, dtypes=dtypes)
 
 
+def aimed(label: str, value: object = ..., *traits: str, dtypes: Collection[str] | None = None) -> Option:
+    return option(label, value, AIMED, *traits, dtypes=dtypes)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The value of an option on a check's axis that changes the family's call. It may raise `Incompatible`."""
+
+    apply: Callable[[Call], Call]
+
+
 @dataclass(frozen=True)
 class Axis:
     """One choice. Its first option is the simplest, and is left out of sample names."""
@@ -77,6 +89,9 @@ class Axis:
         except ValueError:
             return None
 
+    def lists(self, label: str) -> bool:
+        return any(each.label == label for each in self.options)
+
     def only(self, *labels: str) -> "Axis":
         by_label = {each.label: each for each in self.options}
         return replace(self, options=tuple(by_label[label] for label in labels))
@@ -93,6 +108,7 @@ class Axis:
         return replace(self, options=tuple(options))
 
     def usable(self, dtype: str, without: Collection[str] = ()) -> list[Option]:
+        without = {AIMED, *without}
         return [o for o in self.options if (o.dtypes is None or dtype in o.dtypes) and o.traits.isdisjoint(without)]
 
 
@@ -157,6 +173,8 @@ class Family:
                 traits = traits | pick.traits if traits else pick.traits
         try:
             made = self.make(Picks(**values))
+            for pick in picked[len(self.axes) :]:
+                made = pick.value.apply(made) if type(pick.value) is Rewrite else made
         except Incompatible:
             return None
         check_picks = {each.name: pick.label for each, pick in zip(check_axes, picked[len(self.axes) :], strict=True)}

@@ -30,7 +30,7 @@ ASPECTS = (
     *("values", "gradient", "bias", "truncation"),
     *("type", "dtype", "shape", "device", "strides", "aliasing", "version-counter", "requires-grad", "sequence-number"),
     *("ragged-dim", "ragged-size", "offsets", "cached-length"),
-    *("input", "input-offsets", "input-cache", "early-write"),
+    *("input", "input-offsets", "input-cache", "early-write", "output-gradient"),
     *("unused-rows", "gaps", "outside"),
     *(*ERROR_ASPECTS, "refusal", "route", "recompile"),
 )

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, reduce
+from importlib import import_module
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -62,6 +63,28 @@ class JaggedKernel:
         return torch_release() >= _ALL_KERNELS_SINCE or torch_private.has_jagged_kernel(self.overload)
 
 
+@dataclass(frozen=True)
+class InModule:
+    """Something in a module that `import torch` doesn't load."""
+
+    module: str
+    name: str
+
+    def exists(self) -> bool:
+        return hasattr(import_module(self.module), self.name)
+
+
+class Defaults(NamedTuple):
+    """An op's optional arguments. Passing their defaults has to be the same as leaving them out."""
+
+    position: int  # of the first
+    values: Mapping[str, Any]  # in the signature's order
+
+
+def after(required: int, /, **values: Argument) -> Defaults:
+    return Defaults(required, values)
+
+
 class PerSample:
     """A function that has to know the sample, such as a backend's kernels for one variant."""
 
@@ -103,6 +126,9 @@ class Semantics:
     routing: Routing = Routing()  # what keeps a call off the fast route, besides the rules that all ops share
     # Picks the flags and counts out of the reference's result. They are held in floats, but get no tolerance.
     counts: Function | None = field(default=None, kw_only=True)
+    # What autocast does to a float32 call: "keeps" its dtype, "lowers" it to half precision, or "either".
+    autocast: str = field(default="keeps", kw_only=True)
+    defaults: Defaults | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +140,15 @@ class Scheduling(Semantics):
     dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
     without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
     light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
-    needs: tuple[Function | JaggedKernel, ...] = ()  # further things without which the installed torch lacks it
+    needs: tuple[Function | JaggedKernel | InModule, ...] = ()  # without these, the installed torch lacks it
     # Those that have to work; None: all that `dtypes` lists.
     promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
     accelerator_dtype: str | None = field(default=None, kw_only=True)  # leads there, where the kernels are its alone
+
+    @property
+    def shares_its_kernel(self) -> bool:
+        """One of the pointwise ops that go down one fallback, where a few others stand for it."""
+        return self.light and self.pointwise
 
     def promises(self, dtype: str) -> bool:
         """Whether its author says that it works in this dtype."""
@@ -187,6 +218,8 @@ class Op(Restrictions):
         for needed in (*self._functions.values(), *self.needs):
             if isinstance(needed, Torch) and not needed.exists():
                 return f"torch {torch.__version__} has no torch.{needed.path.partition('.{')[0]}"
+            if isinstance(needed, InModule) and not needed.exists():
+                return f"torch {torch.__version__} has no {needed.module}.{needed.name}"
             if isinstance(needed, JaggedKernel) and not needed.exists():
                 return f"torch {torch.__version__} has no jagged kernel for aten.{needed.overload}"
         return None

@@ -48,7 +48,7 @@ class Sample:
         """Which of the call's operands need a gradient, by the `grad` pick: all, only-N or not-N of those that can."""
         able = [index for index, operand in enumerate(self.call.operands) if self._is_differentiable(operand)]
         mode, _, position = self.check_picks.get("grad", "all").partition("-")
-        if not position:
+        if not position.isdecimal():
             return tuple(able)
         if len(able) < max(int(position) + 1, 2 if mode == "only" else 3):  # it would repeat another pick
             return ()
@@ -76,7 +76,7 @@ class Sample:
     @cached_property
     def tags(self) -> frozenset[str]:
         tags = {f"family={self.family}", *self.call.labels, *(f"{axis}={label}" for axis, label in self.picks.items())}
-        if self.values in ("nan", "inf"):
+        if self.values in ("nan", "inf", "masked"):
             tags.add("nonfinite")
         if any(isinstance(argument, Same) for argument in self.call.args):
             tags.add("aliased")

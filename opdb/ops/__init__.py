@@ -16,9 +16,11 @@ from opdb.ops.jagged_layers import jagged_layer_db
 from opdb.ops.jagged_padding import jagged_padding_db
 from opdb.ops.jagged_pointwise import jagged_binary_db, jagged_unary_db
 from opdb.ops.jagged_products import jagged_product_db
+from opdb.ops.jagged_programs import jagged_program_db
 from opdb.ops.jagged_reductions import jagged_reduce_db
 from opdb.ops.jagged_shapes import jagged_shape_db
 from opdb.ops.optimizers import optim_db
+from opdb.ops.training import training_db
 
 foreach_db = [*foreach_unary_db, *foreach_binary_db, *foreach_minmax_db, *foreach_pointwise_db, *foreach_reduce_db]
 jagged_db = [
@@ -32,6 +34,7 @@ jagged_db = [
     *jagged_padding_db,
     *jagged_layer_db,
     *jagged_constructor_db,
+    *jagged_program_db,
 ]
 
 ALL = [
@@ -41,6 +44,7 @@ ALL = [
     *amp_db,
     *optim_db,
     *jagged_db,
+    *training_db,
 ]
 
 # The references that are known to leave their arguments alone, so that samples can share them.

@@ -8,7 +8,7 @@ import torch
 
 from opdb.model import routing
 from opdb.model.families import LARGE, Family
-from opdb.model.op import Accuracy, Function, Op, Torch
+from opdb.model.op import Accuracy, Function, Op, Torch, after
 from opdb.model.recipes import Values
 from opdb.model.routing import Routing
 from opdb.runtime.dtypes import FLOATS, INEXACT, REALS
@@ -122,6 +122,7 @@ foreach_unary_db = [
         has_inplace=False,
         accuracy=EXACT,
         routing=Routing(unsettled=routing.changes_memory_format),
+        defaults=after(1, memory_format=None),
     ),
 ]
 
@@ -158,6 +159,7 @@ foreach_binary_db = [
         pointwise=False,
         routed=False,
         accuracy=Accuracy.MATMUL,
+        autocast="either",
     ),
 ]
 
@@ -189,6 +191,7 @@ foreach_reduce_db = [
         numpy=with_numpy.norm,
         accuracy=REDUCTION,
         routing=Routing(FLOATS, orders=(1, 2, np.inf), unsettled=routing.counts_nonzeros),
+        defaults=after(1, ord=2, dtype=None),
     ),
     reduction(
         "powsum",
@@ -197,6 +200,7 @@ foreach_reduce_db = [
         dense=reference.powsum,
         accuracy=REDUCTION,
         routing=Routing(FLOATS, orders=(1, 2)),
+        defaults=after(1, ord=2, dtype=None),
     ),
     reduction("max", samples.reduced, "", numpy=np.max, accuracy=EXACT, ties=True, routing=ANY_DTYPE),
 ]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Function, Op, Torch
+from opdb.model.op import NO_GRADIENT, Function, Op, Torch, after
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import fused as samples
 from reference_impls import fused as reference
@@ -27,7 +27,8 @@ def in_place(name: str, function: str, expected: Function, written: int, *famili
 
 
 def fused(name: str, expected: Function, written: int, *families: Family) -> Op:
-    return in_place(f"fused.{name}", f"_fused_{name}_", expected, written, *families, samples.misuse(families[0]))
+    op = in_place(f"fused.{name}", f"_fused_{name}_", expected, written, *families, samples.misuse(families[0]))
+    return replace(op, defaults=after(written + 1, grad_scale=None, found_inf=None))
 
 
 fused_db = [

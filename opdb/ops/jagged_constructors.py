@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
 from opdb.model.types import Argument, Result
 from opdb.samples import jagged_constructors as samples
 from reference_impls import jagged_constructors as reference
@@ -37,6 +37,20 @@ def deepcopy(x: torch.Tensor) -> torch.Tensor:
     import copy
 
     return copy.deepcopy(x)
+
+
+def shallow_copy(x: torch.Tensor) -> torch.Tensor:
+    import copy
+
+    return copy.copy(x)
+
+
+def in_shared_memory(x: torch.Tensor, way: str) -> tuple[torch.Tensor, bool]:
+    """As a DataLoader's worker hands a batch over."""
+    from multiprocessing.reduction import ForkingPickler
+
+    shared = x.share_memory_() if way == "share" else ForkingPickler.loads(ForkingPickler.dumps(x))
+    return shared, shared.values().is_shared()
 
 
 def inference_mode(x: torch.Tensor, made_inside: bool, called_inside: bool, method: str, *args: Argument) -> Result:
@@ -78,6 +92,7 @@ jagged_constructor_db = [
         reference.nested_tensor_from_jagged,
         samples.from_buffer,
         samples.BAD_BUFFER,
+        defaults=after(1, offsets=None, lengths=None, jagged_dim=None, min_seqlen=None, max_seqlen=None),
         aliasing="view",
     ),
     constructor(
@@ -109,13 +124,32 @@ jagged_constructor_db = [
     constructor(
         "deepcopy", deepcopy, reference.unchanged, samples.deepcopy, without_checks=ONLY_EAGER, dtypes=_FEW_DTYPES
     ),
+    constructor(
+        "shallow_copy",
+        shallow_copy,
+        reference.unchanged,
+        samples.deepcopy,
+        without_checks=ONLY_EAGER,
+        dtypes=("float32",),
+        aliasing="view",
+    ),
+    constructor(
+        "shared_memory",
+        in_shared_memory,
+        reference.in_shared_memory,
+        samples.shared_memory,
+        without_checks=(*ONLY_EAGER, "conditions", "fuzz"),
+        dtypes=("float32",),
+        devices=("cpu",),
+        aliasing="either",
+    ),
     Op(
         "jagged.inference_mode",
         inference_mode,
         reference.inference_mode,
         (samples.inference_mode,),
         Accuracy.REDUCTION,
-        without_checks=ONLY_EAGER,
+        without_checks=(*ONLY_EAGER, "conditions"),  # it is a condition itself
         dtypes=("float32",),
     ),
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, JaggedKernel, Op, Torch
+from opdb.model.op import NO_GRADIENT, JaggedKernel, Op, Torch, after
 from opdb.ops.jagged_shapes import QUERY, moving
 from opdb.runtime.dtypes import FLOATS, INEXACT, REALS
 from opdb.samples import jagged_factories as samples
@@ -15,6 +15,7 @@ from reference_impls.jagged_copying import each, metadata_only, of_first
 
 def like(name: str, *families: Family, **fields: Any) -> Op:
     reference = each(getattr(torch, name))
+    fields["defaults"] = after(3, dtype=None, layout=None, device=None, memory_format=torch.preserve_format)
     return moving(name, Torch(name), reference, *families, light=True, without_checks=NO_GRADIENT, **fields)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opdb.model.op import Op, Torch
+from opdb.model.op import Op, Torch, after
 from opdb.ops.jagged_shapes import QUERY, REPACKS, moving
 from opdb.samples import jagged_copying as copies
 from opdb.samples import jagged_indexing as picks
@@ -31,6 +31,7 @@ jagged_indexing_db = [
         jagged_indexing.index_put,
         (picks.index_put, picks.BAD_INDEX_PUT),
         inplace=Torch("index_put_"),
+        defaults=after(3, accumulate=False),
         keeps_ragged_size=True,
     ),
     moving(
@@ -43,7 +44,7 @@ jagged_indexing_db = [
         **REPACKS,
     ),
     moving("where", Torch("where"), pointwise(torch.where), picks.where, picks.BAD_WHERE),
-    moving("clone", Torch("clone"), each(torch.clone), copies.clone, **REPACKS),
+    moving("clone", Torch("clone"), each(torch.clone), copies.clone, defaults=after(1, memory_format=None), **REPACKS),
     moving(
         "contiguous",
         Torch("Tensor.contiguous"),

@@ -5,15 +5,24 @@ from collections.abc import Sequence
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import Accuracy, Op, Torch
+from opdb.model.op import Accuracy, Op, Torch, after
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_layers as samples
 from reference_impls import jagged_layers as reference
 
 
-def convolution(name: str, path: str, *families: Family) -> Op:
+def convolution(name: str, path: str, *families: Family, autocast: str = "lowers") -> Op:
     convolve = reference.convolution(getattr(torch, name))
-    return Op(f"jagged.{name}", Torch(path), convolve, families, Accuracy.MATMUL, dtypes=FLOATS, light=True)
+    return Op(
+        f"jagged.{name}",
+        Torch(path),
+        convolve,
+        families,
+        Accuracy.MATMUL,
+        dtypes=FLOATS,
+        light=True,
+        autocast=autocast,
+    )
 
 
 def mask_decoder(
@@ -67,6 +76,7 @@ jagged_layer_db = [
         (samples.embedding, samples.BAD_EMBEDDING),
         Accuracy.EXACT,
         light=True,
+        defaults=after(2, padding_idx=None, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False),
     ),
     Op(
         "jagged.embedding_bag",
@@ -76,8 +86,9 @@ jagged_layer_db = [
         Accuracy.REDUCTION,
         dtypes=FLOATS,
         light=True,
+        defaults=after(2, offsets=None, mode="mean", per_sample_weights=None, padding_idx=None),
     ),
-    convolution("convolution", "convolution", samples.convolution, samples.convolution_along_ragged),
+    convolution("convolution", "convolution", samples.convolution, samples.convolution_along_ragged, autocast="either"),
     convolution("conv2d", "nn.functional.conv2d", samples.conv2d, samples.BAD_CONVOLUTION),
     convolution(
         "conv_transpose2d", "nn.functional.conv_transpose2d", samples.conv_transpose2d, samples.BAD_CONVOLUTION
@@ -90,6 +101,7 @@ jagged_layer_db = [
         Accuracy.MATMUL,
         dtypes=("bfloat16", "float32"),
         light=True,
+        without_checks=("conditions",),  # its parts have that check
         costs={"forward": 10, "backward": 30, "compile": 22},
     ),
 ]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Op, Torch
+from opdb.model.op import NO_GRADIENT, Accuracy, Op, Torch, after
 from opdb.runtime import torch_private
 from opdb.samples import jagged_padding as samples
 from reference_impls import jagged_padding as reference
@@ -14,7 +14,13 @@ def conversion(name: str, path: str, *families: Family, **fields: Any) -> Op:
 
 
 jagged_padding_db = [
-    conversion("to_padded_tensor", "nested.to_padded_tensor", samples.to_padded_tensor, samples.BAD_TO_PADDED),
+    conversion(
+        "to_padded_tensor",
+        "nested.to_padded_tensor",
+        samples.to_padded_tensor,
+        samples.BAD_TO_PADDED,
+        defaults=after(2, output_size=None),
+    ),
     # The two raw kernels have no derivative: the ops that wrap them do.
     conversion(
         "jagged_to_padded_dense",
@@ -28,6 +34,7 @@ jagged_padding_db = [
         "ops.aten._padded_dense_to_jagged_forward",
         samples.padded_dense_to_jagged,
         samples.BAD_PADDED_TO_JAGGED,
+        defaults=after(2, total_L=None),
         without_checks=NO_GRADIENT,
     ),
     conversion(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdb.model.families import Axis, Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
 from opdb.model.recipes import Values, call
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_pointwise as samples
@@ -153,11 +153,14 @@ jagged_unary_db = [
     predicate("isreal", np.isreal),
     predicate("signbit", np.signbit),
     unary("frexp", accuracy=EXACT),
-    unary("round", rest=arguments(none=call(), decimals=call(decimals=1)), accuracy=EXACT),
+    unary(
+        "round", rest=arguments(none=call(), decimals=call(decimals=1)), accuracy=EXACT, defaults=after(1, decimals=0)
+    ),
     unary(
         "nan_to_num",
         rest=arguments(none=call(), nan=call(2.0), all=call(nan=-1.0, posinf=7.0, neginf=-9.0)),
         accuracy=EXACT,
+        defaults=after(1, nan=0.0, posinf=None, neginf=None),
     ),
     unary("asin", np.arcsin, UNIT),
     unary("acos", np.arccos, UNIT),
@@ -173,7 +176,7 @@ jagged_unary_db = [
     unary("lgamma", domain=POSITIVE),
     unary("digamma", domain=POSITIVE),
     unary("Tensor.polygamma", domain=POSITIVE, rest=arguments(first=call(1), third=call(3))),
-    unary("logit", domain=PROBABILITY, rest=arguments(none=call(), eps=call(0.25))),
+    unary("logit", domain=PROBABILITY, rest=arguments(none=call(), eps=call(0.25)), defaults=after(1, eps=None)),
     activation("silu"),
     activation("mish"),
     activation("selu"),
@@ -181,7 +184,7 @@ jagged_unary_db = [
     activation("hardsigmoid"),
     activation("softsign"),
     activation("tanhshrink"),
-    activation("gelu", arguments(none=call(), tanh=call(approximate="tanh"))),
+    activation("gelu", arguments(none=call(), tanh=call(approximate="tanh")), defaults=after(1, approximate="none")),
     activation("elu", arguments(none=call(), alpha=call(0.6))),
     activation("celu", arguments(none=call(), alpha=call(0.6))),
     activation("leaky_relu", arguments(none=call(), slope=call(0.3))),
@@ -201,15 +204,16 @@ jagged_unary_db = [
 ]
 
 jagged_binary_db = [
-    binary("add", with_numpy.add, rest=_ALPHA, light=False),
-    binary("sub", with_numpy.sub, rest=_ALPHA),
-    binary("rsub", rest=_ALPHA),
+    binary("add", with_numpy.add, rest=_ALPHA, defaults=after(2, alpha=1), light=False),
+    binary("sub", with_numpy.sub, rest=_ALPHA, defaults=after(2, alpha=1)),
+    binary("rsub", rest=_ALPHA, defaults=after(2, alpha=1)),
     binary("mul", np.multiply, light=False),
     binary("true_divide", np.true_divide),
     binary(
         "div",
         right=_DIVISOR,
         rest=arguments(none=call(), floor=call(rounding_mode="floor"), trunc=call(rounding_mode="trunc")),
+        defaults=after(2, rounding_mode=None),
     ),
     binary("floor_divide", right=_DIVISOR, without_checks=NO_GRADIENT),
     binary("fmod", right=_DIVISOR),
@@ -269,9 +273,17 @@ jagged_binary_db = [
     *map(
         polynomial, ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p")
     ),
-    jagged("clamp", samples.clamp, accuracy=EXACT, ties=True, light=False, costs={"compile": 2}),
+    jagged(
+        "clamp",
+        samples.clamp,
+        accuracy=EXACT,
+        ties=True,
+        light=False,
+        costs={"compile": 2},
+        defaults=after(1, min=None, max=None),
+    ),
     jagged("lerp", samples.ternary(Values("ordinary", (-0.5, 1.5)))),
-    jagged("addcmul", samples.ternary(keyword="value")),
-    jagged("addcdiv", samples.ternary(keyword="value")),
+    jagged("addcmul", samples.ternary(keyword="value"), defaults=after(3, value=1)),
+    jagged("addcdiv", samples.ternary(keyword="value"), defaults=after(3, value=1)),
     jagged("masked_fill", samples.masked_fill, accuracy=EXACT),
 ]

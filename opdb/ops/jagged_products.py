@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from opdb.model.op import Accuracy, Op, Torch
+from opdb.model.families import Family
+from opdb.model.op import Accuracy, Function, Op, Torch, after
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_attention as attention_samples
 from opdb.samples import jagged_products as samples
 from reference_impls import jagged_attention as attention_reference
 from reference_impls import jagged_products as reference
 
-MATMUL = Accuracy.MATMUL
 _ATTENTION_COSTS = {"forward": 3, "backward": 4}
 _FLASH_DTYPE = "float16"  # the flash and cuDNN kernels take only half precision
 
@@ -36,48 +36,38 @@ def packed_attention(
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
 
 
+def product(name: str, call: Function, expected: Function, *families: Family, **fields: Any) -> Op:
+    return Op(f"jagged.{name}", call, expected, families, Accuracy.MATMUL, autocast="lowers", **fields)
+
+
+def attention(name: str, call: Function, *families: Family, **fields: Any) -> Op:
+    """They are light, since the math fallback takes 20 ms to differentiate."""
+    fields |= {"dtypes": FLOATS, "light": True, "costs": _ATTENTION_COSTS, "accelerator_dtype": _FLASH_DTYPE}
+    return product(name, call, getattr(attention_reference, name), *families, **fields)
+
+
 jagged_product_db = [
-    Op("jagged.linear", Torch("nn.functional.linear"), reference.linear, (samples.linear, samples.BAD_LINEAR), MATMUL),
-    Op("jagged.matmul", Torch("matmul"), reference.matmul, (samples.matmul, samples.BAD_MATMUL), MATMUL),
-    Op("jagged.bmm", Torch("bmm"), reference.bmm, (samples.bmm, samples.BAD_BMM), MATMUL, light=True),
-    Op(
-        "jagged.scaled_dot_product_attention",
+    product(
+        "linear",
+        Torch("nn.functional.linear"),
+        reference.linear,
+        samples.linear,
+        samples.BAD_LINEAR,
+        defaults=after(2, bias=None),
+    ),
+    product("matmul", Torch("matmul"), reference.matmul, samples.matmul, samples.BAD_MATMUL),
+    product("bmm", Torch("bmm"), reference.bmm, samples.bmm, samples.BAD_BMM, light=True),
+    attention(
+        "scaled_dot_product_attention",
         Torch("nn.functional.scaled_dot_product_attention"),
-        attention_reference.scaled_dot_product_attention,
-        (
-            attention_samples.attend,
-            attention_samples.causal,
-            attention_samples.within_rows,
-            attention_samples.headless,
-            attention_samples.BAD_ATTENTION,
-        ),
-        MATMUL,
-        dtypes=FLOATS,
-        light=True,  # the math fallback takes 20 ms to differentiate
-        costs=_ATTENTION_COSTS,
-        accelerator_dtype=_FLASH_DTYPE,
+        attention_samples.attend,
+        attention_samples.causal,
+        attention_samples.within_rows,
+        attention_samples.headless,
+        attention_samples.BAD_ATTENTION,
+        defaults=after(3, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False),
     ),
     # These two take arguments of their own, so they are apart from the op that another implementation stands in for.
-    Op(
-        "jagged.sdpa_kernel",
-        sdpa_kernel,
-        attention_reference.sdpa_kernel,
-        attention_samples.FORCED,
-        MATMUL,
-        dtypes=FLOATS,
-        light=True,
-        costs=_ATTENTION_COSTS,
-        accelerator_dtype=_FLASH_DTYPE,
-    ),
-    Op(
-        "jagged.packed_attention",
-        packed_attention,
-        attention_reference.packed_attention,
-        (attention_samples.packed,),
-        MATMUL,
-        dtypes=FLOATS,
-        light=True,
-        costs=_ATTENTION_COSTS,
-        accelerator_dtype=_FLASH_DTYPE,
-    ),
+    attention("sdpa_kernel", sdpa_kernel, *attention_samples.FORCED),
+    attention("packed_attention", packed_attention, attention_samples.packed),
 ]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Function, JaggedKernel, Op, Torch
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, JaggedKernel, Op, Torch, after
 from opdb.samples import jagged_reductions as samples
 from opdb.samples.jagged_reductions import ONE_DIM_OR_NONE, SEVERAL_DIMS
 from opdb.samples.numbers import SUMMED_VALUES
@@ -43,6 +43,10 @@ def layer_norm(x: torch.Tensor, normalized_shape: Sequence[int], *args: Any, **k
     return torch.nn.functional.layer_norm(x, _ragged_sizes(x, normalized_shape), *args, **kwargs)
 
 
+def native_layer_norm(x: torch.Tensor, normalized_shape: Sequence[int], eps: float = 1e-5) -> tuple[torch.Tensor, ...]:
+    return torch.native_layer_norm(x, _ragged_sizes(x, normalized_shape), None, None, eps)
+
+
 def rms_norm(x: torch.Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.nn.functional.rms_norm(x, _ragged_sizes(x, normalized_shape), *args, **kwargs)
 
@@ -52,20 +56,28 @@ _PRODUCTS = samples.reduction(ONE_DIM_OR_NONE, samples.FACTOR_VALUES, samples.FA
 _TRUTHS = samples.reduction(SEVERAL_DIMS)
 _EXTREMES = samples.reduction(SEVERAL_DIMS, identity=False)
 _INDEXED = samples.reduction(ONE_DIM_OR_NONE, identity=False)
+_ANY_DIMS, _LISTED_DIMS = after(1, dim=None, keepdim=False), after(1, dim=(), keepdim=False)
+_ANY_DIMS_AND_DTYPE = after(1, dim=None, keepdim=False, dtype=None)
 
 jagged_reduce_db = [
-    reduction("sum", _SUMS, REDUCTION, np.sum),
-    reduction("mean", _SUMS, REDUCTION, np.mean),
-    reduction("prod", _PRODUCTS, REDUCTION),
-    reduction("all", _TRUTHS, EXACT, np.all, without_checks=NO_GRADIENT, lead_dtype="bool"),
-    reduction("any", _TRUTHS, EXACT, np.any, without_checks=NO_GRADIENT, lead_dtype="bool"),
-    extreme("amax", _EXTREMES, reference.defined_part, numpy=np.amax),
-    extreme("amin", _EXTREMES, reference.defined_part, numpy=np.amin),
+    reduction("sum", _SUMS, REDUCTION, np.sum, defaults=_ANY_DIMS_AND_DTYPE),
+    reduction("mean", _SUMS, REDUCTION, np.mean, defaults=_ANY_DIMS_AND_DTYPE),
+    reduction("prod", _PRODUCTS, REDUCTION, defaults=after(1, dtype=None)),
+    reduction("all", _TRUTHS, EXACT, np.all, without_checks=NO_GRADIENT, lead_dtype="bool", defaults=_ANY_DIMS),
+    reduction("any", _TRUTHS, EXACT, np.any, without_checks=NO_GRADIENT, lead_dtype="bool", defaults=_ANY_DIMS),
+    extreme("amax", _EXTREMES, reference.defined_part, numpy=np.amax, defaults=_LISTED_DIMS),
+    extreme("amin", _EXTREMES, reference.defined_part, numpy=np.amin, defaults=_LISTED_DIMS),
     extreme("max", _INDEXED, reference.extreme_and_index),
     extreme("min", _INDEXED, reference.extreme_and_index),
-    extreme("argmax", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT),
-    extreme("argmin", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT),
-    Op("jagged.softmax", Torch("softmax"), reference.softmax, (samples.softmax, samples.BAD_SOFTMAX)),
+    extreme("argmax", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT, defaults=_ANY_DIMS),
+    extreme("argmin", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT, defaults=_ANY_DIMS),
+    Op(
+        "jagged.softmax",
+        Torch("softmax"),
+        reference.softmax,
+        (samples.softmax, samples.BAD_SOFTMAX),
+        defaults=after(2, dtype=None),
+    ),
     Op(
         "jagged.log_softmax",
         Torch("log_softmax"),
@@ -73,6 +85,7 @@ jagged_reduce_db = [
         (samples.softmax, samples.BAD_SOFTMAX),
         MATMUL,
         needs=(JaggedKernel("_log_softmax.default"),),
+        defaults=after(2, dtype=None),
     ),
     Op(
         "jagged.layer_norm",
@@ -80,6 +93,17 @@ jagged_reduce_db = [
         reference.layer_norm,
         (samples.normalization("weight", "bias"), samples.BAD_NORMALIZATION),
         MATMUL,
+        defaults=after(2, weight=None, bias=None, eps=1e-5),
+    ),
+    Op(
+        "jagged.native_layer_norm",
+        native_layer_norm,
+        reference.native_layer_norm,
+        (samples.with_statistics,),
+        MATMUL,
+        dtypes=("float32",),
+        light=True,
+        without_checks=("backward", "meta", "compile", "conditions"),  # `layer_norm` calls it, and has those
     ),
     Op(
         "jagged.rms_norm",
@@ -87,5 +111,6 @@ jagged_reduce_db = [
         reference.rms_norm,
         (samples.normalization("weight"), samples.BAD_NORMALIZATION),
         MATMUL,
+        defaults=after(2, weight=None, eps=None),
     ),
 ]

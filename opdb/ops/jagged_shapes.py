@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch
+from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
 from opdb.samples import jagged_joining as joins
 from opdb.samples import jagged_views as views
 from reference_impls import jagged_joining, jagged_views
@@ -15,6 +15,7 @@ from reference_impls import jagged_joining, jagged_views
 REPACKS: dict[str, Any] = {"keeps_ragged_size": False}
 # For an op that only asks about its operands.
 QUERY: dict[str, Any] = {"light": True, "dtype_blind": True, "without_checks": NO_GRADIENT}
+_DIM_0 = after(1, dim=0)
 _MAY_COPY: dict[str, Any] = {"aliasing": "either", **REPACKS}
 
 
@@ -66,7 +67,7 @@ def size(x: torch.Tensor) -> tuple[int, int, list[int]]:
 
 
 jagged_shape_db = [
-    moving("cat", Torch("cat"), jagged_joining.cat, joins.cat, joins.cat_with_dense, joins.BAD_CAT),
+    moving("cat", Torch("cat"), jagged_joining.cat, joins.cat, joins.cat_with_dense, joins.BAD_CAT, defaults=_DIM_0),
     moving("stack", Torch("stack"), jagged_joining.stack, joins.stack, joins.BAD_STACK, dtype_blind=True),
     cutting("chunk", jagged_joining.chunk, joins.chunk, joins.BAD_CHUNK, costs={"compile": 2}, **REPACKS),
     cutting("split", jagged_joining.split, joins.split, joins.BAD_SPLIT),
@@ -78,7 +79,14 @@ jagged_shape_db = [
         joins.BAD_SPLIT_WITH_SIZES,
         costs={"backward": 3, "fuzz": 10},  # it has a known crash, after which a case starts over
     ),
-    cutting("unbind", jagged_joining.unbind, joins.unbind, joins.BAD_UNBIND, costs={"meta": 6, "compile": 3.5}),
+    cutting(
+        "unbind",
+        jagged_joining.unbind,
+        joins.unbind,
+        joins.BAD_UNBIND,
+        costs={"meta": 6, "compile": 3.5},
+        defaults=_DIM_0,
+    ),
     viewing("values", jagged_joining.values, joins.values, call=values, light=True),
     # The method above overrides this one, which has a kernel and a derivative of its own.
     viewing("aten_values", jagged_joining.values, joins.values, call=Torch("ops.aten.values"), light=True),
@@ -90,7 +98,14 @@ jagged_shape_db = [
     viewing("unsqueeze", jagged_views.unsqueeze, views.unsqueeze, views.BAD_UNSQUEEZE),
     viewing("transpose", jagged_views.transpose, views.transpose, views.BAD_TRANSPOSE),
     viewing("permute", jagged_views.permute, views.permute, views.BAD_PERMUTE),
-    viewing("flatten", jagged_views.flatten, views.flatten, views.BAD_FLATTEN, **_MAY_COPY),
+    viewing(
+        "flatten",
+        jagged_views.flatten,
+        views.flatten,
+        views.BAD_FLATTEN,
+        defaults=after(1, start_dim=0, end_dim=-1),
+        **_MAY_COPY,
+    ),
     viewing("unflatten", jagged_views.unflatten, views.unflatten, views.BAD_UNFLATTEN, light=True),
     viewing("view", jagged_views.reshape, views.reshape, views.BAD_RESHAPE, call=view),
     viewing("unsafe_view", jagged_views.reshape, views.reshape, views.BAD_RESHAPE, call=unsafe_view, light=True),

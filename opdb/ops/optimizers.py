@@ -112,5 +112,6 @@ optim_db = [
         "Adafactor", WEIGHT_DECAY, axis("beta2_decay", -0.8, -2.0), axis("d", 1.0, 2.0),
         axis("eps", option("usual", (None, 1e-3)), option("large", (1.5, 3.0))), lr=0.25, dtypes=FLOATS,
         takes_empty=False,  # it divides by the number of elements
+        autocast="either",  # it multiplies matrices
     ),
 ]  # fmt: skip

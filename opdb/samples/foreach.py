@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opdb.model.families import Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.families import Axis, Family, Picks, aimed, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import CONVENTION, ORDINARY, Call, Dense, Same, TensorList, Values
 from opdb.runtime.dtypes import INEXACT, INTEGRAL, category, dtype_name, widest
 from opdb.samples.lists import (
@@ -33,7 +33,9 @@ from opdb.samples.numbers import (
 )
 
 ABSENT = option("absent", None)
-FACTORS = SCALARS.only("fitting", "int", "negative", "float", "bool", "complex", "zero", "one", "beyond-float16")
+FACTORS = SCALARS.only("fitting", "int", "negative", "float", "bool", "complex", "zero", "one", "beyond-float16").plus(
+    aimed("small", constant(0.01))  # brings a product back into the range of float16
+)
 ALPHAS = replace(FACTORS, name="alpha", options=(*FACTORS.options, ABSENT))
 ASSORTED = fragile("assorted", None)
 
@@ -133,8 +135,9 @@ _SPECIAL_IN = axis("special_in", 0, 1, 2)
 
 def _three_lists(p: Picks, last: Values) -> tuple[Any, ...]:
     require(p.special_in == 0 or p.values not in ("ordinary", "ties"))
+    special = (0, 1, 2) if p.values == "above-root" else (0, 1) if p.values == "near-max" else (p.special_in,)
     values = [
-        each if index == p.special_in else replace(each, kind="ordinary")
+        each if index in special else replace(each, kind="ordinary")
         for index, each in enumerate([Values(), Values(), last])
     ]
     first = tensor_list(p, values[0])

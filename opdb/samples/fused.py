@@ -48,7 +48,7 @@ _COMMON = (
     ALIGNMENTS,
     FLOAT_MIXTURES,
     # Of the gradients. What an infinity turns into depends on the formula.
-    VALUES.only("ordinary", "zeros").plus(once("nan", ..., SPECIAL)),
+    VALUES.only("ordinary", "zeros").plus(once("nan", ..., SPECIAL), *VALUES.only("above-root").options),
     _ODD_LISTS,
     axis(
         "lr",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import LARGE, ONCE, RARE, Axis, Picks, axis, fragile, option, require
+from opdb.model.families import LARGE, ONCE, RARE, Axis, Picks, aimed, axis, fragile, option, require
 from opdb.model.recipes import Jagged, Ragged, Values
 
 _TILES = (32, 64, 128, 256, 512, 1024)
@@ -41,6 +41,7 @@ SHAPES = axis(
     fragile("unit-4d", (1, 4)),
     fragile("coinciding", "coinciding"),  # batch = every width = longest length
     option("very-wide", (261,), ONCE, RARE),
+    aimed("narrow", (2,)),
 )
 
 LAYOUTS = axis(

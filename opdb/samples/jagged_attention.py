@@ -64,7 +64,8 @@ _SCALES = axis("scale", None, 0.2, fragile("large", 12.0), fragile("negative", -
 
 def _options(p: Picks, *, enable_gqa: bool = False) -> dict[str, Any]:
     # A NaN behind the mask reaches the result or not, as the kernel multiplies it by zero or skips it.
-    require(not p.is_causal or p.values != "nan")
+    # So does an infinite gradient on its way back.
+    require(not p.is_causal or (p.values != "nan" and getattr(p, "cotangent", None) != "infinite"))
     flags = {"is_causal": p.is_causal, "enable_gqa": enable_gqa}
     return {name: True for name, on in flags.items() if on} | ({} if p.scale is None else {"scale": p.scale})
 

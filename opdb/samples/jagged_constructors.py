@@ -246,6 +246,7 @@ def _round_trip(*ways: str | Option) -> Family:
 
 
 pickle, deepcopy = _round_trip("pickle", "save", fragile("weights-only")), _round_trip()
+shared_memory = _round_trip("share", "send")
 
 # Views and composite ops, which take other routes where autograd is left out.
 _METHODS = {

@@ -1,14 +1,29 @@
 """Sample families for reductions, softmax and normalization on jagged tensors."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opdb.model.families import MINOR, Axis, Family, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.families import (
+    MINOR,
+    SPECIAL,
+    Axis,
+    Family,
+    Picks,
+    aimed,
+    axis,
+    family,
+    fragile,
+    invalid,
+    once,
+    option,
+    require,
+)
 from opdb.model.recipes import MAY_REFUSE, ORDINARY, Call, Dense, Jagged, Values, call
-from opdb.runtime.dtypes import DTYPES, category, widest
-from opdb.samples.jagged import SPELLINGS, dim_of, jagged, jagged_axes, small_jagged
+from opdb.runtime.dtypes import DTYPES, FLOATS, category, widest
+from opdb.samples.jagged import LAYOUTS, LENGTHS, SPELLINGS, dim_of, jagged, jagged_axes, small_jagged
 from opdb.samples.numbers import SUMMED_VALUES, VALUES
 
 ONE_DIM = axis(
@@ -98,7 +113,10 @@ FACTOR_VALUES = VALUES.only("ordinary", "negative", "zeros", "nan", "inf").plus(
 BAD_DIMS = invalid("invalid", {"dim-too-large": call(small_jagged(), 3), "dim-too-small": call(small_jagged(), -4)})
 
 
-@family("softmax", *jagged_axes(), VALUES, ONE_DIM.without("batch"), SPELLINGS, RESULT_DTYPES)
+_SCORES = VALUES.plus(aimed("masked", ..., SPECIAL, dtypes=FLOATS))
+
+
+@family("softmax", *jagged_axes(), _SCORES, ONE_DIM.without("batch"), SPELLINGS, RESULT_DTYPES)
 def softmax(p: Picks) -> Call:
     operand = jagged(p)
     return call(operand, dim_of(operand, p.dim, p.spelling), **_dtype_argument(p))
@@ -131,6 +149,16 @@ def normalization(*parameters: str) -> Family:
 
     return make
 
+
+# The statistics are dense, with one for each row of the buffer, so every row has to be a component's.
+with_statistics = replace(
+    normalization(),
+    axes=(
+        *jagged_axes(lengths=LENGTHS.only("short", "around-64", "batch-1"), layouts=LAYOUTS.only("contiguous")),
+        VALUES.only("ordinary"),
+        *normalization().axes[-2:],
+    ),
+)
 
 BAD_NORMALIZATION = invalid(
     "invalid",

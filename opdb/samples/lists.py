@@ -4,7 +4,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from opdb.model.families import APART, HUGE, LARGE, RARE, Axis, Option, Picks, axis, fragile, once, option, require
+from opdb.model.families import (
+    APART,
+    HUGE,
+    LARGE,
+    RARE,
+    Axis,
+    Option,
+    Picks,
+    aimed,
+    axis,
+    fragile,
+    once,
+    option,
+    require,
+)
 from opdb.model.recipes import Shape, TensorList, Values
 from opdb.model.tags import CHUNK
 from opdb.runtime.dtypes import DTYPES, dtype_name
@@ -123,6 +137,7 @@ MIXTURES = axis(
     fragile("wider-last"),
     *map(once, ("narrower-last", "int32-last", "float32-last")),
     *(once(label, ..., RARE) for label in ("cpu-last", "first-twice")),
+    *map(aimed, ("wider-first", "narrower-first")),
 )
 
 
@@ -148,9 +163,10 @@ def tensor_list(p: Picks, values: Values = Values()) -> TensorList:
     if p.mix == "cpu-last":
         return replace(made, on_cpu=_only_last(count, False, True))
     if p.mix != "none":
-        last = other_dtype(p.dtype, p.mix.removesuffix("-last"))
-        require(last not in (None, dtype_name(p.dtype)))
-        return replace(made, dtypes=_only_last(count, None, last))
+        relation, _, place = p.mix.partition("-")
+        odd = other_dtype(p.dtype, relation)
+        require(odd not in (None, dtype_name(p.dtype)))
+        return replace(made, dtypes=_only_last(count, None, odd)[:: 1 if place == "last" else -1])
     return made
 
 

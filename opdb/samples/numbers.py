@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from opdb.model.families import SPECIAL, Picks, axis, fragile, once, option
+from opdb.model.families import SPECIAL, Picks, aimed, axis, fragile, once, option
 from opdb.model.recipes import Values
 from opdb.runtime.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name, is_inexact
 
@@ -17,6 +17,9 @@ POSITIVE, UNIT, PROBABILITY, ABOVE_ONE = (0.1, 6.0), (-0.95, 0.95), (0.05, 0.95)
 
 _NUMBERS = tuple(name for name in DTYPES if name != "bool")
 _SIGNED = tuple(name for name in _NUMBERS if name != "uint8")
+
+# They show a step that is done in float16, by leaving its range where the result doesn't.
+NARROW_RANGE_KINDS = ("near-max", "above-root", "below-root")
 
 VALUES = axis(
     "values",
@@ -31,6 +34,7 @@ VALUES = axis(
     option("big", ..., SPECIAL, dtypes=_NUMBERS),
     fragile("large", ..., SPECIAL, dtypes=_NUMBERS),
     fragile("offset", ..., SPECIAL, dtypes=INEXACT),
+    *(aimed(kind, ..., SPECIAL, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     key=True,
 )
 # Whether a sum of the largest floats overflows depends on the order of its terms, so it has no one right answer.

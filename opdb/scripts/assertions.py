@@ -202,6 +202,15 @@ def _input(scene: Scene, finding: Any) -> Assertion:
     return Assertion([f"before = [tensor.clone() for tensor in {tensors}]"], after, refused=bool(finding.index))
 
 
+@_rule("output-gradient")
+def _output_gradient(scene: Scene, finding: Finding) -> Assertion:
+    after = [
+        "for now, then in zip(dense_tensors_in(grad_outputs), before):",
+        '    assert not differing(now, then).any(), f"an output gradient changed from {then} to {now}"',
+    ]
+    return Assertion(after=after)
+
+
 @_rule("input-offsets")
 def _structure(scene: Scene, finding: Finding) -> Assertion:
     state = f"[(t.offsets().tolist(), lengths_of(t)) for t in tensors_in({scene.all_operands}) if t.is_nested]"

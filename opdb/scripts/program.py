@@ -11,11 +11,11 @@ import torch
 
 from opdb.backends import packed
 from opdb.backends.implements import Kernels
-from opdb.checks import CHECKS, compile_samples, routes
+from opdb.checks import CHECKS, compile_samples, conditions, routes
 from opdb.checks.call import operands_for
 from opdb.checks.chooser import Chooser
 from opdb.checks.compile_program import as_compiled
-from opdb.checks.differentiation import gradient_plan
+from opdb.checks.differentiation import OUTPUT_GRADIENT, gradient_plan
 from opdb.checks.trial import REFUSALS, Trial
 from opdb.model.findings import Finding
 from opdb.model.op import Torch
@@ -23,6 +23,7 @@ from opdb.model.recipes import Jagged
 from opdb.model.sample import Sample
 from opdb.scripts import helpers
 from opdb.scripts.assertions import Scene, assertion_for, meta_lines
+from opdb.scripts.conditions import AS_USUAL, ConditionWriter
 from opdb.scripts.gradients import gradient_lines
 from opdb.scripts.inline import Inliner
 from opdb.scripts.operands import Fidelity, OperandWriter
@@ -121,8 +122,15 @@ class _Writer:
     fidelity: Fidelity
     script: Script
 
+    @property
+    def condition(self) -> ConditionWriter:
+        is_set = self.check == "conditions"
+        return ConditionWriter(conditions.condition_of(self.trial.sample) if is_set else AS_USUAL, self.script.copied)
+
     def on_cpu(self, sample: Sample) -> Trial:
         trial = Trial(self.trial.op, sample)
+        if self.condition.condition.mode is not None:  # autocast changes what the reference gives
+            return prepared if isinstance(prepared := conditions.under_condition(trial), Trial) else trial
         return as_compiled(trial) if self.check == "compile" else trial
 
     def operands(self, sample: Sample, prefix: str = "", device: str | None = None) -> OperandWriter:
@@ -144,7 +152,7 @@ class _Writer:
         ).write()
 
     def call(self, writer: OperandWriter, result: str = "result") -> list[str]:
-        sample, arguments = writer.sample, dict(writer.arguments)
+        sample, arguments = writer.sample, writer.arguments | self.condition.keywords(self.trial.op, writer.sample)
         if sample.check_picks.get("operands") == "from-target":
             first, recipe = arguments[0], sample.call.args[0]
             flipped = (
@@ -168,7 +176,8 @@ class _Writer:
             name = self.script.kernel.function(function)
             self.script.live[name] = function
         words = (source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items())
-        lines = [f"{result} = {name}({', '.join(words)})"]
+        expression = self.condition.call(f"{name}({', '.join(words)})", writer.operands)
+        lines = [f"{result} = {expression}"]
         if plan is not None:
             self.script.copied.copy(packed, ["as_jagged"])
             lines.append(f"{result} = {_wrapping(plan, result, writer)}")
@@ -233,7 +242,12 @@ class _Writer:
         finding, op = self.finding, self.trial.op
         second = self._second_batch() if self.check == "compile" else None
         writer = self.operands(second or self.trial.sample)
-        lines, scene = list(writer.lines), self.scene(writer)
+        lines, scene = self.condition.operands(list(writer.lines)), self.scene(writer)
+        if self.condition.condition.label == conditions.SECOND_CALL and (
+            earlier := conditions.first_call(op, writer.sample)
+        ):
+            first = self.operands(earlier, "first_")
+            lines = [*first.lines, *self.call(first, "first_result"), *lines]
         if self.check == "compile":
             definition, call = self.compiled(writer)
             lines += definition
@@ -250,6 +264,9 @@ class _Writer:
             )
             if finding.aspect == "sequence-number":
                 return [*lines, *_profiled(call, backward)]
+            backward[-1] = "gradient = " + self.condition.gradients(backward[-1].removeprefix("gradient = "))
+            if finding.aspect == OUTPUT_GRADIENT:
+                backward.insert(3, "before = [tensor.clone() for tensor in dense_tensors_in(grad_outputs)]")
             call = [*call, *backward]
         elif op.observe is not None and finding.kind == "wrong-value":
             self.script.copied.copy(components, ["Components"])

@@ -15,7 +15,10 @@ from opdb.runtime.dtypes import as_bits, is_inexact
 
 Floats = NDArray[np.float64]
 
-KINDS = ("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset")
+KINDS = (
+    *("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset"),
+    *("near-max", "above-root", "below-root", "masked"),
+)
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
 _OFFSETS = {torch.bfloat16: 24.0, torch.float16: 200.0, torch.float32: 1e4, torch.float64: 1e9}
@@ -26,7 +29,15 @@ _TRANSFORMS: dict[str, Callable[[Floats, torch.dtype], Floats]] = {
     "negative": lambda data, dtype: -np.abs(data),
     "large": lambda data, dtype: 8000 + np.abs(data) * 2000,  # a few overflow a float16 sum, any of them an exp
     "offset": lambda data, dtype: _OFFSETS[dtype] + data,
+    # A sum or difference of two overflows, a product of two overflows, a product of two underflows.
+    "near-max": lambda data, dtype: _around(0.7 * torch.finfo(dtype).max, data),
+    "above-root": lambda data, dtype: _around(1.6 * math.sqrt(torch.finfo(dtype).max), data),
+    "below-root": lambda data, dtype: _around(0.015 * math.sqrt(torch.finfo(dtype).tiny), data),
 }
+
+
+def _around(size: float, data: Floats) -> Floats:
+    return np.copysign(size * (1 + 0.3 * np.sin(7 * data)), data)
 
 
 def draw(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], seed: tuple[int, ...]) -> torch.Tensor:
@@ -63,7 +74,18 @@ def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int],
         data += np.copysign(0.125, data)  # near zero, quotients and their gradients would dwarf everything else
     if kind in _TRANSFORMS:
         return _TRANSFORMS[kind](data, dtype)
+    if kind == "masked":
+        return _masked(data, sizes)
     return _sprinkle(data, _special_floats(kind, dtype), sizes, random)
+
+
+def _masked(data: Floats, sizes: Sequence[int]) -> Floats:
+    """Each tensor starts with minus infinity: in turn for three quarters of it, and for all but its last elements."""
+    start = 0
+    for turn, size in enumerate(sizes):
+        data[start : start + (max(size - 7, 0) if turn % 2 else size * 3 // 4 - bool(size > 1))] = -math.inf
+        start += size
+    return data
 
 
 def _special_floats(kind: str, dtype: torch.dtype) -> Floats:

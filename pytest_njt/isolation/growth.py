@@ -7,7 +7,7 @@ import mmap
 from pathlib import Path
 
 _ROOM = 150 << 20  # above what pytest held when it had planned the run
-_LEAST_GROWTH = 64 << 20  # since the child's first case: a new child would load again what that one loaded
+_LEAST_GROWTH = 160 << 20  # since the child's first case: 100 MB of it are imports, which a new child would repeat
 
 
 def _resident_bytes(process: int | str) -> int:

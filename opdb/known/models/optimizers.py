@@ -99,3 +99,16 @@ def checks_in_float32(right: Reference, grads: list[Tensor], found_inf: Tensor, 
     if not all(grad.float().isfinite().all() for grad in grads):
         found_inf.fill_(1)
     right(grads, found_inf, inv_scale)
+
+
+@model
+def gradients_are_overwritten(right: Reference, *args: Argument, **options: Argument) -> Result:
+    params, gradients, scale = right(*args, **options)
+    return [params, [torch.full_like(each, ANY_VALUE) for each in gradients], scale]
+
+
+@model
+def matrices_meet_other_state(right: Reference, *args: Argument, **options: Argument) -> Result:
+    """Only the state of a matrix can be transposed."""
+    params, *rest = right(*args, **options)
+    return [[torch.full_like(each, ANY_VALUE) if each.dim() == 2 else each for each in params], *rest]

@@ -94,3 +94,10 @@ def takes_dim_1_for_ragged(right: Reference, x: Stored, shape: Sequence[int], **
     pieces = Components(x.buffer().split(x.lengths))
     normalized = ignores_weight_and_bias(right, pieces, [-1, *pieces[0].shape[1:]], **options)
     return x.components_in(torch.cat(normalized))
+
+
+@model
+def gives_the_standard_deviation(right: Reference, x: Components, *args: Argument, **options: Argument) -> Result:
+    """And both statistics have three dims, whatever the operand has."""
+    normalized, mean, reciprocal = right(x, *args, **options)
+    return normalized, mean.view(-1, 1, 1), reciprocal.reciprocal().view(-1, 1, 1)

@@ -1,0 +1,51 @@
+"""What a float32 call should give under autocast: the same result, in half precision if the op is lowered."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from opdb.checks.trial import Trial
+from opdb.comparison.structure import leaves, map_tensors
+from opdb.model.families import require
+from opdb.model.op import Function
+from opdb.model.recipes import Call, Jagged
+from opdb.model.types import Argument, Result
+from opdb.model.verdicts import NoReference
+from opdb.runtime import devices
+
+_DEVICE_TYPES = ("cpu", "cuda", "xpu")
+
+
+def _converted(value: Argument, old: torch.dtype, new: torch.dtype) -> Result:
+    return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
+
+
+def _lowered(reference: Function, *args: Argument, **kwargs: Argument) -> Result:
+    widened = [_converted(each, torch.bfloat16, torch.float32) for each in args]
+    return _converted(reference(*widened, **kwargs), torch.float32, torch.bfloat16)
+
+
+def _gives_half_precision(trial: Trial) -> bool:
+    result = trial.attempt(lambda: trial.call(trial.builder().build())).value
+    return any(tensor.dtype == torch.bfloat16 for tensor in leaves(result))
+
+
+def expected_under_autocast(trial: Trial) -> Trial | NoReference:
+    op = trial.op
+    if devices.type_of(trial.device) not in _DEVICE_TYPES:
+        return NoReference(f"autocast is not tried on {trial.device}", by_design=True)
+    # A user's code may be lowered, or a part of it, or none.
+    policy = "either" if op.backend is not None or trial.has_own_reference else op.autocast
+    if policy == "keeps":
+        return trial
+    op = replace(op, coarsest=torch.bfloat16)
+    if trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
+        op = replace(op, reference=partial(_lowered, op.reference))
+    return replace(trial, op=op, rounding=None)
+
+
+def with_half_precision_input(call: Call) -> Call:
+    """As a layer gets it from the one before, while its own parameters are still float32."""
+    require(len(call.operands) > 1 and isinstance(call.args[0], Jagged))
+    return replace(call, args=(replace(call.args[0], dtype="bfloat16"), *call.args[1:]))

@@ -1,0 +1,124 @@
+"""Ways to make a call that must not change its result. Scripts get a copy of them, so they use only torch.
+
+Each takes the call, and the tensors that the call reads.
+"""
+
+# `Tensor` declares none of a jagged tensor's methods.
+# mypy: disable-error-code="attr-defined"
+
+from collections.abc import Callable
+
+import torch
+
+
+def under_autocast(call: Callable, operands: list) -> object:
+    with torch.autocast(next((each.device.type for each in operands if not each.is_cpu), "cpu"), torch.bfloat16):
+        return call()
+
+
+def in_inference_mode(call: Callable, operands: list) -> object:
+    with torch.inference_mode():
+        return call()
+
+
+def under_no_grad(call: Callable, operands: list) -> object:
+    """On operands that need gradients, as a model's parameters do."""
+    for each in operands:
+        each.requires_grad_(each.is_floating_point())
+    with torch.no_grad():
+        return call()
+
+
+def detecting_anomalies(call: Callable, operands: list) -> object:
+    with torch.autograd.set_detect_anomaly(True):
+        return call()
+
+
+def under_a_dispatch_mode(call: Callable, operands: list) -> object:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class PassThrough(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Callable, types: object, args: tuple = (), kwargs: object = None) -> object:
+            return func(*args, **(kwargs or {}))  # type: ignore[arg-type]
+
+    with PassThrough():
+        return call()
+
+
+def counting_flops(call: Callable, operands: list) -> object:
+    """A dispatch mode that also decomposes each op. Under `no_grad`, it is the first to do so."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.no_grad(), FlopCounterMode(display=False):
+        return call()
+
+
+def under_a_function_mode(call: Callable, operands: list) -> object:
+    class PassThrough(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: object = None) -> object:
+            return func(*args, **(kwargs or {}))  # type: ignore[arg-type]
+
+    with PassThrough():
+        return call()
+
+
+def with_three_threads(call: Callable, operands: list) -> object:
+    """From a thread of its own, whose OpenMP workers end with it: a process that has some can't fork."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def threaded(threads_before: int) -> object:
+        torch.set_num_threads(3)
+        try:
+            return call()
+        finally:
+            torch.set_num_threads(threads_before)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(threaded, torch.get_num_threads()).result()
+
+
+def without_deterministic_algorithms(call: Callable, operands: list) -> object:
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(False)  # the public function imports the compiler
+    try:
+        return call()
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=True)
+
+
+def call_on_other_values(call: Callable, tensors: list) -> None:
+    """The tensors are changed in place, and then changed back."""
+    tensors = [each for each in tensors if 0 not in each.stride()]
+    contents = [each.clone() for each in tensors]
+    for each, content in zip(tensors, contents, strict=True):
+        each.copy_(content * 0.75 if each.is_floating_point() or each.is_complex() else content)
+    call()
+    for each, content in zip(tensors, contents, strict=True):
+        each.copy_(content)
+
+
+def after_operands_changed_in_place(call: Callable, operands: list) -> object:
+    call_on_other_values(call, [each.detach().values() if each.is_nested else each.detach() for each in operands])
+    return call()
+
+
+def held_over_another_call(call: Callable, operands: list) -> object:
+    result = call()
+    # Through `.data`, or autograd would refuse to use what the first call has saved.
+    call_on_other_values(call, [(each.detach().values() if each.is_nested else each).data for each in operands])
+    return result
+
+
+def with_existing_gradients(call: Callable, operands: list) -> object:
+    for each in operands:
+        if each.requires_grad:
+            each.grad = torch.ones_like(each.detach())
+    return call()
+
+
+def accumulated_gradients(outputs: list, inputs: list, grad_outputs: list) -> list:
+    """The mean of three passes: one that has to leave a `.grad` of ones alone, and two that add to it."""
+    first = torch.autograd.grad(outputs, inputs, grad_outputs, retain_graph=True, allow_unused=True)
+    for _ in range(2):
+        torch.autograd.backward(outputs, grad_outputs, retain_graph=True, inputs=inputs)
+    return [(each.grad - 1 + (0 if own is None else own)) / 3 for each, own in zip(inputs, first, strict=True)]

@@ -1,0 +1,80 @@
+"""Corners: inputs that show a kind of bug only together with an op's arguments, and that covering would not meet.
+
+Each is tried on every family that has its axes, with each of the arguments that pick a code path.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from opdb.checks import BACKWARD, FORWARD, INPLACE
+from opdb.checks.base import Check
+from opdb.checks.chooser import Chooser, Labels
+from opdb.model.families import Family, check_labels
+from opdb.model.op import Op
+from opdb.model.sample import Sample
+from opdb.samples.numbers import NARROW_RANGE_KINDS
+
+_EAGER = (FORWARD, INPLACE)
+# More than 1,024 rows in two components, and more than 4,096 in all. Without the cache, PyTorch pads each to all.
+_MANY_ROWS = {"lengths": "1500_3_2700"}
+_NARROW = {"shape": "narrow", "cache": "both"}
+_POSITIVE = check_labels(cotangent="positive")
+
+
+def _has_own_kernel(op: Op) -> bool:
+    return not op.shares_its_kernel
+
+
+def _takes_long_components(family: Family) -> bool:
+    return any(each.name == "lengths" and each.lists("around-1024") for each in family.axes)
+
+
+@dataclass(frozen=True)
+class Corner:
+    checks: tuple[Check, ...]
+    picks: Labels
+    preferred: Labels = field(default_factory=dict)  # where the family has them
+    dtypes: tuple[str, ...] = ()  # none: the op's lead dtype
+    ops: Callable[[Op], bool] = lambda op: True
+    families: Callable[[Family], bool] = lambda family: True
+
+
+CORNERS = (
+    Corner(_EAGER, _MANY_ROWS, _NARROW, ("bfloat16", "float32"), _has_own_kernel, _takes_long_components),
+    # Gradients that are summed over many rows.
+    Corner(
+        (BACKWARD,), _MANY_ROWS | _POSITIVE, _NARROW, ("bfloat16", "float32"), _has_own_kernel, _takes_long_components
+    ),
+    Corner((BACKWARD,), {"sizes": "1500x2_4100x1"} | _POSITIVE, dtypes=("bfloat16",)),
+    # A step that is done in 16 bits.
+    *(Corner(_EAGER, {"values": kind}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
+    *(Corner(_EAGER, {"values": kind, "scalar": "small"}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS[:2]),
+    # Backward at special values.
+    Corner((BACKWARD,), {"values": "zeros"}),
+    Corner((BACKWARD,), check_labels(cotangent="infinite")),
+    Corner((FORWARD, BACKWARD), {"values": "masked", "lengths": "300_5_140"}),
+    Corner((FORWARD, BACKWARD), {"values": "masked", "shape": "very-wide"}),
+    # Lists that aren't uniform.
+    Corner((BACKWARD,), check_labels(grad="frozen-first")),
+    Corner((BACKWARD,), check_labels(grad="frozen-first", variant="inplace")),
+    *(Corner(_EAGER, {"mix": mix}) for mix in ("wider-first", "narrower-first")),
+    # Where there is nothing to move, a kernel is tempted to return its input. The other ops meet these in pairs.
+    *(
+        Corner((FORWARD,), {"lengths": lengths}, ops=lambda op: op.light and not op.pointwise)
+        for lengths in ("batch-1", "equal")
+    ),
+)
+
+
+def _has_axes(chooser: Chooser, family: Family, picks: Labels) -> bool:
+    names = {each.name for each in family.axes} | set(check_labels(**{each.name: "" for each in chooser.check_axes}))
+    return names >= picks.keys()
+
+
+def in_corners(chooser: Chooser) -> Iterator[Sample | None]:
+    op = chooser.op
+    for corner in CORNERS:
+        if chooser.check in corner.checks and chooser.dtype in (corner.dtypes or (op.lead_dtype,)) and corner.ops(op):
+            for family in filter(corner.families, chooser.families):
+                if _has_axes(chooser, family, corner.picks):
+                    yield from chooser.across_arguments(family, corner.picks, corner.preferred)

@@ -1,0 +1,39 @@
+"""Source that makes a call under a sample's condition. Streams and other devices are not set up."""
+
+import textwrap
+from dataclasses import dataclass
+
+from opdb.checks.conditions import EXPLICIT_DEFAULTS, Condition, left_to_default
+from opdb.model.op import Op
+from opdb.model.sample import Sample
+from opdb.scripts.inline import Inliner
+from opdb.scripts.literals import literal
+
+
+@dataclass
+class ConditionWriter:
+    condition: Condition
+    copied: Inliner
+
+    def keywords(self, op: Op, sample: Sample) -> dict[int | str, str]:
+        spelt_out = left_to_default(op, sample.call) if self.condition.label == EXPLICIT_DEFAULTS else {}
+        return {name: literal(value) for name, value in spelt_out.items()}
+
+    def operands(self, lines: list[str]) -> list[str]:
+        if not self.condition.builds_in_inference_mode:
+            return lines
+        return ["with torch.inference_mode():", textwrap.indent("\n".join(lines), "    ")]
+
+    def call(self, expression: str, operands: list[str]) -> str:
+        if self.condition.mode is None:
+            return expression
+        mode = self.copied.function(self.condition.mode)
+        return f"{mode}(lambda: {expression}, tensors_in([{', '.join(operands)}]))"
+
+    def gradients(self, expression: str) -> str:
+        if self.condition.gradients is not None:
+            return f"{self.copied.function(self.condition.gradients)}(outputs, inputs, grad_outputs)"
+        return self.call(expression, []) if self.condition.backward_in_mode else expression
+
+
+AS_USUAL = Condition("none")
