@@ -15,6 +15,7 @@ from opdb.checks.conditions import (
     left_to_default,
 )
 from opdb.model.families import Family, check_labels, label_of
+from opdb.model.op import Accuracy
 from opdb.model.sample import Sample
 
 # Torch splits an op among threads from 32,768 elements on.
@@ -70,7 +71,8 @@ def in_every_overload(chooser: Chooser) -> Iterator[Sample | None]:
                 yield sample if _has_a_point(chooser, sample) else None
         is_cheap = not any(each.name == "lengths" and not each.lists("around-1024") for each in family.axes)
         if is_cheap and THREADS in _conditions(chooser):
-            yield chooser.sample(family, check_labels(condition=THREADS), _FOR_THREADS)
+            values = {"values": "heavy-ends"} if chooser.op.accuracy is Accuracy.REDUCTION else {}
+            yield chooser.sample(family, check_labels(condition=THREADS), {**_FOR_THREADS, **values})
 
 
 def varied(chooser: Chooser, count: int) -> Iterator[Sample | None]:

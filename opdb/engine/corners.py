@@ -10,7 +10,7 @@ from opdb.checks import BACKWARD, FORWARD, INPLACE
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, Labels
 from opdb.model.families import Family, check_labels
-from opdb.model.op import Op
+from opdb.model.op import Accuracy, Op
 from opdb.model.sample import Sample
 from opdb.samples.numbers import NARROW_RANGE_KINDS
 
@@ -46,6 +46,11 @@ CORNERS = (
         (BACKWARD,), _MANY_ROWS | _POSITIVE, _NARROW, ("bfloat16", "float32"), _has_own_kernel, _takes_long_components
     ),
     Corner((BACKWARD,), {"sizes": "1500x2_4100x1"} | _POSITIVE, dtypes=("bfloat16",)),
+    # A long reduction that loses its first or last element.
+    *(
+        Corner((FORWARD,), {"values": "heavy-ends", **sizes}, _NARROW, ops=lambda op: op.accuracy is Accuracy.REDUCTION)
+        for sizes in (_MANY_ROWS, {"sizes": "chunks"})
+    ),
     # A step that is done in 16 bits.
     *(Corner(_EAGER, {"values": kind}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     *(Corner(_EAGER, {"values": kind, "scalar": "small"}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS[:2]),

@@ -219,12 +219,15 @@ def kept(samples: list[Sample], op: Op, check: Check, dtype: str, level: str) ->
         return [each for each in samples if _fits_the_budget(op, each)]
     samples = [each for each in samples if not each.call.stand_ins]
     is_lead = dtype == op.lead_dtype
-    if not op.light or check.invalid or (is_lead and not (level == QUICK and op.pointwise)):
+    is_brief = level == QUICK and op.backend is None
+    if is_brief and not (is_lead and (check is FORWARD or op.call is None)):  # one case has the large samples
+        samples = [each for each in samples if LARGE not in each.traits]
+    if check.invalid or not (op.light or is_brief) or (is_lead and not (is_brief and op.shares_its_kernel)):
         return samples
     # Every kind of value, and a third of the rest: another third in each dtype.
     firsts = {(sample.family, sample.values): sample for sample in reversed(samples)}
     turn, period = _ALL.index(dtype), 3
-    if level == QUICK and op.pointwise:  # less still, which its ops take turns at
+    if is_brief and op.shares_its_kernel:  # less still, which its ops take turns at
         turn, period = turn + 3 * _turn(op, 4), 12
         firsts = {kind: sample for kind, sample in firsts.items() if is_lead or kind[1] == "ordinary"}
     always = set(firsts.values())

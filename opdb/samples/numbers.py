@@ -35,6 +35,7 @@ VALUES = axis(
     fragile("large", ..., SPECIAL, dtypes=_NUMBERS),
     fragile("offset", ..., SPECIAL, dtypes=INEXACT),
     *(aimed(kind, ..., SPECIAL, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
+    aimed("heavy-ends", ..., SPECIAL, dtypes=("float32",)),
     key=True,
 )
 # Whether a sum of the largest floats overflows depends on the order of its terms, so it has no one right answer.

@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 
 KINDS = (
     *("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset"),
-    *("near-max", "above-root", "below-root", "masked"),
+    *("near-max", "above-root", "below-root", "masked", "heavy-ends"),
 )
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
@@ -74,6 +74,10 @@ def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int],
         data += np.copysign(0.125, data)  # near zero, quotients and their gradients would dwarf everything else
     if kind in _TRANSFORMS:
         return _TRANSFORMS[kind](data, dtype)
+    if kind == "heavy-ends":  # one ordinary element more or less is lost in the rounding of a long sum
+        ends = np.cumsum([size for size in sizes if size], dtype=np.int64)
+        data[np.unique([*ends[:-1], *(ends - 1), *[0] * len(ends)]).astype(np.int64)] *= 2000
+        return data
     if kind == "masked":
         return _masked(data, sizes)
     return _sprinkle(data, _special_floats(kind, dtype), sizes, random)

@@ -166,7 +166,7 @@ def test_the_script_sets_up_the_condition(tmp_path, monkeypatch, check, forward,
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "conditional_kernel", raising=False)
     importlib.import_module("conditional_kernel")
-    [result] = run(check)
+    [result] = run(check, level="default" if check == "conditions" else "quick")
     script = script_for(result.case, result.new_findings[0], opdb.Settings("quick", backend="mine"))
     assert shown in script and "did not fail" not in script and "opdb" not in script, script
     (tmp_path / "script.py").write_text(script)
