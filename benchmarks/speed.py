@@ -1,8 +1,10 @@
-"""Checked samples per CPU second, ours and PyTorch's on the same ops: `python -m benchmarks.speed`."""
+"""Compared samples per CPU second, ours and PyTorch's on the same ops: `python -m benchmarks.speed`."""
 
 import argparse
 import gc
+import json
 import multiprocessing
+import tempfile
 import time
 import warnings
 from collections import Counter
@@ -10,11 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from multiprocessing.pool import Pool
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
+from benchmarks import cost
 from opdb import known
 from opdb.checks import CHECKS
 from opdb.checks.trial import Trial
@@ -132,6 +136,23 @@ def ours(name: str, op: str, surveyed: Survey | None) -> tuple[Rate, Rate]:
     )
 
 
+def _under_pytest(check: str, *selection: str) -> Rate:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        options = f"--njt-check={check}", "--njt-dtype=float32", f"--njt-report={report}"
+        seconds = cost.cpu_seconds(cost.start_pytest(cost.ROOT, *options, *selection))
+        return Rate(sum(case["compared"] for case in json.loads(report.read_text())["cases"]), seconds)
+
+
+def end_to_end(name: str) -> Rate:
+    """A user's run, with pytest, the child process, refusals and the large samples, less one that only starts."""
+    job = JOBS[name]
+    simplest = selection.samples_of(Case(job.ops[0], job.check))[0]
+    start = _under_pytest(job.check, f"--njt-op={job.ops[0]}", f"--njt-sample={simplest.name}")
+    whole = _under_pytest(job.check, f"--njt-op={','.join(job.ops)}")
+    return Rate(whole.count - start.count, whole.seconds - start.seconds)
+
+
 def _load_baseline() -> None:
     import_module("benchmarks.baseline")
     gc.freeze()  # its test modules are start-up cost too
@@ -171,26 +192,29 @@ def side_by_side(name: str, surveyed: Survey | None) -> list[Rate]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"of: {', '.join(JOBS)}")
-    parser.add_argument("--repeats", type=int, default=5, help="runs of both sides; the median ratio counts")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of both sides; the median ratio counts")
     options = parser.parse_args(argv)
     if unknown := set(options.jobs) - set(JOBS):
         parser.error(f"unknown job {unknown.pop()!r}")
     _warm_up()
 
-    print(f"torch {torch.__version__}, float32, checked samples per CPU second")
-    print(f"{'':16} {'PyTorch':>8} {'ours':>8} {'ratio':>6} {'range':>10} {'limit':>6}  large samples")
+    print(f"torch {torch.__version__}, float32, compared samples per CPU second")
+    print(
+        f"{'':16} {'PyTorch':>8} {'ours':>8} {'end to end':>11} {'range':>10} {'engine':>7} {'limit':>6}  large samples"
+    )
     for name in options.jobs:
         with _child() as child:
             surveyed = None if JOBS[name].check == "compile" else child.apply(survey, (name,))
-        runs = [side_by_side(name, surveyed) for _ in range(options.repeats)]
-        runs.sort(key=lambda run: run[1].per_second / run[0].per_second)
-        ratios = [run[1].per_second / run[0].per_second for run in runs]
-        baseline, rate, large = runs[len(runs) // 2]
+        runs = [[*side_by_side(name, surveyed), end_to_end(name)] for _ in range(options.repeats)]
+        runs.sort(key=lambda run: run[-1].per_second / run[0].per_second)
+        ratios = [run[-1].per_second / run[0].per_second for run in runs]
+        baseline, engine, large, whole = runs[len(runs) // 2]
         spread = f"{ratios[0]:.1f}-{ratios[-1]:.1f}"
         most = f"{surveyed.limit.per_second / baseline.per_second:.0f}x" if surveyed else ""
         print(
-            f"{name:16} {baseline.per_second:8.1f} {rate.per_second:8.1f} {ratios[len(runs) // 2]:5.1f}x"
-            f" {spread:>10} {most:>6}  {f'{1e9 / large.per_second:.0f} ns per element' if large.count else ''}",
+            f"{name:16} {baseline.per_second:8.1f} {whole.per_second:8.1f} {ratios[len(runs) // 2]:10.1f}x"
+            f" {spread:>10} {engine.per_second / baseline.per_second:6.1f}x {most:>6}"
+            f"  {f'{1e9 / large.per_second:.0f} ns per element' if large.count else ''}",
             flush=True,
         )
 

@@ -55,7 +55,7 @@ CORNERS = (
     *(Corner(_EAGER, {"values": kind}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     *(Corner(_EAGER, {"values": kind, "scalar": "small"}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS[:2]),
     # Backward at special values.
-    Corner((BACKWARD,), {"values": "zeros"}),
+    Corner((BACKWARD,), {"values": "zeros"}, {"sizes": "small"}),  # its third tensor has nothing else
     Corner((BACKWARD,), check_labels(cotangent="infinite")),
     Corner((FORWARD, BACKWARD), {"values": "masked", "lengths": "300_5_140"}),
     Corner((FORWARD, BACKWARD), {"values": "masked", "shape": "very-wide"}),
