@@ -92,9 +92,11 @@ def call_on_other_values(call: Callable, tensors: list) -> None:
     contents = [each.clone() for each in tensors]
     for each, content in zip(tensors, contents, strict=True):
         each.copy_(content * 0.75 if each.is_floating_point() or each.is_complex() else content)
-    call()
-    for each, content in zip(tensors, contents, strict=True):
-        each.copy_(content)
+    try:
+        call()
+    finally:
+        for each, content in zip(tensors, contents, strict=True):
+            each.copy_(content)
 
 
 def after_operands_changed_in_place(call: Callable, operands: list) -> object:

@@ -64,7 +64,8 @@ class RoundingErrors:
         ulp = np.exp2(np.floor(np.log2(sizes))) * info.eps
         is_inexact = (np.abs(sizes / ulp - np.rint(sizes / ulp)) > 1e-3) & is_half_precision(Precision.of(dtype))
         ulps, ref_ulps = np.clip(errors / ulp, -2, 2)[:, is_inexact]
-        variance = _SHARED_ERROR**2 + max(ours.var(), (info.eps / 2) ** 2) / len(ours)
+        # One element says nothing of its own spread, but the reference's error does: a long product's is large.
+        variance = _SHARED_ERROR**2 + max(ours.var(), (theirs**2).mean(), (info.eps / 2) ** 2) / len(ours)
         in_ulps = [each.sum() / max(len(ulps), 1) for each in (ulps, ulps - ref_ulps, ulps < -0.501)]
         self.by_subject[name, argument] = _Errors(ours.mean(), (ours - theirs).mean(), variance, len(ulps), *in_ulps)
 

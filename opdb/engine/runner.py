@@ -21,7 +21,7 @@ from opdb.model.findings import Finding
 from opdb.model.op import Op
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult, Settings
 from opdb.model.sample import Sample
-from opdb.model.verdicts import Compared, NoReference
+from opdb.model.verdicts import BothRefused, Compared, NoReference
 from opdb.runtime import devices
 from opdb.runtime.devices import torch_release
 
@@ -115,6 +115,10 @@ class _Run:
     def _fails(self, sample: Sample) -> bool:
         return bool(self.asker.ask(self.check, sample).judged)
 
+    def _has_no_kernel(self, sample: Sample) -> bool:
+        verdict = self.asker.ask(self.check, sample).verdict
+        return isinstance(verdict, BothRefused) and verdict.error.is_missing_kernel
+
     def _has_no_answer(self, sample: Sample) -> bool:
         verdict = self.asker.ask(self.check, sample).verdict
         if isinstance(verdict, Compared):
@@ -135,7 +139,7 @@ class _Run:
         for issue, rules in by_issue.items():
             if _selected(rules, check, failing) or any(each.known == issue for each in result.findings):
                 continue
-            selected = _selected(rules, check, samples)
+            selected = [each for each in _selected(rules, check, samples) if not self._has_no_kernel(each)]
             if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
                 # A call that has no right answer can't show a wrong one.
                 selected = [sample for sample in selected if not self._has_no_answer(sample)]

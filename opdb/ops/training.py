@@ -79,7 +79,7 @@ def after_event(optimizer: Any, event: str, params: list[torch.Tensor], make: An
         for key, value in state.items():
             if key == "step" and event in ("integer-step", "float64-step"):
                 state[key] = value.long() if event == "integer-step" else value.double()
-            elif event == "state-transposed" and value.dim() == 2:
+            elif event == "state-transposed" and value.dim() == 2 and not value.is_sparse:
                 state[key] = value.T.contiguous().T
     for group in optimizer.param_groups:
         if event == "lr-changed":
@@ -123,7 +123,7 @@ def train(
             optimizer = after_event(optimizer, event, params, make)
         scaled = [scaler.scale(copied(each)) for each in grads]
         if step in (overflows or ()):
-            scaled[-1].view(-1)[-1] = torch.inf
+            scaled[1][-1] = torch.inf
         for index, (param, grad) in enumerate(zip(params, scaled, strict=True)):
             param.grad = None if index == 0 and step in absent else grad.to_sparse() if sparse else grad
         scaler.step(optimizer)

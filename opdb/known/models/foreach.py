@@ -13,7 +13,7 @@ from opdb.model.types import Argument, Result
 
 @model
 def scalar_tensor_is_a_number(right: Reference, tensors: list[Tensor], scalar: Tensor) -> Result:
-    return right(tensors, scalar.item())
+    return right(tensors, scalar if scalar.requires_grad else scalar.item())
 
 
 @model
