@@ -1,6 +1,6 @@
 """What a training loop does with gradients and parameters, one tensor at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -60,35 +60,40 @@ def train(
     The `event` comes halfway. Saving the state, loading it or storing it in another way changes nothing.
     """
     params = [tensor.clone() for tensor in initial]
-    lr = float(options["lr"])
     options = {key: value for key, value in options.items() if key not in ("foreach", "fused", "sparse", "compiler")}
-    late = params[-1:] if event == "group-added" else []
-    early = params[: len(params) - len(late)]
-    parts = [{"params": early[index::groups], "lr": lr / (index + 1)} for index in range(groups)]
-    optimizer = getattr(torch.optim, name)(parts, foreach=False, **options | {"lr": lr})
+
+    def optimizer_of(index: int, group: int) -> torch.optim.Optimizer:
+        rate = float(options["lr"]) / (group + 1)
+        return getattr(torch.optim, name)([params[index]], foreach=False, **options | {"lr": rate})
+
+    # Each parameter has one of its own.
+    optimizers = [optimizer_of(index, index % groups) for index in range(len(params) - (event == "group-added"))]
     scale, good_steps = 4.0, 0
     for step, grads in enumerate(gradients):
         if step == len(gradients) // 2:
-            _change(optimizer, event, params, late)
+            _change(optimizers, event, optimizer_of)
         for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
             param.grad = None if index == 0 and step in absent else grad.clone()
         if step in (overflows or ()):
             scale, good_steps = scale / 2, 0
             continue
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         scale, good_steps = (scale * 2, 0) if good_steps else (scale, 1)
     last = [grad.clone() for index, grad in enumerate(gradients[-1]) if index or len(gradients) - 1 not in absent]
     return [params, last, None if overflows is None else scale]
 
 
-def _change(optimizer: torch.optim.Optimizer, event: str, params: Tensors, late: Tensors) -> None:
+def _change(
+    optimizers: list[torch.optim.Optimizer], event: str, optimizer_of: Callable[[int, int], torch.optim.Optimizer]
+) -> None:
     if event in ("lr-changed", "lr-changed-in-place"):
-        for group in optimizer.param_groups:
-            group["lr"] /= 2
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] /= 2
     elif event == "state-dropped":
-        optimizer.state.pop(params[0], None)
+        optimizers[0] = optimizer_of(0, 0)
     elif event == "state-doubled":
-        for value in optimizer.state[params[1]].values():
+        for value in next(iter(optimizers[1].state.values())).values():
             value.mul_(2)
-    elif late:
-        optimizer.add_param_group({"params": late})
+    elif event == "group-added":
+        optimizers.append(optimizer_of(len(optimizers), 0))
