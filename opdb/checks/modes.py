@@ -24,7 +24,7 @@ def in_inference_mode(call: Callable, operands: list) -> object:
 def under_no_grad(call: Callable, operands: list) -> object:
     """On operands that need gradients, as a model's parameters do."""
     for each in operands:
-        each.requires_grad_(each.is_floating_point())
+        each.requires_grad_(each.is_floating_point() and each.dim() > 0)  # not a learning rate or a count
     with torch.no_grad():
         return call()
 
