@@ -36,7 +36,7 @@ def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     if devices.type_of(trial.device) not in _DEVICE_TYPES:
         return NoReference(f"autocast is not tried on {trial.device}", by_design=True)
     # A user's code may be lowered, or a part of it, or none.
-    policy = "either" if op.backend is not None or trial.has_own_reference else op.autocast
+    policy = "either" if trial.is_users else op.autocast
     if policy == "keeps":
         return trial
     op = replace(op, coarsest=torch.bfloat16)

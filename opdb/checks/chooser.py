@@ -53,10 +53,19 @@ class Chooser:
             return found
         granted = dict(labels)
         found = self.exactly(family, granted)
+        if found is None and self.op.backend is not None:  # its kernel may not take the family's simplest call
+            return self._nearest(family, labels, preferred)
         for name, label in preferred.items():
             if (better := self.exactly(family, {name: label, **granted})) is not None:
                 found, granted = better, {name: label, **granted}
         return found
+
+    def _nearest(self, family: Family, labels: Labels, preferred: Labels) -> Sample | None:
+        """With another option on one further axis."""
+        free = (each for each in family.axes if each.name not in labels and not each.free)
+        changes = ({each.name: option.label} for each in free for option in each.usable(self.dtype, {LARGE})[1:])
+        change = next((each for each in changes if self.exactly(family, {**each, **labels})), None)
+        return None if change is None else self.sample(family, {**change, **labels}, preferred)
 
     def _options(self, family: Family, *, fragile: bool) -> dict[str, list[str]]:
         usable = {

@@ -16,7 +16,7 @@ from opdb.checks.trial import REFUSALS, Trial
 from opdb.comparison.structure import leaves
 from opdb.model.families import Axis, Option, Rewrite, axis, require
 from opdb.model.op import Function, Op
-from opdb.model.recipes import Call, Operand, Same, Values
+from opdb.model.recipes import Call, Jagged, Operand, Same, Values
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import BothRefused, NoReference, Verdict
@@ -84,6 +84,14 @@ def _after_first_call(trial: Trial) -> Trial:
     return trial
 
 
+def _where_autograd_accumulates(trial: Trial) -> Trial | NoReference:
+    """PyTorch can't add to the `.grad` of most jagged tensors, which is no fault of a user's kernel."""
+    jagged = (each for each in trial.sample.call.operands if isinstance(each, Jagged))
+    if trial.is_users and not all(each.view and each.ragged.gaps is None for each in jagged):
+        return NoReference("autograd can't accumulate into such a jagged tensor", by_design=True)
+    return trial
+
+
 _BOTH = ("none", "all")
 _AUTOCAST: dict[str, Any] = {"prepare": autocast.expected_under_autocast, "grads": _BOTH, "dtypes": ("float32",)}
 
@@ -113,7 +121,13 @@ BY_LABEL = {
         Condition(SECOND_CALL, prepare=_after_first_call, grads=_BOTH),
         Condition("changed-in-place", modes.after_operands_changed_in_place),
         Condition("result-held", modes.held_over_another_call, grads=_BOTH, writes=False),
-        Condition(EXISTING_GRAD, modes.with_existing_gradients, gradients=modes.accumulated_gradients, grads=("all",)),
+        Condition(
+            EXISTING_GRAD,
+            modes.with_existing_gradients,
+            gradients=modes.accumulated_gradients,
+            prepare=_where_autograd_accumulates,
+            grads=("all",),
+        ),
         *(
             Condition(
                 f"aliased-{first}-{second}",

@@ -151,7 +151,7 @@ class Differentiation:
         if SPECIAL in self.trial.sample.traits:
             comparison.nan_is_undefined = True
             # At a kink a user's kernel may take any slope between those of the two sides.
-            comparison.ties = self.trial.op.backend is not None or self.trial.has_own_reference
+            comparison.ties = self.trial.is_users
         comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = (
             None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding

@@ -88,6 +88,11 @@ class Trial:
         """Whether a user wrote it, as opposed to one of the database's."""
         return id(self.op.reference) not in READ_ONLY or id(self.op.observe) not in READ_ONLY
 
+    @property
+    def is_users(self) -> bool:
+        """Whether the op is a user's own or a backend's, which needn't share PyTorch's conventions."""
+        return self.op.backend is not None or (self.has_own_reference and not self.modelled)
+
     def reference_operands(
         self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
     ) -> Operands:

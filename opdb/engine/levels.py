@@ -53,7 +53,9 @@ def _graphs_of_a_light_op(chooser: Chooser, level: str) -> traced.Found:
     op = chooser.op
     # A graph with gradients costs twice as much, and the pointwise fallback has no backward of its own.
     if op.pointwise:  # nor does AOTAutograd tell its ops apart, so a quarter stand for all there
-        yield traced.first(chooser, {} if level == FULL or _turn(op, 4) == 0 else {"compiler": "eager"})
+        yield traced.first(chooser, {"compiler": "eager"} if _turn(op, 4) else {})
+        if level == FULL:
+            yield traced.first(chooser, {})
     if level == FULL or not op.pointwise:
         yield traced.first(chooser, _GRADIENTS, {})
     if level == FULL:

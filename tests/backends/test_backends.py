@@ -37,8 +37,8 @@ def test_the_obvious_kernels_pass_all_that_runs_by_default():
     results = opdb.run(backend="mine", devices="cpu", level="quick")
     assert {result.outcome for result in results} == {"passed"}
     assert {(result.case.op, result.case.check) for result in results} == {
-        *(("foreach.neg", check) for check in ("forward", "backward", "errors", "fuzz")),
-        *(("jagged.softmax", check) for check in ("forward", "backward", "fuzz")),
+        *(("foreach.neg", check) for check in ("forward", "backward", "errors", "conditions", "fuzz")),
+        *(("jagged.softmax", check) for check in ("forward", "backward", "conditions", "fuzz")),
     }
 
 
@@ -155,7 +155,7 @@ def test_variants_merge_and_pytorch_never_stands_in(monkeypatch):
         for tensor in tensors:
             tensor.neg_()
 
-    assert {case.check for case in collected()} == {"inplace", "errors", "fuzz"}
+    assert {case.check for case in collected()} == {"inplace", "errors", "conditions", "fuzz"}
     implements("foreach.neg")(neg)
     assert opdb.get("foreach.neg", "mine").variants == ("functional", "inplace")
     assert samples("foreach.neg", "int64") and not samples("foreach.neg", "int64", check="inplace")

@@ -47,7 +47,7 @@ def test_attention_leads_with_half_precision_and_each_kernel_is_sampled(cuda):
         ),
         ("foreach.norm", "bfloat16", "default", "sizes=400-tensors sizes=401-tensors"),
         ("foreach.max", "float32", "default", "sizes=400-tensors sizes=401-tensors"),
-        ("foreach.neg", "float32", "full", "sizes=2240-blocks"),
+        ("foreach.sigmoid", "float32", "full", "sizes=2240-blocks"),
         ("jagged.padded_dense_to_jagged", "float16", "default", "lengths=batch-6143 lengths=batch-6144"),
     ],
 )

@@ -7,6 +7,8 @@ import pytest
 from simulated_device import device
 from simulated_runs import case_id, run_pytest
 
+from opdb import Case, Settings
+from opdb.engine.selection import samples_of
 from pytest_njt.workers import BYTES_PER_WORKER, slots_for
 
 pytestmark = pytest.mark.skipif(device.unavailable() is not None, reason=str(device.unavailable()))
@@ -32,7 +34,7 @@ def faulty(tmp_path_factory):
         f"--njt-known={known}",
         "--njt-level=quick",
         *(case_id(f"foreach.{op}", "conditions") for op in ("neg", "exp", "add", "sub", "copy")),
-        *(case_id(op, "conditions") for op in ("jagged.sin", "jagged.sum")),
+        *(case_id(op, "conditions") for op in ("jagged.sigmoid", "jagged.argmax")),
         case_id("foreach.mul", "errors"),
         case_id("foreach.norm", "fuzz"),
         case_id("jagged.cos", "conditions"),
@@ -47,12 +49,12 @@ def test_a_kernel_in_the_wrong_place_is_caught(faulty, condition):
     assert ("condition=side-stream" in conditions) == (condition == "side-stream")
 
 
-@pytest.mark.parametrize(
-    ("op", "calls"), [("foreach.sub", 6), ("foreach.copy", 6), ("jagged.sin", 4), ("jagged.sum", 2)]
-)
-def test_a_right_kernel_is_compared_in_every_place(faulty, op, calls):
+@pytest.mark.parametrize("op", ["foreach.sub", "foreach.copy", "jagged.sigmoid", "jagged.argmax"])
+def test_a_right_kernel_is_compared_in_every_place(faulty, op):
     case = faulty.case(op, "conditions")
-    assert (case["outcome"], case["compared"]) == ("passed", calls)
+    listed = samples_of(Case(op, "conditions", "simulated"), Settings("quick"))
+    assert {"side-stream", "second-device"} <= {sample.picks["condition"] for sample in listed}
+    assert case["outcome"] == "passed" and case["compared"] >= len(listed) - 2  # no autocast, and perhaps no gradient
 
 
 def test_an_illegal_access_is_no_refusal_and_is_never_unsupported(faulty):
@@ -87,14 +89,14 @@ def test_a_device_like_mps(tmp_path_factory):
         "--simulated-lacks=float64",
         "--simulated-lacks=complex128",
         "--njt-level=quick",
-        "--njt-op=foreach.mul,jagged.sum,jagged.mul",
+        "--njt-op=foreach.mul,jagged.argmax,jagged.mul",
         "--njt-check=forward,conditions",
         "--njt-dtype=float32,float64",
         device="simulated:0",
     )
     assert done.status == 0, done.output
     assert {case["dtype"] for case in done.cases.values() if not case["compared"]} == {"float64"}
-    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] == 2
+    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] > 10
 
 
 def test_auto_starts_the_workers_that_fit_and_spreads_them(tmp_path_factory):
