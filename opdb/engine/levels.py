@@ -27,6 +27,7 @@ _FEW = ("int64", "bfloat16", "float32")
 _ALSO_COMPILED = ("int64", "bfloat16", "complex64")
 _USUAL_INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64")
 
+_TOO_COSTLY_FOR_QUICK = 50  # times a usual case
 _FUZZ_EXAMPLES = {QUICK: 4, DEFAULT: 10, FULL: 25}
 _VARIED_WITHOUT_DATA = {DEFAULT: {"meta": 10, "fake": 2}, FULL: {"meta": 100, "fake": 16, "symbolic": 8}}
 _GRADIENTS = {"grad": "all"}
@@ -159,6 +160,8 @@ def led_on(op: Op, device: str) -> Op:
 
 def has_case(op: Op, check: Check, level: str) -> bool:
     """Whether it runs without being asked for by name."""
+    if level == QUICK and op.costs.get(check.name, 1) >= _TOO_COSTLY_FOR_QUICK:
+        return False
     if level == QUICK and op.light and check in (COMPILE, CONDITIONS, FUZZ):
         return False
     return not (check.traces and op.backend) if op.default_checks is None else check.name in op.default_checks
@@ -224,7 +227,8 @@ def kept(samples: list[Sample], op: Op, check: Check, dtype: str, level: str) ->
     is_brief = level == QUICK and op.backend is None
     if is_brief and not (is_lead and (check is FORWARD or op.call is None)):  # one case has the large samples
         samples = [each for each in samples if LARGE not in each.traits]
-    if check.invalid or not (op.light or is_brief) or (is_lead and not (is_brief and op.shares_its_kernel)):
+    thins_the_lead = is_brief and op.light and (op.pointwise or check is BACKWARD)
+    if check.invalid or not (op.light or is_brief) or (is_lead and not thins_the_lead):
         return samples
     # Every kind of value, and a third of the rest: another third in each dtype.
     firsts = {(sample.family, sample.values): sample for sample in reversed(samples)}

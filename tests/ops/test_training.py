@@ -63,7 +63,7 @@ PLANTED = [
 @pytest.mark.parametrize(("op", "owner", "name", "spoil"), PLANTED, ids=[each[0] for each in PLANTED])
 def test_a_planted_bug_is_caught(monkeypatch, op, owner, name, spoil):
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    assert "wrong-value" in kinds(run(ops=op, backend=None))
+    assert "wrong-value" in kinds(run(ops=op, backend=None, level="default"))
 
 
 def test_attention_and_out_would_be_held_to_their_references(monkeypatch):
