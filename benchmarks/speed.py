@@ -136,21 +136,14 @@ def ours(name: str, op: str, surveyed: Survey | None) -> tuple[Rate, Rate]:
     )
 
 
-def _under_pytest(check: str, *selection: str) -> Rate:
+def end_to_end(name: str) -> Rate:
+    """A user's whole run: starting pytest and torch, the child process, refusals and the large samples."""
+    job = JOBS[name]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        options = f"--njt-check={check}", "--njt-dtype=float32", f"--njt-report={report}"
-        seconds = cost.cpu_seconds(cost.start_pytest(cost.ROOT, *options, *selection))
+        options = f"--njt-op={','.join(job.ops)}", f"--njt-check={job.check}", "--njt-dtype=float32"
+        seconds = cost.cpu_seconds(cost.start_pytest(cost.ROOT, *options, f"--njt-report={report}"))
         return Rate(sum(case["compared"] for case in json.loads(report.read_text())["cases"]), seconds)
-
-
-def end_to_end(name: str) -> Rate:
-    """A user's run, with pytest, the child process, refusals and the large samples, less one that only starts."""
-    job = JOBS[name]
-    simplest = selection.samples_of(Case(job.ops[0], job.check))[0]
-    start = _under_pytest(job.check, f"--njt-op={job.ops[0]}", f"--njt-sample={simplest.name}")
-    whole = _under_pytest(job.check, f"--njt-op={','.join(job.ops)}")
-    return Rate(whole.count - start.count, whole.seconds - start.seconds)
 
 
 def _load_baseline() -> None:
