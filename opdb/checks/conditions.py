@@ -1,7 +1,7 @@
 """The `conditions` check: a call's result and gradients don't depend on how it is made."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from opdb.tensors.builder import Builder, Operands
 
 ON_CPU, ON_ACCELERATOR = "on-cpu", "on-accelerator"  # traits of the conditions that make sense only there
 TWO_DEVICES, THREADS, SECOND_CALL = "two-devices", "threads", "second-call"
-NONDETERMINISTIC, EXPLICIT_DEFAULTS, EXISTING_GRAD = "nondeterministic", "explicit-defaults", "existing-grad"
+NONDETERMINISTIC, EXPLICIT_DEFAULTS = "nondeterministic", "explicit-defaults"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Condition:
     fits: Callable[[Op], bool] = lambda op: True
     place: str | None = None
     dtypes: tuple[str, ...] | None = None
+    preferred: Mapping[str, str] = field(default_factory=dict)  # picks for its simplest sample
 
     @property
     def option(self) -> Option:
@@ -65,8 +66,8 @@ def left_to_default(op: Op, call: Call) -> dict[str, Any]:
 
 
 def _with_explicit_defaults(trial: Trial) -> Trial:
-    field = "call" if trial.variant == "functional" else trial.variant
-    spelt_out: dict[str, Any] = {field: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
+    name = "call" if trial.variant == "functional" else trial.variant
+    spelt_out: dict[str, Any] = {name: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
     return replace(trial, op=replace(trial.op, **spelt_out))
 
 
@@ -122,12 +123,14 @@ BY_LABEL = {
         Condition("changed-in-place", modes.after_operands_changed_in_place),
         Condition("result-held", modes.held_over_another_call, grads=_BOTH, writes=False),
         Condition(
-            EXISTING_GRAD,
+            "existing-grad",
             modes.with_existing_gradients,
             gradients=modes.accumulated_gradients,
             prepare=_where_autograd_accumulates,
             grads=("all",),
+            preferred={"make": "view"},  # any other jagged tensor has a `.grad` that some releases can't add to
         ),
+        Condition("graph-kept", gradients=modes.gradients_with_a_graph, grads=("all",), preferred={"cache": "both"}),
         *(
             Condition(
                 f"aliased-{first}-{second}",
@@ -170,8 +173,9 @@ def _reference_refuses_too(trial: Trial) -> bool:
 
 def under_condition(asked: Trial) -> Trial | NoReference:
     condition, trial = condition_of(asked.sample), replace(asked)
+    trial.gradients = condition.gradients
     if condition.mode is not None:
-        trial.around, trial.gradients = partial(_in_mode, condition.mode), condition.gradients
+        trial.around = partial(_in_mode, condition.mode)
         if condition.backward_in_mode:
             trial.gradients = partial(_backward_in_mode, condition.mode)
     if condition.builds_in_inference_mode:
@@ -185,8 +189,9 @@ def check_condition(asked: Trial) -> Verdict:
         return prepared
     if asked.sample.check_picks["grad"] == "all":
         verdict = check_backward(prepared)
-        if any("returned nan values" in str(each.error) for each in verdict.findings):
-            return NoReference("anomaly mode has met a NaN, such as those in the holes, and stops as it should")
+        others = [each for each in verdict.findings if "returned nan values" not in str(each.error)]
+        if condition_of(asked.sample).mode is modes.detecting_anomalies and len(others) < len(verdict.findings):
+            return NoReference("anomaly mode has met a NaN, such as those in the holes, and stops as it should", others)
         return verdict
     verdict = check_call(prepared, versions=False)
     error = next((each.error for each in verdict.findings if each.aspect == "call"), None)

@@ -124,3 +124,9 @@ def accumulated_gradients(outputs: list, inputs: list, grad_outputs: list) -> li
     for _ in range(2):
         torch.autograd.backward(outputs, grad_outputs, retain_graph=True, inputs=inputs)
     return [(each.grad - 1 + (0 if own is None else own)) / 3 for each, own in zip(inputs, first, strict=True)]
+
+
+def gradients_with_a_graph(outputs: list, inputs: list, grad_outputs: list) -> tuple:
+    """As for a gradient penalty. What a loss sends back then needs a gradient too."""
+    tracked = [each.detach().requires_grad_() for each in grad_outputs]
+    return torch.autograd.grad(outputs, inputs, tracked, create_graph=True, allow_unused=True)

@@ -6,7 +6,6 @@ from itertools import islice
 from opdb.checks.chooser import Chooser, Labels
 from opdb.checks.conditions import (
     BY_LABEL,
-    EXISTING_GRAD,
     EXPLICIT_DEFAULTS,
     NONDETERMINISTIC,
     SECOND_CALL,
@@ -53,8 +52,7 @@ def _has_a_point(chooser: Chooser, sample: Sample | None) -> bool:
 def once_each(chooser: Chooser) -> Iterator[Sample | None]:
     """Each condition on the simplest call, and on the next family's where the first has none."""
     for condition in _conditions(chooser):
-        # A jagged tensor that is no view has a `.grad` that some releases can't add to.
-        preferred = {"make": "view"} if condition == EXISTING_GRAD else {}
+        preferred = dict(BY_LABEL[condition].preferred)
         made = (
             chooser.sample(family, {**_picks(family, condition), **way}, preferred)
             for way in _ways_to_call(chooser, condition)

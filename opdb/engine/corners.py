@@ -25,7 +25,7 @@ def _has_own_kernel(op: Op) -> bool:
     return not op.shares_its_kernel
 
 
-def _takes_long_components(family: Family) -> bool:
+def takes_long_components(family: Family) -> bool:
     return any(each.name == "lengths" and each.lists("around-1024") for each in family.axes)
 
 
@@ -40,10 +40,10 @@ class Corner:
 
 
 CORNERS = (
-    Corner(_EAGER, _MANY_ROWS, _NARROW, ("bfloat16", "float32"), _has_own_kernel, _takes_long_components),
+    Corner(_EAGER, _MANY_ROWS, _NARROW, ("bfloat16", "float32"), _has_own_kernel, takes_long_components),
     # Gradients that are summed over many rows.
     Corner(
-        (BACKWARD,), _MANY_ROWS | _POSITIVE, _NARROW, ("bfloat16", "float32"), _has_own_kernel, _takes_long_components
+        (BACKWARD,), _MANY_ROWS | _POSITIVE, _NARROW, ("bfloat16", "float32"), _has_own_kernel, takes_long_components
     ),
     Corner((BACKWARD,), {"sizes": "1500x2_4100x1"} | _POSITIVE, dtypes=("bfloat16",)),
     # A long reduction that loses its first or last element.

@@ -63,7 +63,7 @@ def _graphs_of_a_light_op(chooser: Chooser, level: str) -> traced.Found:
         yield from (chooser.sample(family, check_labels(variant=op.variants[-1])) for family in chooser.families)
     if level == FULL and not op.pointwise:
         yield from islice(traced.varied_graphs(chooser, [{}, _GRADIENTS]), 4)
-        yield traced.first(chooser, {**_GRADIENTS, "compiler": "inductor"}, {"compiler": "inductor"})
+        yield from (traced.first(chooser, {**picks, "compiler": "inductor"}) for picks in (_GRADIENTS, {}))
 
 
 def _graphs(chooser: Chooser, level: str) -> traced.Found:

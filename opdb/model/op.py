@@ -19,7 +19,9 @@ from opdb.runtime.devices import torch_release
 
 Function = Callable[..., Any]
 
-NO_GRADIENT = ("backward",)  # for `without_checks`
+# For `without_checks`.
+NO_GRADIENT = ("backward",)
+ONLY_EAGER = ("backward", "compile", "meta")  # what is done around a graph, and to real tensors
 
 _ALL_KERNELS_SINCE = (2, 11)
 

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
+from opdb.model.op import NO_GRADIENT, ONLY_EAGER, Accuracy, Function, Op, Torch, after
 from opdb.model.types import Argument, Result
 from opdb.samples import jagged_constructors as samples
 from reference_impls import jagged_constructors as reference
 
-# Serializing and switching modes are done around a graph, and to real tensors.
-ONLY_EAGER = ("backward", "compile", "meta")
 _FEW_DTYPES = ("bool", "int64", "bfloat16", "float32", "complex64")
 
 

@@ -6,12 +6,17 @@ from typing import Any
 import torch
 
 from opdb.model.families import Axis, axis, option
-from opdb.model.op import Op, Torch
+from opdb.model.op import ONLY_EAGER, Op, Torch
 from opdb.model.types import Argument
 from opdb.runtime.dtypes import FLOATS, INEXACT
 from opdb.samples import optimizers as samples
 from opdb.samples.optimizers import BETAS, CAPTURABLE, EPS, WEIGHT_DECAY, flag
 from reference_impls import optimizers as reference
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """With its strides, gaps included."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def optimize(
@@ -25,15 +30,14 @@ def optimize(
     **options: Argument,
 ) -> list[list[torch.Tensor]]:
     """Steps copies of the parameters. Gives, for each, its final value and then its state in the order of the keys."""
-    params = [tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) for tensor in initial]
+    params = list(map(copied, initial))
     device = params[0].device
     if any(param.device.type in ("cpu", "mps") for param in params):  # they have no graphs to capture
         options.pop("capturable", None)
     optimizer = getattr(torch.optim, name)(params, **options)
     for step, grads in enumerate(gradients):
         for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
-            copy = grad.new_empty_strided(grad.shape, grad.stride()).copy_(grad)
-            param.grad = None if (step, index) in absent else copy
+            param.grad = None if (step, index) in absent else copied(grad)
         # As GradScaler hands them over.
         if grad_scale is not None:
             optimizer.grad_scale = torch.tensor(grad_scale, device=device)
@@ -67,7 +71,7 @@ def optimizer(
         optimize,
         reference.optimize,
         tuple(families),
-        without_checks=("backward", "compile", "meta"),
+        without_checks=ONLY_EAGER,
         needs=(Torch(f"optim.{name}"),),
         counts=_step_counts,
         costs={"forward": 4},

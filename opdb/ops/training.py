@@ -6,14 +6,11 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import Accuracy, Function, Op, Torch
+from opdb.model.op import ONLY_EAGER, Accuracy, Function, Op, Torch
+from opdb.ops.optimizers import copied
 from opdb.runtime.dtypes import FLOATS, INEXACT
 from opdb.samples import training as samples
 from reference_impls import training as reference
-
-
-def copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def clipped(clip: Any, gradients: Sequence[torch.Tensor], absent: Collection[int], given: str) -> list[Any]:
@@ -153,17 +150,14 @@ def compiled_steps(
     return [params, [each.grad for each in params], None]
 
 
-_EAGER_ONLY = ("backward", "compile", "meta")
-
-
 def utility(name: str, call: Function, family: Family, accuracy: Accuracy, **fields: Any) -> Op:
-    fields = {"dtypes": INEXACT, "without_checks": _EAGER_ONLY, **fields}
+    fields = {"dtypes": INEXACT, "without_checks": ONLY_EAGER, **fields}
     return Op(f"train.{name}", call, getattr(reference, name), (family,), accuracy, **fields)
 
 
 def stepping(name: str, call: Function, *families: Family, **fields: Any) -> Op:
     """`optim.*` has the optimizers' options, dtypes and conditions."""
-    fields = {"dtypes": ("float32", "complex64"), "without_checks": (*_EAGER_ONLY, "conditions", "fuzz"), **fields}
+    fields = {"dtypes": ("float32", "complex64"), "without_checks": (*ONLY_EAGER, "conditions", "fuzz"), **fields}
     return Op(f"train.{name}", call, reference.train, families, Accuracy.MATMUL, **fields)
 
 

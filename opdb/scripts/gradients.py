@@ -12,6 +12,7 @@ from opdb.comparison.structure import leaves
 from opdb.model.recipes import Jagged
 from opdb.model.types import Result
 from opdb.runtime.dtypes import is_inexact
+from opdb.scripts.conditions import ConditionWriter
 from opdb.scripts.literals import list_literal, tensor_literal
 from opdb.scripts.operands import Fidelity, OperandWriter, strided_literal
 from opdb.tensors.builder import NeedsGrad
@@ -31,8 +32,13 @@ def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]
             yield from _outputs(item, f"{source}[{index}]")
 
 
-def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, result: str) -> tuple[list[str], Any]:
-    """The lines, and the gradients' sources in the nesting that findings index. `trial` is on the CPU."""
+def gradient_lines(
+    trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, result: str, condition: ConditionWriter
+) -> tuple[list[str], list[str], Any]:
+    """The lines that prepare, those that differentiate, and the gradients' sources in the nesting that findings index.
+
+    `trial` is on the CPU.
+    """
     picks, device = trial.sample.check_picks, writer.device
     differentiation, operands = (
         Differentiation(trial, needs_grad),
@@ -87,10 +93,11 @@ def gradient_lines(trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, r
         f"grad_outputs = {list_literal([first[index] + suffix for index in used])}",
     ]
     if not twice:
-        return [*lines, "gradient = torch.autograd.grad(outputs, inputs, grad_outputs, materialize_grads=True)"], tree
+        usual = "torch.autograd.grad(outputs, inputs, grad_outputs, materialize_grads=True)"
+        return lines, [f"gradient = {condition.gradients(usual)}"], tree
     second = cotangents(1, operands.leaves, [(f"first[{index}]", count) for index, (_, count) in enumerate(inputs)])
-    lines += [
+    passes = [
         "first = torch.autograd.grad(outputs, inputs, grad_outputs, create_graph=True, materialize_grads=True)",
         f"gradient = second_gradients(first, inputs + grad_outputs, {list_literal(second)})",
     ]
-    return lines, [*tree, f"dense_tensors_in(gradient[{len(inputs)}:])"]
+    return lines, passes, [*tree, f"dense_tensors_in(gradient[{len(inputs)}:])"]

@@ -259,15 +259,14 @@ class _Writer:
             call = self.call(writer)
         is_of_forward = finding.aspect in _OF_THE_CALL or finding.path[:1] in (("result",), ("target",))
         if writer.needs_grad is not None and not is_of_forward:
-            backward, scene.roots["gradient"] = gradient_lines(
-                self.on_cpu(writer.sample), writer.needs_grad, writer, scene.at(("result",))
+            preparation, passes, scene.roots["gradient"] = gradient_lines(
+                self.on_cpu(writer.sample), writer.needs_grad, writer, scene.at(("result",)), self.condition
             )
             if finding.aspect == "sequence-number":
-                return [*lines, *_profiled(call, backward)]
-            backward[-1] = "gradient = " + self.condition.gradients(backward[-1].removeprefix("gradient = "))
+                return [*lines, *_profiled(call, [*preparation, *passes])]
             if finding.aspect == OUTPUT_GRADIENT:
-                backward.insert(3, "before = [tensor.clone() for tensor in dense_tensors_in(grad_outputs)]")
-            call = [*call, *backward]
+                preparation.append("before = [tensor.clone() for tensor in dense_tensors_in(grad_outputs)]")
+            call = [*call, *preparation, *passes]
         elif op.observe is not None and finding.kind == "wrong-value":
             self.script.copied.copy(components, ["Components"])
             observe = self.script.copied.function(op.observe, "observe")

@@ -157,6 +157,7 @@ def neg(tensors):
         ("conditions", "torch.is_autocast_enabled('cpu')", "-grad", "torch.autocast("),
         ("conditions", "x.is_inference()", "-grad", "with torch.inference_mode():"),
         ("conditions", "False", "grad * (-2 if torch.is_anomaly_enabled() else -1)", "detecting_anomalies(lambda"),
+        ("conditions", "False", "grad * (-2 if torch.is_grad_enabled() else -1)", "gradients_with_a_graph(outputs"),
         ("conditions", "x.grad is not None", "-grad", "with_existing_gradients(lambda"),
         ("backward", "False", "grad.neg_() if grad.is_contiguous() else -grad", "an output gradient changed"),
     ],

@@ -28,7 +28,7 @@ def test_the_report_and_the_summary_count_what_was_compared(njt):
     compared, refused = done.cases[FLOAT32], done.cases[FLOAT32.replace("float32", "bool")]
     assert compared["compared"] == compared["samples"]["passed"] > 20
     assert (refused["outcome"], refused["compared"]) == ("skipped", 0)
-    assert refused["samples"]["passed"] >= 3
+    assert refused["samples"]["passed"] == 5  # the others would repeat these refusals
     assert "both refuse" in refused["skipped"]
     assert "bool tensor" in refused["skipped"]
     assert f"Compared with an independent answer: {compared['compared']} samples in 1 case" in done.output

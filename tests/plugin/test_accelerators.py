@@ -54,7 +54,10 @@ def test_a_right_kernel_is_compared_in_every_place(faulty, op):
     case = faulty.case(op, "conditions")
     listed = samples_of(Case(op, "conditions", "simulated"), Settings("quick"))
     assert {"side-stream", "second-device"} <= {sample.picks["condition"] for sample in listed}
-    assert case["outcome"] == "passed" and case["compared"] >= len(listed) - 2  # no autocast, and perhaps no gradient
+    compared = [sample for sample in listed if sample.picks["condition"] != "autocast"]  # the device has none
+    if op == "foreach.copy":  # which has no derivative
+        compared = [sample for sample in compared if sample.picks["grad"] == "none"]
+    assert (case["outcome"], case["compared"]) == ("passed", len(compared))
 
 
 def test_an_illegal_access_is_no_refusal_and_is_never_unsupported(faulty):
@@ -96,7 +99,7 @@ def test_a_device_like_mps(tmp_path_factory):
     )
     assert done.status == 0, done.output
     assert {case["dtype"] for case in done.cases.values() if not case["compared"]} == {"float64"}
-    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] > 10
+    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] == 17
 
 
 def test_auto_starts_the_workers_that_fit_and_spreads_them(tmp_path_factory):
