@@ -26,6 +26,8 @@ from opdb.ops import (
 from opdb.parametrize import SampleCase, cases
 from opdb.runtime.errors import UsageError
 from opdb.tensors.builder import Operands, build
+from opdb.watching import watch
+from opdb.watching.tally import Watched, WatchFinding
 from reference_impls.components import Components
 from reference_impls.foreach import each as per_tensor
 from reference_impls.jagged_pointwise import pointwise as per_component
@@ -44,6 +46,8 @@ __all__ = [
     "SampleCase",
     "Settings",
     "UsageError",
+    "WatchFinding",
+    "Watched",
     "amp_db",
     "assert_close",
     "build",
@@ -68,6 +72,7 @@ __all__ = [
     "per_tensor",
     "register",
     "run",
+    "watch",
 ]
 
 

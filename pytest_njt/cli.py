@@ -1,4 +1,4 @@
-"""The `pytest-njt` command. Only `list` imports torch."""
+"""The `pytest-njt` command. `merge` and `diff` import no torch."""
 
 import argparse
 import io
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_njt import __version__
+from pytest_njt.imports import importing
 from pytest_njt.reporting.diff import diff_reports, format_diff
 from pytest_njt.reporting.html import write_html
 from pytest_njt.reporting.merge import merge_reports
@@ -19,7 +20,7 @@ BAD_INPUT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run is not _watch:
         sys.stdout.reconfigure(errors="backslashreplace")  # messages hold any character; terminals don't
     try:
         return arguments.run(arguments)
@@ -30,10 +31,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pytest-njt",
-        description="Lists what pytest-njt tests, and works on its reports. To run the tests: pytest --njt-ops",
+        description="Watches a program, lists the ops, and works on reports. To run the op cases: pytest --njt-ops",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{list,merge,diff}")
+    commands = parser.add_subparsers(required=True, metavar="{watch,list,merge,diff}")
+
+    watch = commands.add_parser("watch", help="run a program, and name the lines that PyTorch gets wrong")
+    watch.set_defaults(run=_watch)
+    watch.add_argument("--all", action="store_true", help="check every call, and not ever fewer of those that repeat")
+    watch.add_argument("--known", action="append", default=[], metavar="FILE", help="its entries excuse findings")
+    watch.add_argument("--scripts", metavar="DIR", help="write a plain-torch repro of each finding")
+    watch.add_argument("--report", "--json", metavar="FILE", help="write the JSON report")
+    watch.add_argument("--html", metavar="FILE", help="write the HTML report")
+    watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")
+    watch.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script and its arguments")
 
     listing = commands.add_parser("list", help="show the ops, an op's samples, or the known issues")
     listing.set_defaults(run=_list)
@@ -74,6 +85,17 @@ def _show(text: str) -> None:
         print(text, flush=True)
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _watch(arguments: argparse.Namespace) -> int:
+    with importing():
+        from opdb.runtime.errors import UsageError
+        from pytest_njt.watch_command import watch_program
+
+    try:
+        return watch_program(arguments)
+    except UsageError as error:
+        return _refuse(error)
 
 
 def _list(arguments: argparse.Namespace) -> int:

@@ -41,6 +41,7 @@ _SCALARS = (
 _NUMBERS = {"seed": "int", "fuzz": "int", "timeout": "float"}
 # Known-issues files also serve users' own tests, so naming one doesn't ask for the op cases.
 _IMPLY_OPS = frozenset(f"--njt-{name}" for name, _, _ in _LISTS + _SCALARS if name != "known")
+_OUTPUTS = frozenset(("--njt-report", "--njt-html", "--njt-scripts"))  # which a watch has too
 _TAKE_PATHS = frozenset(f"--njt-{name}" for name, kind, _ in _LISTS + _SCALARS if kind in ("FILE", "DIR", "REPORT"))
 _INI_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 _OUR_SETTING = re.compile(r"^\s*(njt_\w+\s*=|addopts.*--njt-)", re.MULTILINE)
@@ -78,6 +79,9 @@ def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("njt", "foreach and jagged op cases (pytest-njt)")
     group.addoption("--njt-ops", action="store_true", help="run the op cases; with no path given, only them")
     parser.addini("njt_ops", "add the op cases to every run", type="bool", default=False)
+    group.addoption("--njt-watch", action="store_true", help="check your own tests' jagged and foreach calls")
+    group.addoption("--njt-watch-all", action="store_true", help="the same, and check every call that repeats")
+    parser.addini("njt_watch", "watch your own tests in every run", type="bool", default=False)
     for name, metavar, text in _LISTS:
         group.addoption(f"--njt-{name}", action="append", metavar=metavar, help=f"{text}; repeat it or use commas")
         parser.addini(_key(name), text, type="args")
@@ -92,11 +96,16 @@ def ops_requested(config: pytest.Config) -> bool:
     return _asked_for_this_run(config) or bool(_ini(config, "ops"))
 
 
+def watch_requested(config: pytest.Config) -> bool:
+    return config.getoption("njt_watch") or config.getoption("njt_watch_all") or bool(_ini(config, "watch"))
+
+
 def read(config: pytest.Config) -> Options:
     """Raises pytest.UsageError. The names of ops, checks and the like are checked later, by opdb."""
     _refuse_a_lost_ini_file(config)
     matches = [(arg, _CASE_ID.fullmatch(str(arg))) for arg in config.args]
     only_ops = config.args_source is not pytest.Config.ArgsSource.ARGS and _asked_for_this_run(config)
+    only_ops = only_ops and not (config.getoption("njt_watch") or config.getoption("njt_watch_all"))
     return Options(
         ids=tuple(match[1] for _, match in matches if match),
         paths=() if only_ops else tuple(arg for arg, match in matches if not match),
@@ -137,7 +146,7 @@ def _asked_for_this_run(config: pytest.Config) -> bool:
     typed = (str(arg).partition("=")[0] for arg in config.invocation_params.args)
     return (
         config.getoption("njt_ops")
-        or not _IMPLY_OPS.isdisjoint(typed)
+        or not (_IMPLY_OPS - _OUTPUTS if watch_requested(config) else _IMPLY_OPS).isdisjoint(typed)
         or any(_CASE_ID.fullmatch(str(arg)) for arg in config.args)
     )
 

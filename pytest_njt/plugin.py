@@ -5,6 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_njt import options
+from pytest_njt.imports import importing
 
 pytest_plugins = ["pytest_njt.dynamo", "pytest_njt.user_cases"]
 
@@ -20,6 +21,14 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
         from pytest_njt.run import activate
 
         activate(config, options.read(config))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if options.watch_requested(config):
+        with importing():
+            from pytest_njt.watch_tests import WatchedTests
+
+        config.pluginmanager.register(WatchedTests(config, options.read(config)), "njt-watch")
 
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)

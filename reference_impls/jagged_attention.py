@@ -1,6 +1,7 @@
 """Attention on jagged tensors, from matmul and softmax: the dense fused op can be wrong too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    dropout_p: float = 0.0,
+    kept: Tensor | None = None,
 ) -> Tensor:
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
@@ -23,15 +26,20 @@ def attend(
     if is_causal:  # query i sees keys 0 to i, however many keys there are
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
-    return scores.softmax(-1) @ value
+    weights = scores.softmax(-1)
+    return (weights if kept is None else weights * kept / max(1 - dropout_p, 1e-30)) @ value
 
 
-def scaled_dot_product_attention(query: Components, key: Components, value: Components, **options: Any) -> Components:
+def scaled_dot_product_attention(
+    query: Components, key: Components, value: Components, kept: Sequence[Tensor | None] = (), **options: Any
+) -> Components:
+    """`kept` has, for each component, the weights that dropout has left."""
     if not query.ragged_dim == key.ragged_dim == value.ragged_dim:
         raise ValueError("the operands are ragged in different dims")
     if query.ragged_dim < query.ndim - 2 and query.lengths != key.lengths:
         raise ValueError("the operands have different numbers of sequences")
-    return query.like(attend(*parts, **options) for parts in zip(query, key, value, strict=True))
+    rows = zip(query, key, value, kept or [None] * len(query), strict=True)
+    return query.like(attend(q, k, v, kept=own, **options) for q, k, v, own in rows)
 
 
 def sdpa_kernel(query: Components, key: Components, value: Components, kernel: str, **options: Any) -> Components:

@@ -11,17 +11,17 @@ from reference_impls.jagged_padding import spans
 
 
 def nested_tensor(
-    tensors: Sequence[Tensor] | Tensor, layout: torch.layout, dtype: torch.dtype | None = None
+    tensors: Sequence[Tensor] | Tensor, layout: torch.layout, dtype: torch.dtype | None = None, device: Any = None
 ) -> Components:
     if isinstance(tensors, Components):
-        return tensors
+        return tensors.like(part.to(device, dtype) for part in tensors)
     parts = list(tensors)
     if len({(part.dtype, part.dim()) for part in parts}) != 1 or parts[0].dim() == 0:
         raise ValueError("the components need one dtype, and one number of dims above 0")
     ragged = [dim + 1 for dim in range(parts[0].dim()) if len({part.shape[dim] for part in parts}) > 1]
     if len(ragged) > 1:
         raise ValueError("only one dim can be ragged")
-    return Components((part.to(dtype or part.dtype) for part in parts), *ragged)
+    return Components((part.to(device, dtype) for part in parts), *ragged)
 
 
 def nested_tensor_from_jagged(

@@ -118,9 +118,10 @@ def replay_dropout(result: Components, x: Components, p: float, training: bool) 
 def dropout_statistics(result: Components, x: Components, p: float, training: bool) -> dict[str, Any]:
     p = p if training else 0.0
     dropped = x.like(c == 0 for c in result)
+    telling = _elements(dropped)[(_elements(x) != 0) & _elements(x).isfinite()]
     return {
         "kept": x.like(torch.where(d, c * _scale(p), r) for d, c, r in zip(dropped, x, result, strict=True)),
-        "share dropped": _bounded_mean(_elements(dropped).double(), p, 1 if 0 < p < 1 else 0),
+        "share dropped": _bounded_mean(telling.double(), p, 1 if 0 < p < 1 else 0),
     }
 
 

@@ -98,6 +98,10 @@ def log_softmax(x: Components, dim: int, dtype: torch.dtype | None = None) -> Co
     return x.like(c.log_softmax(x.inner(dim), dtype=dtype) for c in x)
 
 
+def softmin(x: Components, dim: int, dtype: torch.dtype | None = None) -> Components:
+    return softmax(x.like(-c for c in x), dim, dtype)
+
+
 def normalization(function: Function) -> Function:
     """In `shape`, -1 is the ragged size. Weight and bias then cover the dims after it, and repeat over the rows."""
 

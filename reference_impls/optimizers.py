@@ -1,5 +1,6 @@
 """Several steps of a `torch.optim` optimizer in its single-tensor form, which loops over the parameters."""
 
+import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -33,6 +34,36 @@ def optimize(
             param.grad = None if (step, index) in absent else grad / (grad_scale or 1)
         optimizer.step()
     return [[param, *_state(optimizer.state[param], param.device)] for param in params]
+
+
+def one_step(
+    name: str,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    states: Sequence[dict[str, Any]],
+    options: dict[str, Any],
+    grad_scale: float | None = None,
+    found_inf: bool = False,
+) -> dict[str, Any]:
+    """One parameter group's step from a given state. No hook hears of it."""
+    group = options | dict.fromkeys(_SPEEDUPS, False) | {"params": params, "lr": float(options["lr"])}
+    optimizer = getattr(torch.optim, name)([group])
+    for param, grad, state in zip(params, grads, states, strict=True):
+        param.grad = grad / (grad_scale or 1)
+        optimizer.state[param].update(state)
+    if not found_inf:
+        inspect.unwrap(type(optimizer).step)(optimizer)
+    return stepped(params, optimizer.state)
+
+
+def stepped(params: Sequence[Tensor], states: Any) -> dict[str, Any]:
+    """The parameters, and their state by name."""
+    result: dict[str, Any] = {"parameters": list(params)}
+    for index, param in enumerate(params):
+        for key, value in states.get(param, {}).items():
+            if isinstance(value, Tensor):
+                result[f"{key} of parameter {index}"] = value.to(param.device)
+    return result
 
 
 def _state(state: dict[str, Tensor | None], device: torch.device) -> list[Tensor]:

@@ -25,7 +25,7 @@ ANY_VALUE = -57_344.0
 _NUDGES = 12
 _LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
 _HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
-_GRADIENT_TERMS = 0.25  # output gradients are near 1, even where the true gradient is 0
+_GRADIENT_TERMS = 0.25  # they are about as large as the output gradient, even where the true gradient is 0
 _MOST_ELEMENTS_IN_LANES = 150_000
 _MOST_ELEMENTS_KEPT = 50_000  # of a run of the reference, for the next group; the true values are always kept
 
@@ -125,6 +125,7 @@ class Comparison:
     pointwise: bool = False
     ties: bool = False
     is_gradient: bool = False
+    gradient_scale: float = 1.0  # the typical size of the output gradient
     terms: int = 0  # the most that a reduction can have had to add up
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
     # Independent answers, for when the reference is wrong too: who gave it -> how to get it.
@@ -242,7 +243,8 @@ class Comparison:
             group, got, ref = replace(group, only=doubtful), got[doubtful], ref[doubtful]
         true = self._run(group, ReferenceMode(wide=True))
         true = ref if true is None else true
-        allowed = tolerance.allowance(ref, true, self.accuracy, precision, _GRADIENT_TERMS * self.is_gradient)
+        floor = _GRADIENT_TERMS * self.gradient_scale * self.is_gradient
+        allowed = tolerance.allowance(ref, true, self.accuracy, precision, floor)
         if self.terms:
             allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from opdb.model.recipes import Dense, Jagged, Operand, TensorList
+from opdb.model.recipes import Dense, Jagged, Operand, Ragged, TensorList
 
 VECTOR_WIDTH = 4
 CHUNK = 65_536
@@ -26,8 +26,12 @@ def operand_tags(operand: Operand) -> Iterator[str]:
 
 
 def _jagged_tags(operand: Jagged) -> Iterator[str]:
+    return (tag for tag, holds in _of_jagged(operand).items() if holds)
+
+
+def _of_jagged(operand: Jagged) -> dict[str, bool]:
     ragged = operand.ragged
-    conditions = {
+    return {
         "has-lengths": ragged.gaps is not None,
         "holes": ragged.gaps is not None and (any(ragged.gaps) or ragged.start > 0),
         "offset-start": ragged.gaps is None and ragged.start > 0,
@@ -46,13 +50,17 @@ def _jagged_tags(operand: Jagged) -> Iterator[str]:
         "int32-offsets": ragged.index_dtype == "int32",
         "view": operand.view,
     }
-    return (tag for tag, holds in conditions.items() if holds)
 
 
 def _list_tags(operand: TensorList) -> Iterator[str]:
+    yield from (tag for tag, holds in _of_list(operand).items() if holds)
+    yield from set(operand.layouts[: len(operand.shapes)]) - {"contiguous"}
+
+
+def _of_list(operand: TensorList) -> dict[str, bool]:
     sizes = [math.prod(shape) for shape in operand.shapes]
     used = slice(len(sizes))
-    conditions = {
+    return {
         "empty-tensor": 0 in sizes,
         "all-empty": bool(sizes) and not any(sizes),
         "zero-dim": () in operand.shapes,
@@ -64,8 +72,6 @@ def _list_tags(operand: TensorList) -> Iterator[str]:
         "mixed-devices": any(operand.on_cpu[used]),
         "aliased": operand.first_twice,
     }
-    yield from (tag for tag, holds in conditions.items() if holds)
-    yield from set(operand.layouts[used]) - {"contiguous"}
 
 
 def _dense_tags(operand: Dense) -> Iterator[str]:
@@ -73,3 +79,7 @@ def _dense_tags(operand: Dense) -> Iterator[str]:
         yield f"dense-{operand.layout}"
     if operand.on_cpu:
         yield "cpu-operand"
+
+
+# Those that can be read off any call's tensors, and so off a watched one's.
+STRUCTURE_TAGS = frozenset((*_of_jagged(Jagged(Ragged(()))), *_of_list(TensorList(()))))

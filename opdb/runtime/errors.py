@@ -23,6 +23,10 @@ class BrokenReference(Exception):
     """A reference raised what is no refusal. That is its cause."""
 
 
+class Unchecked(Exception):
+    """A watched call can't be held to a reference. The message says why."""
+
+
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> UsageError:
     """The error for a misspelt name, with the nearest valid one."""
     names = sorted(valid)

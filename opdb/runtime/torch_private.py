@@ -1,4 +1,4 @@
-"""Every private torch API that opdb uses. When a torch release moves one, this is the file to change."""
+"""Every private torch API that the checks use. When a torch release moves one, this is the file to change."""
 
 import os
 from collections.abc import Callable, Sequence

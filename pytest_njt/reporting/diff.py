@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pytest_njt.reporting.records import CaseRecord, FindingRecord, Report
-from pytest_njt.reporting.report import ReportError, rerun_command
+from pytest_njt.reporting.report import ReportError, counted, rerun_command
 
 SAMPLES_SHOWN = 5
 
@@ -43,7 +43,7 @@ def diff_reports(old: Report, new: Report) -> Diff:
     diff.notes += [f"{key} differs: {old[key]}, then {new[key]}" for key in ("seed", "backend") if old[key] != new[key]]
     for name, only in (("old", before.keys() - after.keys()), ("new", after.keys() - before.keys())):
         if only:
-            diff.notes.append(f"{_count(len(only), 'case')} only in the {name} report, such as {min(only)}")
+            diff.notes.append(f"{counted(len(only), 'case')} only in the {name} report, such as {min(only)}")
     return diff
 
 
@@ -79,11 +79,11 @@ def _compare(old: CaseRecord | None, new: CaseRecord, diff: Diff) -> None:
     refused = new["samples"].get("unsupported", 0) - old["samples"].get("unsupported", 0)
     if sum(old["samples"].values()) == sum(new["samples"].values()):
         if (lost := refused - len({each["sample"] for each in better.findings})) > 0:
-            worse.remark = f"{_count(lost, 'sample')} that worked: now unsupported"
+            worse.remark = f"{counted(lost, 'sample')} that worked: now unsupported"
         elif refused > 0:
-            better.remark = f"{_count(refused, 'sample')} now refused as unsupported"
+            better.remark = f"{counted(refused, 'sample')} now refused as unsupported"
         elif (gained := -refused - len({each["sample"] for each in worse.findings})) > 0:
-            better.remark = f"{_count(gained, 'sample')} no longer unsupported"
+            better.remark = f"{counted(gained, 'sample')} no longer unsupported"
     if new["outcome"] == "failed" != was and not (worse.findings or better.findings or better.remark):
         stale = ", ".join(new["stale"])
         worse.remark = f"stale known issue: {stale}" if stale else "its findings are no longer known issues"
@@ -118,8 +118,4 @@ def format_diff(diff: Diff, old: Report, new: Report, *, every_sample: bool = Fa
                     change.record, first, seed=new["seed"], backend=new["backend"], extra_args=new["rerun_args"]
                 )
                 lines.append(f"    rerun: {command}")
-    return "\n".join([*lines, "", f"{_count(len(diff.broke), 'case')} broke, {len(diff.fixed)} fixed"])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return "\n".join([*lines, "", f"{counted(len(diff.broke), 'case')} broke, {len(diff.fixed)} fixed"])

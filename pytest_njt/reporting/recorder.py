@@ -13,7 +13,7 @@ from opdb.runtime.errors import UsageError
 from pytest_njt.collection import Collection, take_census
 from pytest_njt.isolation.supervisor import broken_result
 from pytest_njt.plan import Plan, shown_path
-from pytest_njt.reporting import terminal
+from pytest_njt.reporting import terminal, watched
 from pytest_njt.reporting.records import CaseRecord, Json, Report
 from pytest_njt.reporting.report import (
     ReportError,
@@ -71,6 +71,8 @@ class Recorder:
         if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and census and census["cases"] > census["in_shard"] == 0:
             session.exitstatus = pytest.ExitCode.OK  # more shards than cases is no reason to fail a CI job
         report = self._report()
+        if (watch := self._config.pluginmanager.get_plugin("njt-watch")) is not None:
+            report = watched.added_to(report, watch.records)
         options = self._plan.options
         writers: list[tuple[Path | None, Callable[[Path, Report], Iterator[str]]]] = [
             (options.report, self._write_json),
@@ -147,4 +149,4 @@ def _sample_results(report: Report) -> list[CaseResult]:
     records = [
         record for record in report["cases"] if all(each["sample"] or each.get("aspect") for each in record["findings"])
     ]
-    return [result_from_record(record) for record in records]
+    return [result_from_record(record) for record in records if record["check"] != watched.CHECK]

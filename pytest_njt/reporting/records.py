@@ -21,6 +21,11 @@ class _Facts(TypedDict, total=False):
 
     aspect: str
     error: ErrorRecord
+    # Of a watched call.
+    where: str
+    count: int
+    excused: bool
+    script: str
 
 
 class FindingRecord(_Facts):
@@ -34,6 +39,7 @@ class FindingRecord(_Facts):
 
 class _Counted(TypedDict, total=False):
     compared: int  # the first release didn't count them
+    command: str  # of a watched program or test: what runs it again
 
 
 class CaseRecord(_Counted):
@@ -52,7 +58,34 @@ class CaseRecord(_Counted):
     skipped: str | None
 
 
-class Report(TypedDict):
+class UncheckedRecord(TypedDict):
+    op: str
+    reason: str
+    calls: int
+
+
+class WatchTotals(TypedDict):
+    compared: int
+    gradients: int
+    in_part: int
+    repeats: int
+    unchecked: list[UncheckedRecord]
+
+
+class IssueRecord(TypedDict, total=False):
+    effect: str
+    repro: str
+    workaround: str
+    upstream: list[int]
+    rules: list[str]  # where it applies, in words
+
+
+class _Optional(TypedDict, total=False):
+    issues: dict[str, IssueRecord]  # those that `titles` names
+    watch: WatchTotals
+
+
+class Report(_Optional):
     format: int
     torch: str
     seed: int

@@ -26,6 +26,10 @@ class ReportError(ValueError):
     """A report that can't be read, written or merged. The message names the cause."""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def case_record(result: CaseResult) -> CaseRecord:
     """One entry of a report's "cases"."""
     case = result.case
@@ -197,6 +201,8 @@ def rerun_command(
     record: CaseRecord, finding: FindingRecord | None, *, seed: int, backend: str | None, extra_args: Iterable[str] = ()
 ) -> str:
     """The shell command that runs a finding's sample alone, or the whole case if there is no finding."""
+    if "command" in record:
+        return record["command"]
     check, sample = (finding["check"], finding["sample"]) if finding else ("", "")
     words = ["pytest", "--njt-ops", "--njt-op", record["op"], "--njt-check", check or record["check"]]
     words += ["--njt-device", record["device"], "--njt-dtype", record["dtype"]]

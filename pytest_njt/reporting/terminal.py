@@ -9,7 +9,7 @@ from typing import Literal
 from opdb.runtime import devices
 from pytest_njt.plan import Plan
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
-from pytest_njt.reporting.report import Cause, group_by_cause, rerun_command
+from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command
 
 # Shown without -v.
 _FINDINGS_PER_CASE = 3
@@ -81,7 +81,7 @@ def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:
             return f"{new[0]['kind']} in the case as a whole"
         return f"the case could not be run to its end ({new[0]['kind']})"
     kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in new))
-    return f"{kinds} in {record['samples']['failed']} of {_count(sum(record['samples'].values()), 'sample')}"
+    return f"{kinds} in {record['samples']['failed']} of {counted(sum(record['samples'].values()), 'sample')}"
 
 
 def _traceback(frames: list[tuple[str, int, str]], verbosity: int) -> list[str]:
@@ -106,7 +106,7 @@ def _new_cause(cause: Cause, plan: Plan) -> Iterator[str]:
 
 
 def _extent(cause: Cause) -> str:
-    return f"{_count(len(cause.findings), 'finding')} in {_count(len(cause.distinct('id')), 'case')}"
+    return f"{counted(len(cause.findings), 'finding')} in {counted(len(cause.distinct('id')), 'case')}"
 
 
 def _absent(
@@ -116,7 +116,7 @@ def _absent(
     if cases:
         yield heading, colour
     for issue, count in sorted(cases.items()):
-        yield f"  {issue}: {plan.titles.get(issue, '')} ({_count(count, 'case')})", None
+        yield f"  {issue}: {plan.titles.get(issue, '')} ({counted(count, 'case')})", None
 
 
 def _totals(records: Sequence[CaseRecord], known_bugs: int) -> Iterator[str]:
@@ -126,13 +126,9 @@ def _totals(records: Sequence[CaseRecord], known_bugs: int) -> Iterator[str]:
         samples.update(record["samples"])
         routes.update(record["routes"])
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in samples.items())
-    bugs = f" ({_count(known_bugs, 'known bug')})" if known_bugs else ""
-    yield f"{_count(samples.total(), 'sample')} in {_count(len(records), 'case')}: {verdicts}{bugs}"
+    bugs = f" ({counted(known_bugs, 'known bug')})" if known_bugs else ""
+    yield f"{counted(samples.total(), 'sample')} in {counted(len(records), 'case')}: {verdicts}{bugs}"
     compared = [record["compared"] for record in records if record.get("compared")]
-    yield f"Compared with an independent answer: {_count(sum(compared), 'sample')} in {_count(len(compared), 'case')}"
+    yield f"Compared with an independent answer: {counted(sum(compared), 'sample')} in {counted(len(compared), 'case')}"
     if routes.total():
         yield f"Routes: {routes['fast']:,} samples took the fast route, {routes['slow']:,} the slow one"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -27,6 +27,7 @@ FOLDERS = [
     "engine",
     "backends",
     "scripts",
+    "watching",
 ]
 
 

@@ -1,0 +1,57 @@
+"""Checks a program's own jagged and foreach calls as they happen."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+
+from opdb import known as known_issues
+from opdb.known.model import KnownIssues
+from opdb.watching.tally import Watched
+
+FilePath = str | os.PathLike[str]
+
+
+class watch:
+    """`with opdb.watch() as watched:` holds this thread's calls to the database's references.
+
+    `check_all` checks every call, and not just each distinct one its first few times and then ever more rarely.
+    `known` are known-issues files, whose entries excuse findings. `scripts` is a folder for a repro of each finding.
+    """
+
+    def __init__(
+        self,
+        *,
+        check_all: bool = False,
+        known: KnownIssues | Iterable[FilePath] | FilePath = (),
+        scripts: FilePath | None = None,
+    ) -> None:
+        from opdb.watching.watcher import Watcher  # few runs need it
+
+        # A mistake in the user's files is told at once. The shipped ones are read for the first finding.
+        loaded = known if isinstance(known, KnownIssues) else known_issues.load(known) if known else None
+        load = known_issues.load if loaded is None else partial(KnownIssues, loaded.issues)
+        self._watcher = Watcher(
+            load, check_all=check_all, scripts=None if scripts is None else Path(scripts).absolute()
+        )
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Watched:
+        from opdb.watching import intercept
+
+        self._watcher.is_over = False
+        self._stack.enter_context(intercept.listening(self._watcher))
+        return self._watcher.watched
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        from opdb.watching import frames
+
+        self._stack.close()
+        self._watcher.is_over = True
+        if error is not None:
+            frames.drop_our_frames(error)
+        if isinstance(error, Exception) and (note := self._watcher.note_on(error)):
+            self._watcher.watched.note = note
+            vars(error).setdefault("__notes__", []).append(note)  # Python prints them from 3.11 on
