@@ -4,9 +4,11 @@ from importlib import import_module
 from types import ModuleType
 
 from opdb.backends.implements import implements
+from opdb.backends.shapes import indices, within
 from opdb.comparison.closeness import assert_close
+from opdb.defining import define, define_optimizer
 from opdb.engine.registry import get, register
-from opdb.library import check, define, expected, list_ops, list_samples, run
+from opdb.library import check, expected, list_ops, list_samples, run
 from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Op
 from opdb.model.results import Case, CaseResult, Settings
@@ -54,6 +56,7 @@ __all__ = [
     "cases",
     "check",
     "define",
+    "define_optimizer",
     "expected",
     "foreach_binary_db",
     "foreach_db",
@@ -64,6 +67,7 @@ __all__ = [
     "fused_db",
     "get",
     "implements",
+    "indices",
     "jagged_db",
     "list_ops",
     "list_samples",
@@ -73,6 +77,7 @@ __all__ = [
     "register",
     "run",
     "watch",
+    "within",
 ]
 
 

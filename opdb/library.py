@@ -16,10 +16,8 @@ from opdb.engine import planning, registry
 from opdb.engine.levels import LEVELS
 from opdb.engine.runner import ask_sample, run_case
 from opdb.engine.selection import select_cases
-from opdb.model.families import Family, Picks, require
 from opdb.model.findings import Finding
-from opdb.model.op import Accuracy, Function, Op
-from opdb.model.recipes import CONVENTION, Call
+from opdb.model.op import Op
 from opdb.model.results import DEFAULT_SEED, CaseResult, Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import NoReference
@@ -160,58 +158,3 @@ def run(
     issues = known_issues.load(known)
     cases = select_cases(settings, ops=names(ops), checks=names(checks), devices=names(devices), dtypes=names(dtypes))
     return [run_case(case, settings, issues) for case in cases]
-
-
-def define(
-    name: str,
-    call: Function,
-    reference: Function,
-    *,
-    like: str | Op,
-    inplace: Function | None = None,
-    accuracy: str | Accuracy | None = None,
-    dtypes: Dtype | Iterable[Dtype] | None = None,
-) -> Op:
-    """Registers a new op that takes the arguments of an existing one, and so its samples.
-
-    `reference` gets the same arguments, with each jagged tensor as a list of components.
-    """
-    model = _op(like)
-    if not (callable(call) and callable(reference) and (inplace is None or callable(inplace))):
-        raise UsageError(f"the call, the reference and the in-place variant of {name} have to be functions")
-    classes = {each.value: each for each in Accuracy}
-    if isinstance(accuracy, str) and accuracy not in classes:
-        raise unknown_name("accuracy", accuracy, classes)
-    # That the model's results are exact says nothing of the new op's.
-    inherited = Accuracy.ELEMENTWISE if model.accuracy is Accuracy.EXACT else model.accuracy
-    own_dtypes = model.dtypes if dtypes is None else tuple(map(dtype_name, names(dtypes)))
-    leads = (model.lead_dtype, "float32", *(own_dtypes or ()))
-    op = Op(
-        name,
-        call,
-        reference,
-        tuple(map(_without_conventions, model.families)),
-        classes[accuracy] if isinstance(accuracy, str) else accuracy or inherited,
-        inplace=inplace,
-        observe=model.observe,
-        replay=model.replay,
-        coarsest=model.coarsest,
-        counts=model.counts,
-        aliasing=model.aliasing,
-        pointwise=model.pointwise,
-        ties=model.ties,
-        promised_dtypes=() if dtypes is None else own_dtypes,
-        several_outputs=model.several_outputs,
-        dtypes=own_dtypes,
-        lead_dtype=next(each for each in leads if not own_dtypes or each in own_dtypes),
-    )
-    return registry.register(op)
-
-
-def _without_conventions(family: Family) -> Family:
-    def make(picks: Picks) -> Call:
-        call = family.make(picks)
-        require(CONVENTION not in call.labels)
-        return call
-
-    return replace(family, make=make) if family.invalid else family

@@ -88,7 +88,7 @@ def cases(
     found = SampleCases()
     for case in select_cases(settings, checks=checks, **selectors):
         op = registry.get(case.op, settings.backend)
-        if case.check != (check or library.eager_check(op)) or op.missing():
+        if case.check != (check or library.eager_check(op)) or op.missing(case.device):
             continue
         if case.device != "cpu" and lacks_dtype(case.device, case.dtype):
             continue

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Watches a program, lists the ops, and works on reports. To run the op cases: pytest --njt-ops",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{watch,list,merge,diff}")
+    commands = parser.add_subparsers(required=True, metavar="{watch,list,show,merge,diff}")
 
     watch = commands.add_parser("watch", help="run a program, and name the lines that PyTorch gets wrong")
     watch.set_defaults(run=_watch)
@@ -51,13 +51,20 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("what", nargs="?", default="ops", choices=("ops", "samples", "known"))
     listing.add_argument("ops", nargs="*", metavar="OP", help="op names or globs (default: all)")
     listing.add_argument("--check", default="forward", help="samples: of this check (default: forward)")
-    listing.add_argument("--device", default="cpu", help="samples: on this device (default: cpu)")
-    listing.add_argument("--dtype", default="float32", help="samples: in this dtype (default: float32)")
+    listing.add_argument("--device", help="samples: on this device (default: cpu); known: those that apply on it")
+    listing.add_argument("--dtype", help="samples: in this dtype (default: float32); known: those that apply in it")
     listing.add_argument("--level", default="default", help="samples: quick, default or full")
     listing.add_argument("--backend", help="ops, samples: those of this backend")
     listing.add_argument("--known", action="append", default=[], metavar="FILE", help="known: add this file's entries")
     listing.add_argument("--markdown", action="store_true", help="known: print a page with each bug's repro")
     listing.add_argument(
+        "-p", dest="modules", action="append", default=[], metavar="MODULE", help="import it first, for its ops"
+    )
+
+    show = commands.add_parser("show", help="say how a kernel for an op is called, and print a stub to paste")
+    show.set_defaults(run=_show_op)
+    show.add_argument("op", metavar="OP", help="such as jagged.softmax or varlen.attention")
+    show.add_argument(
         "-p", dest="modules", action="append", default=[], metavar="MODULE", help="import it first, for its ops"
     )
 
@@ -104,6 +111,20 @@ def _list(arguments: argparse.Namespace) -> int:
 
     try:
         _show(listing(arguments))
+    except UsageError as error:
+        return _refuse(error)
+    return 0
+
+
+def _show_op(arguments: argparse.Namespace) -> int:
+    from opdb.runtime.errors import UsageError
+    from pytest_njt.describing import description
+    from pytest_njt.listing import import_module
+
+    try:
+        for module in arguments.modules:
+            import_module(module)
+        _show(description(arguments.op))
     except UsageError as error:
         return _refuse(error)
     return 0

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 
 from opdb import known
 from opdb.engine import registry, selection
+from opdb.known import values
 from opdb.known.markdown import render_markdown
+from opdb.known.model import Selector
 from opdb.model.results import Settings
+from opdb.runtime.dtypes import dtype_name
 from opdb.runtime.errors import UsageError
 
 
@@ -17,7 +20,7 @@ def listing(arguments: argparse.Namespace) -> str:
     if arguments.markdown and arguments.what != "known":
         raise UsageError("--markdown goes with `list known`")
     for module in arguments.modules:
-        _import_module(module)
+        import_module(module)
     settings = Settings(level=arguments.level, backend=arguments.backend)
     globs = [glob for each in arguments.ops for glob in each.split(",")]
     if arguments.what == "samples":
@@ -25,7 +28,7 @@ def listing(arguments: argparse.Namespace) -> str:
     return _known(globs, arguments, settings) if arguments.what == "known" else _ops(globs, settings)
 
 
-def _import_module(name: str) -> None:
+def import_module(name: str) -> None:
     sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, doesn't look there
     try:
         importlib.import_module(name)
@@ -50,7 +53,11 @@ def _ops(globs: list[str], settings: Settings) -> str:
 
 def _samples(globs: list[str], arguments: argparse.Namespace, settings: Settings) -> str:
     cases = selection.select_cases(
-        settings, ops=globs, checks=[arguments.check], devices=[arguments.device], dtypes=[arguments.dtype]
+        settings,
+        ops=globs,
+        checks=[arguments.check],
+        devices=[arguments.device or "cpu"],
+        dtypes=[arguments.dtype or "float32"],
     )
     rows = [
         (case.op, sample.name, " ".join(sorted(sample.tags)))
@@ -62,15 +69,22 @@ def _samples(globs: list[str], arguments: argparse.Namespace, settings: Settings
 
 def _known(globs: list[str], arguments: argparse.Namespace, settings: Settings) -> str:
     issues = known.load(arguments.known).issues
-    if globs:
-        ops = _checks_by_op(globs, settings)
-        issues = tuple(issue for issue in issues if any(each.selects_op(op) for each in issue.selectors for op in ops))
+    ops = _checks_by_op(globs, settings) if globs else None
+    dtype = arguments.dtype and dtype_name(arguments.dtype)
+    device = arguments.device and values.device(arguments.device.partition(":")[0])
+
+    def applies(selector: Selector) -> bool:
+        is_in_dtype = not dtype or not selector.dtypes or dtype in selector.dtypes
+        is_on_device = not device or not selector.devices or device in selector.devices
+        return is_in_dtype and is_on_device and (ops is None or any(map(selector.selects_op, ops)))
+
+    issues = tuple(issue for issue in issues if any(map(applies, issue.selectors)))
     if arguments.markdown:
         return render_markdown(issues).removesuffix("\n")
-    return _table(("id", "type", "title"), [(issue.id, issue.type, _described(issue)) for issue in issues])
+    return _table(("id", "type", "title"), [(issue.id, issue.type, described(issue)) for issue in issues])
 
 
-def _described(issue: known.KnownIssue) -> str:
+def described(issue: known.KnownIssue) -> str:
     remark = f"the same bug as {issue.duplicate_of}" if issue.duplicate_of else issue.effect
     return " ".join(issue.title.split()) + (f" ({remark})" if remark else "")
 

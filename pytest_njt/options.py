@@ -22,6 +22,7 @@ _LISTS = (
     ("device", "NAME", "devices to run on (default: every device present)"),
     ("dtype", "NAME", "dtypes to run (default: all of the level)"),
     ("sample", "GLOB", "samples to run (default: all of the level)"),
+    ("tag", "TAG", "tags that a sample needs, such as holes or 'values=nan|values=inf'"),
     ("known", "FILE", "known-issues files, which win over the shipped ones"),
 )
 _SCALARS = (
@@ -60,6 +61,7 @@ class Options:
     devices: tuple[str, ...]
     dtypes: tuple[str, ...]
     samples: tuple[str, ...]
+    tags: tuple[str, ...]
     known: tuple[Path, ...]
     level: str
     seed: int | None
@@ -114,6 +116,7 @@ def read(config: pytest.Config) -> Options:
         devices=_names(config, "device"),
         dtypes=_names(config, "dtype"),
         samples=_names(config, "sample"),
+        tags=_names(config, "tag"),
         known=known_files(config),
         level=(_text(config, "level") or "default").lower(),
         seed=_integer(config, "seed"),

@@ -2,14 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from opdb import known as known_issues
-from opdb.engine.selection import select_cases
+from opdb.engine.selection import select_cases, with_samples
 from opdb.known.model import KnownIssues
 from opdb.model.results import DEFAULT_SEED, Case, Settings
 from opdb.runtime.errors import UsageError
@@ -40,6 +40,7 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         fuzz=options.fuzz,
         backend=options.backend,
         samples=options.samples,
+        tags=options.tags,
     )
     try:
         cases = _select(options, settings)
@@ -67,8 +68,8 @@ def _select(options: Options, settings: Settings) -> list[Case]:
         if (match := _ID.fullmatch(case_id)) is None:
             raise UsageError(f"{case_id!r} is not a case id, which reads like njt::foreach.mul::forward[cpu-int64]")
         named = {f"{part}s": (name,) for part, name in match.groupdict().items() if name}
-        cases += select_cases(settings, **(selectors | named))
-    return cases
+        cases += select_cases(replace(settings, samples=(), tags=()), **(selectors | named))
+    return with_samples(cases, settings) if settings.selects_samples else cases
 
 
 def _rerun_args(config: pytest.Config, options: Options) -> tuple[str, ...]:

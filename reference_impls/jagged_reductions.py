@@ -52,14 +52,14 @@ def _zero_row(empty: Tensor, x: Components) -> Tensor:
     return empty.sum(x.ragged_dim - 1, keepdim=True).to(empty.dtype)
 
 
-def _reduces_ragged_only(x: Components, dim: Dims) -> bool:
+def reduces_ragged_only(x: Components, dim: Dims) -> bool:
     dims = [] if dim is None else [x.wrap(each) for each in ([dim] if isinstance(dim, int) else dim)]
     return x.ragged_dim in dims and 0 not in dims
 
 
 def defined_part(result: Any, x: Components, dim: Dims = None, keepdim: bool = False) -> Any:
     """An extreme, without the results for empty components."""
-    if not _reduces_ragged_only(x, dim) or all(x.lengths):
+    if not reduces_ragged_only(x, dim) or all(x.lengths):
         return result
     return result[[index for index, length in enumerate(x.lengths) if length]]
 

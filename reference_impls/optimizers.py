@@ -10,6 +10,16 @@ from torch import Tensor
 _SPEEDUPS = ("foreach", "fused", "capturable")
 
 
+class WithState(list[Tensor]):
+    """A parameter, then its state in the order of the `names`."""
+
+    def __init__(self, param: Tensor, state: dict[str, Tensor | None]) -> None:
+        kept = {name: value for name, value in sorted(state.items()) if value is not None}
+        # Where a step count is kept is each implementation's choice.
+        super().__init__([param, *(value.to(param.device) for value in kept.values())])
+        self.names = list(kept)
+
+
 def optimize(
     name: str,
     initial: Sequence[Tensor],
@@ -19,7 +29,7 @@ def optimize(
     grad_scale: float | None = None,
     found_inf: Sequence[bool] | None = None,
     **options: Any,
-) -> list[list[Tensor]]:
+) -> list[WithState]:
     """For each parameter: its final value, then its state in the order of the keys.
 
     `gradients` and `found_inf` have an entry per step. `absent` lists the (step, parameter) that have no gradient.
@@ -33,7 +43,7 @@ def optimize(
         for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
             param.grad = None if (step, index) in absent else grad / (grad_scale or 1)
         optimizer.step()
-    return [[param, *_state(optimizer.state[param], param.device)] for param in params]
+    return [WithState(param, optimizer.state[param]) for param in params]
 
 
 def one_step(
@@ -64,8 +74,3 @@ def stepped(params: Sequence[Tensor], states: Any) -> dict[str, Any]:
             if isinstance(value, Tensor):
                 result[f"{key} of parameter {index}"] = value.to(param.device)
     return result
-
-
-def _state(state: dict[str, Tensor | None], device: torch.device) -> list[Tensor]:
-    """Where a step count is kept is each implementation's choice."""
-    return [value.to(device) for _, value in sorted(state.items()) if value is not None]

@@ -1,11 +1,13 @@
 """`implements`: another implementation of an op, which then runs in place of PyTorch's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from opdb.backends import conventions as stating
 from opdb.backends import packed as packing
 from opdb.backends.kernel import LAYOUTS, Kernel
 from opdb.backends.restriction import Restricted, first_sample, restrict
@@ -52,34 +54,50 @@ class Kernels(PerSample):
         operands = Builder(sample, for_reference=True).build()
         recipes = packing.recipes_of(sample.call)
         structures = [each.ragged.offsets if isinstance(each, Jagged) else None for each in recipes]
-        return self._plan(operands.args, operands.kwargs, structures)
+        return self._plan(
+            operands.args, operands.kwargs, structures, self.kernel_for(sample).has_rows_first(sample.family)
+        )
 
     def _plan(
-        self, args: Sequence[Argument], kwargs: dict[str, Argument], structures: list[tuple[int, ...] | None]
+        self,
+        args: Sequence[Argument],
+        kwargs: dict[str, Argument],
+        structures: list[tuple[int, ...] | None],
+        rows_first: bool,
     ) -> Result:
         if self.kernels[0].variant != "functional" or self.original.reference is None:
             return None
         try:
             with torch.no_grad():
-                return packing.plan_of(self.original.reference(*args, **kwargs), structures)
+                return packing.plan_of(self.original.reference(*args, **kwargs), structures, rows_first)
         except REFUSALS:  # the call has no right result
             return None
 
     def for_sample(self, sample: Sample) -> Function:
         kernel = self.kernel_for(sample)
-        return packing.with_jagged_arguments(kernel.function, self.plan(sample)) if kernel.packed else kernel.function
+        return _as_torch_calls_it(kernel, self.plan(sample) if kernel.packed else None)
 
     def __call__(self, *args: Any, **kwargs: Argument) -> Result:
         if len(self.kernels) > 1:
             raise UsageError(f"{self.original.name} has several kernels here, and only a sample tells which to call")
         [kernel] = self.kernels
         if not kernel.packed:
-            return kernel.function(*args, **kwargs)
+            return _as_torch_calls_it(kernel, None)(*args, **kwargs)
         structures = [tuple(each.offsets().tolist()) if torch_private.is_jagged(each) else None for each in args]
-        plan = self._plan(
-            to_components(args), {name: to_components(value) for name, value in kwargs.items()}, structures
-        )
-        return packing.with_jagged_arguments(kernel.function, plan)(*args, **kwargs)
+        components = to_components(args), {name: to_components(value) for name, value in kwargs.items()}
+        plan = self._plan(*components, structures, bool(self.original.packed_families))
+        return _as_torch_calls_it(kernel, plan)(*args, **kwargs)
+
+
+def _call_arranged(kernel: Kernel, *args: Any, **kwargs: Any) -> Result:
+    positional, keywords = kernel.arranged(args, kwargs)
+    return kernel.function(*positional, **keywords)
+
+
+def _as_torch_calls_it(kernel: Kernel, plan: object) -> Function:
+    if kernel.packed:
+        return packing.with_jagged_arguments(kernel.function, plan, kernel.arranged if kernel.is_arranged else None)
+    return partial(_call_arranged, kernel) if kernel.is_arranged else kernel.function
 
 
 def implements(
@@ -98,6 +116,8 @@ def implements(
     without: Names = (),
     accepts: Callable[[Sample], bool] | None = None,
     second_order: bool = False,
+    max_elements: int | None = None,
+    conventions: Mapping[str, float | bool] | None = None,
 ) -> Callable[[F], F]:
     """Registers the decorated function as `backend`'s kernel for an op, and returns it unchanged.
 
@@ -113,39 +133,74 @@ def implements(
     valid_families = [family.name for family in op.families if not family.invalid]
     if packed and second_order:
         raise UsageError("second_order needs packed=False: PyTorch can't differentiate a jagged tensor's values twice")
+    packed = packed and op.by_name is None  # such an op's arguments are packed as they are
     if layouts is None and packed:
         layouts = "contiguous"
     declared: dict[str, Any] = {
         "variant": variant,
         "packed": packed,
         "dtypes": None if dtypes is None else _dtypes(op, dtypes),
-        "devices": None if devices is None else tuple(sorted(map(_device_type, _some("devices", devices)))),
-        "layouts": None if layouts is None else _layouts(layouts, packed),
-        "tiles": _tiles(tiles),
         "checks": None if checks is None else _checks(checks),
         "families": None
         if families is None
         else _one_of(f"family of {name}:", _some("families", families), valid_families),
-        "tags": _listed(tags),
-        "without": _listed(without),
         "accepts": accepts,
         "second_order": second_order,
+        "conventions": stating.checked(name, conventions, op.conventions),
+        "op": op,
+        **_limits(packed, devices, layouts, tiles, tags, without, max_elements),
     }
 
     def register(function: F) -> F:
         if not callable(function):
             raise UsageError(f"opdb.implements decorates a function, not {function!r}")
         kernel = Kernel(function, **declared)
+        if op.by_name is not None and kernel.signature is not None:
+            unfit = (tag for key, tag in op.by_name.without.items() if key in kernel.signature.parameters)
+            kernel = replace(kernel, without=(*kernel.without, *unfit))
         _check_tags(op, kernel)
         _check_has_samples(op, kernel)
         # A module that is imported again brings the same kernels again.
         others = [each for each in _registered(name, backend) if each.identity != kernel.identity]
-        if any(each.devices != kernel.devices for each in others):
-            raise UsageError(f"the kernels of backend {backend!r} for {name} have to declare the same devices")
-        registry.register(stand_in(op, backend, (*others, kernel)))
+        for what in ("devices", "conventions"):
+            if any(repr(getattr(each, what)) != repr(getattr(kernel, what)) for each in others):
+                raise UsageError(f"the kernels of backend {backend!r} for {name} have to declare the same {what}")
+        registry.register(stand_in(stating.under(op, kernel.conventions), backend, (*others, kernel)))
         return function
 
     return register
+
+
+def _limits(
+    packed: bool = False,
+    devices: object = None,
+    layouts: object = None,
+    tiles: object = (),
+    tags: object = (),
+    without: object = (),
+    max_elements: object = None,
+) -> dict[str, Any]:
+    if max_elements is not None and not (type(max_elements) is int and max_elements > 0):
+        raise UsageError(f"max_elements takes a whole number above 0, not {max_elements!r}")
+    return {
+        "devices": None if devices is None else tuple(sorted(map(_device_type, _some("devices", devices)))),
+        "layouts": None if layouts is None else _layouts(layouts, packed),
+        "tiles": _tiles(tiles),
+        "tags": _listed(tags),
+        "without": _listed(without),
+        "max_elements": max_elements,
+    }
+
+
+def restricted(op: Op, *, second_order: bool = False, **limits: Any) -> Op:
+    """A user's own op, with only the samples that these options of `implements` allow."""
+    declared = {"checks": CHECKS, "second_order": second_order, **_limits(**limits)}
+    kernels = tuple(Kernel(lambda *args, **kwargs: None, variant, **declared) for variant in op.variants)
+    _check_tags(op, kernels[0])
+    families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
+    if not any(first_sample(family, op.variants[0], op.lead_dtype) for family in families):
+        raise UsageError(f"{op.name} has no sample: its layouts, tags, without and max_elements leave nothing")
+    return replace(op, families=families, devices=kernels[0].devices)
 
 
 def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
@@ -177,6 +232,8 @@ def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
         devices=kernels[0].devices,
         promised_dtypes=tuple(name for name in dtypes if any(name in (each.dtypes or ()) for each in kernels)),
         stands_in_for=op,
+        needs=op.needs if op.torch_has_it_on is None else (),
+        torch_has_it_on=None,
         light=False,
         without_checks=(*op.without_checks, *(name for name in CHECKS if name not in possible)),
         default_checks=tuple(name for name in CHECKS if name in usual),
@@ -199,7 +256,7 @@ def _check_has_samples(op: Op, kernel: Kernel) -> None:
         calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
         raise UsageError(
             f"{kernel.name}{kernel.signature or ''} takes no sample of {op.name}. It would be called with {calls};"
-            " if that fits, then its dtypes, layouts, families, tags, without and accepts leave nothing"
+            " if that fits, then its dtypes, layouts, families, tags, without, max_elements and accepts leave nothing"
         )
 
 

@@ -1,17 +1,17 @@
 """One function of a backend, and which samples it takes."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from opdb.backends import packed
+from opdb.backends import packed, signatures
 from opdb.model.families import Family
-from opdb.model.op import Function
+from opdb.model.op import Function, Op
 from opdb.model.recipes import Call, Dense, Jagged, Operand, TensorList
 from opdb.model.sample import Sample
 from opdb.model.tags import alternatives, has_tags
@@ -26,13 +26,16 @@ LAYOUTS = (
 _NOT_FOR_PACKED = frozenset({"spelling=negative", "cache=max", "cache=min", "make=view"})
 
 
-def _layouts(operand: Operand) -> Iterator[str]:
+def _layouts(operand: Operand, rows_first: bool) -> Iterator[str]:
     if isinstance(operand, Dense):
         yield operand.layout
     elif isinstance(operand, TensorList):
         yield from operand.layouts
     else:
-        yield operand.layout if operand.ragged_dim == 1 else "transposed"
+        if rows_first:  # as the kernel sees it
+            yield {"transposed": "contiguous", "contiguous": "transposed"}.get(operand.layout, operand.layout)
+        else:
+            yield operand.layout if operand.ragged_dim == 1 else "transposed"
         if operand.ragged.gaps is not None:
             yield "holes"
         elif operand.ragged.start:
@@ -91,6 +94,9 @@ class Kernel:
     without: tuple[str, ...] = ()
     accepts: Callable[[Sample], bool] | None = None
     second_order: bool = False
+    max_elements: int | None = None
+    conventions: dict[str, Any] = field(default_factory=dict)
+    op: Op | None = None  # that it is for
 
     @property
     def name(self) -> str:
@@ -100,15 +106,32 @@ class Kernel:
     @property
     def identity(self) -> tuple[Any, ...]:
         """A later kernel with the same one takes the same samples, so it replaces this one."""
-        declared = [getattr(self, each.name) for each in fields(self) if each.name not in ("function", "accepts")]
+        declared = [getattr(self, each.name) for each in fields(self) if each.name not in ("function", "accepts", "op")]
         return self.name, declared, str(self.signature), _fingerprint(self.accepts)
 
     @cached_property
     def signature(self) -> inspect.Signature | None:
-        try:
-            return inspect.signature(self.function)
-        except (TypeError, ValueError):  # a function from an extension module may have none
-            return None
+        return signatures.signature_of(self.function)
+
+    @cached_property
+    def is_arranged(self) -> bool:
+        """Whether it asks for some of its arguments by name."""
+        if self.signature is None or self.op is None:
+            return False
+        return self.op.by_name is not None or (self.packed and signatures.MAX_SEQLEN in self.signature.parameters)
+
+    def arranged(
+        self, args: Sequence[Any], kwargs: dict[str, Any], longest: object = None, spell: Function = lambda value: value
+    ) -> signatures.Arguments:
+        """Raises TypeError if they don't fit. `spell` makes a default what the arguments are, such as source."""
+        assert self.signature is not None and self.op is not None
+        if self.op.by_name is None:
+            return signatures.with_offered(self.signature, args, kwargs, {signatures.MAX_SEQLEN: longest})
+        defaults = {name: spell(value) for name, value in (self.op.defaults.values if self.op.defaults else {}).items()}
+        return signatures.as_named(self.signature, args, kwargs, self.op.by_name, defaults)
+
+    def has_rows_first(self, family: str) -> bool:
+        return self.packed and self.op is not None and family in self.op.packed_families
 
     def rules_out(self, axis: str, label: str) -> bool:
         """Whether no sample with this pick is for this kernel."""
@@ -118,22 +141,31 @@ class Kernel:
         choices = map(alternatives, self.tags)
         return any(tag not in tags and all(each.startswith(f"{axis}=") for each in tags) for tags in choices)
 
-    def takes(self, family: Family, sample: Sample) -> bool:
+    def restriction_on(self, family: Family, sample: Sample) -> str | None:
+        """What keeps the sample from it, in the words of its registration."""
+        if sample.check_picks.get("variant", "functional") != self.variant:
+            return "variant"
         return (
-            sample.check_picks.get("variant", "functional") == self.variant
-            and self._is_selected(family, sample)
-            and self._has_gradients(sample)
-            and self._takes_operands(family, sample)
-            and self._binds(sample.call)
-            and (self.accepts is None or self.accepts(sample))
+            self._selection(family, sample)
+            or (None if self._has_gradients(sample) else "second_order" if "order=2" in sample.tags else "gradients")
+            or self._operands(family, sample)
+            or (None if self._binds(sample.call) else "signature")
+            or (None if self.accepts is None or self.accepts(sample) else "accepts")
         )
 
-    def _is_selected(self, family: Family, sample: Sample) -> bool:
-        if not has_tags(sample.tags, without=(*self.without, *(_NOT_FOR_PACKED if self.packed else ()))):
-            return False
-        if family.invalid:  # a kernel for some calls only is never asked to tell that another one is invalid
-            return not self.tags and (self.families is None or sample.call.overload in self.families)
-        return has_tags(sample.tags, self.tags) and (self.families is None or family.name in self.families)
+    def _selection(self, family: Family, sample: Sample) -> str | None:
+        if not sample.tags.isdisjoint(self.without):
+            return "without"
+        is_named = (sample.call.overload if family.invalid else family.name) in (self.families or ())
+        if self.families is not None and not is_named:
+            return "families"
+        is_unfit = (
+            self.op is not None and self.op.packed_families and not (self.has_rows_first(family.name) or is_named)
+        )
+        if self.packed and (is_unfit or not sample.tags.isdisjoint(_NOT_FOR_PACKED)):
+            return "packed"
+        # A kernel for some calls only is never asked to tell that another one is invalid.
+        return None if (not self.tags if family.invalid else has_tags(sample.tags, self.tags)) else "tags"
 
     def _has_gradients(self, sample: Sample) -> bool:
         if sample.check_picks.get("grad", "none") == "none":
@@ -144,26 +176,35 @@ class Kernel:
         is_tracked = self.variant == "functional" or "backward" in (self.checks or ())
         return is_tracked and (self.second_order or sample.check_picks.get("order") != "2")
 
-    def _takes_operands(self, family: Family, sample: Sample) -> bool:
-        operands = sample.call.operands
-        if self.layouts is not None and any(name not in self.layouts for o in operands for name in _layouts(o)):
-            return False
-        if self.packed and any(isinstance(each, Jagged) and each.ragged_dim != 1 for each in operands):
-            return False
+    def _operands(self, family: Family, sample: Sample) -> str | None:
+        operands, rows_first = sample.call.operands, self.has_rows_first(family.name)
+        layouts = {name for each in operands for name in _layouts(each, rows_first)} | {
+            *["strided"] * sample.call.joined
+        }
+        if self.layouts is not None and not layouts <= set(self.layouts):
+            return "layouts"
+        if self.packed and any(isinstance(each, Jagged) and each.ragged_dim != 1 + rows_first for each in operands):
+            return "packed"
         if self.devices is not None and not sample.tags.isdisjoint(
             ("mixed-devices", "where=cpu", "other=cpu-zero-dim")
         ):
-            return False
+            return "devices"
+        if self.max_elements is not None and sample.call.elements > self.max_elements:
+            return "max_elements"
         if self.dtypes is None:
-            return True
-        usual = _usual_dtypes(family, sample.dtype)
-        return sample.dtype in self.dtypes and _other_dtypes(sample.call) <= usual
+            return None
+        return (
+            None
+            if sample.dtype in self.dtypes and _other_dtypes(sample.call) <= _usual_dtypes(family, sample.dtype)
+            else "dtypes"
+        )
 
     def _binds(self, call: Call) -> bool:
         if self.signature is None:
             return True
         args, kwargs = packed.spread_recipes(call) if self.packed else (list(call.args), call.kwargs)
         try:
+            args, kwargs = self.arranged(args, kwargs) if self.is_arranged else (args, kwargs)  # type: ignore[assignment]
             bound = self.signature.bind(*args, **kwargs, **({"out": None} if self.variant == "out" else {}))
         except TypeError:
             return False

@@ -1,13 +1,14 @@
 """Calls a kernel that takes and returns raw buffers where torch has jagged tensors."""
 
 import inspect
-import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
+from opdb.backends.signatures import NAMES_OFFSETS
+from opdb.comparison.structure import leaves
 from opdb.model.op import Function
 from opdb.model.recipes import Call, Jagged, Same
 from opdb.model.types import Argument, Result
@@ -15,7 +16,6 @@ from opdb.runtime import torch_private
 from reference_impls.components import Components
 
 OFFSETS = object()  # stands for a jagged operand's offsets while a signature is tried
-_NAMES_OFFSETS = re.compile(r"offs|cu_seq|indptr|splits", re.IGNORECASE)
 
 
 class Buffer(NamedTuple):
@@ -24,9 +24,12 @@ class Buffer(NamedTuple):
     offsets: tuple[int, ...]
     ragged_dim: int
     like: int | None  # the position of an argument that has the same lengths, and whose offsets it takes
+    rows_first: bool = False  # the kernel's buffer has the ragged dim in front, as its operands have
 
 
-def as_jagged(returned: Any, offsets: torch.Tensor, rows: int, ragged_dim: int = 1) -> Result:
+def as_jagged(returned: Any, offsets: torch.Tensor, rows: int, ragged_dim: int = 1, rows_first: bool = False) -> Result:
+    if rows_first and isinstance(returned, torch.Tensor) and returned.dim() >= ragged_dim:
+        returned = returned.movedim(0, ragged_dim - 1)
     if isinstance(returned, tuple | list) and len(returned) == 2:  # it came with offsets of its own
         return torch.nested.nested_tensor_from_jagged(returned[0], returned[1], jagged_dim=ragged_dim)
     if isinstance(returned, torch.Tensor) and returned.shape[ragged_dim - 1 : ragged_dim] == (rows,):
@@ -38,13 +41,13 @@ def recipes_of(call: Call) -> list[Any]:
     return [call.args[each.position] if isinstance(each, Same) else each for each in call.args]
 
 
-def plan_of(expected: Result, structures: Sequence[tuple[int, ...] | None]) -> Result:
+def plan_of(expected: Result, structures: Sequence[tuple[int, ...] | None], rows_first: bool = False) -> Result:
     """Which parts of the reference's result are jagged. `structures` has the offsets of each jagged argument."""
     if isinstance(expected, Components):
         lengths = expected.lengths
         for position, offsets in enumerate(structures):
             if offsets is not None and list(accumulate(lengths, initial=offsets[0])) == list(offsets):
-                return Buffer(offsets, expected.ragged_dim, position)
+                return Buffer(offsets, expected.ragged_dim, position, rows_first)
         return Buffer(tuple(accumulate(lengths, initial=0)), expected.ragged_dim, None)
     if isinstance(expected, list | tuple):
         parts = [plan_of(item, structures) for item in expected]
@@ -75,7 +78,7 @@ def offsets_line_up(bound: inspect.BoundArguments) -> bool:
     parameters = bound.signature.parameters
     fixed = {name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     given = {name for name in fixed if bound.arguments.get(name) is OFFSETS}
-    named = {name for name in fixed if _NAMES_OFFSETS.search(name)}
+    named = {name for name in fixed if NAMES_OFFSETS.search(name)}
     if named:
         return given == named & bound.arguments.keys()
     first, *_ = bound.args or (None,)
@@ -84,14 +87,18 @@ def offsets_line_up(bound: inspect.BoundArguments) -> bool:
 
 
 def _split(value: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
-    return (value.values(), value.offsets()) if torch_private.is_jagged(value) else None
+    if not torch_private.is_jagged(value):
+        return None
+    rows = torch_private.jagged_parts(value).ragged_dim - 1
+    return value.values().movedim(rows, 0) if rows else value.values(), value.offsets()
 
 
 def _wrap(returned: Result, plan: Any, args: Sequence[Any]) -> Result:
     if isinstance(plan, Buffer):
         if plan.like is not None:  # with no number from the plan, which a compiler would guard on
             like = args[plan.like]
-            return as_jagged(returned, like.offsets(), like.values().shape[0], plan.ragged_dim)
+            rows = like.values().shape[plan.ragged_dim - 1 if plan.rows_first else 0]
+            return as_jagged(returned, like.offsets(), rows, plan.ragged_dim, plan.rows_first)
         offsets = torch.tensor(plan.offsets, device=getattr(returned, "device", None))
         return as_jagged(returned, offsets, plan.offsets[-1], plan.ragged_dim)
     if plan is not None and isinstance(returned, list | tuple) and len(returned) == len(plan):
@@ -99,9 +106,22 @@ def _wrap(returned: Result, plan: Any, args: Sequence[Any]) -> Result:
     return returned
 
 
-def with_jagged_arguments(kernel: Function, plan: object) -> Function:
+def _longest(args: Sequence[Any]) -> int:
+    first = next(each for each in leaves(list(filter(_holds_tensors, args))) if torch_private.is_jagged(each))
+    return int(first.offsets().diff().max())  # type: ignore[attr-defined]
+
+
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, list | tuple) and all(map(_holds_tensors, value)))
+
+
+def with_jagged_arguments(kernel: Function, plan: object, arrange: Function | None = None) -> Function:
+    """`arrange` is for a kernel that asks for the longest length."""
+
     def packed(*args: Argument, **kwargs: Argument) -> Result:
         positional, keywords = _spread(args, kwargs, _split)
+        if arrange is not None:
+            positional, keywords = arrange(positional, keywords, _longest([*args, *kwargs.values()]))
         return _wrap(kernel(*positional, **keywords), plan, args)
 
     return packed

@@ -20,7 +20,15 @@ class Restricted(Family):
 
     def kernel_for(self, sample: Sample) -> Kernel | None:
         assert self.whole is not None
-        return next((kernel for kernel in reversed(self.kernels) if kernel.takes(self.whole, sample)), None)
+        return next((each for each in reversed(self.kernels) if not each.restriction_on(self.whole, sample)), None)
+
+    def unrestricted(self) -> Family:
+        assert self.whole is not None
+        return self.whole
+
+    def restriction_on(self, sample: Sample) -> str | None:
+        reasons = [kernel.restriction_on(self.unrestricted(), sample) for kernel in reversed(self.kernels)]
+        return None if None in reasons else next((each for each in reasons if each != "variant"), None)
 
     def sample(
         self, picked: Sequence[Option], dtype: str, seed: int = 0, check_axes: Sequence[Axis] = ()

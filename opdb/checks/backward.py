@@ -43,7 +43,8 @@ def _has_elements(result: Result) -> bool:
 def _without_gradients(trial: Trial, expected: Expected, finding: Finding) -> Verdict:
     """For an op that says that it has no gradients, or whose result autograd doesn't track."""
     if trial.op.forward_only:
-        why = f"backend {trial.op.backend!r} has no gradients: {finding.error or 'autograd does not track its results'}"
+        who = trial.op.name if trial.op.backend is None else f"backend {trial.op.backend!r}"
+        why = f"{who} has no gradients: {finding.error or 'autograd does not track its results'}"
         return NoReference(why, by_design=True, untracked=finding)
     if expected.gradients is None and trial.op.backend is None:
         return NoReference("neither the op nor its reference has a gradient", by_design=True)
@@ -67,7 +68,7 @@ def _gradient_verdict(
 ) -> Verdict:
     trial = differentiation.trial
     if not requires_grad(result):
-        if trial.op.backend is not None and not all(map(_has_elements, (ref, differentiation.point().operands))):
+        if trial.is_raw and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
         return _without_gradients(trial, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
@@ -151,7 +152,7 @@ def _axes(op: Op) -> tuple[Axis, ...]:
     ]
     if op.several_outputs:
         axes.append(axis("outputs", "all", fragile("first"), fragile("last")))
-    if op.backend is None and not op.routed:
+    if op.backend is None and not (op.routed or op.is_declared):
         axes.append(axis("profiled", False, option("True", True, ONCE, RARE)))
     return tuple(axes)
 

@@ -8,8 +8,10 @@ from opdb.checks import side_effects
 from opdb.checks.base import Check, variant_axis
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import following, same_bytes
+from opdb.comparison.state import common_state
 from opdb.comparison.structure import Malformed, in_common_dtypes, leaves, pair_up, to_components
 from opdb.model.findings import Finding, broken_reference, unexpected, wrong_metadata
+from opdb.model.op import Function
 from opdb.model.raised import Raised
 from opdb.model.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
 from opdb.model.sample import Sample
@@ -67,6 +69,8 @@ def compared(trial: Trial, result: Result, ref: Result, *, opinions: bool = True
 
     It looks past a wrong cached length or dtype, which leave the values to be compared. Past others the result is None.
     """
+    if (cut := common_state(result, ref)) is not None:
+        return _compared_by_name(trial, cut, result, ref)
     flaws: list[Finding] = []
     got = None
     while True:
@@ -88,6 +92,13 @@ def compared(trial: Trial, result: Result, ref: Result, *, opinions: bool = True
     findings = comparison.findings(trial.observed(got, mode), trial.observed(ref, mode))
     is_alike = all(each.aspect in ("values", "dtype") for each in findings)
     return got if is_alike else None, flaws + following(findings) if flaws else findings
+
+
+def _compared_by_name(trial: Trial, cut: Function, result: Result, ref: Result) -> tuple[Result, list[Finding]]:
+    comparison = trial.comparison(ref, is_by_name=True)
+    comparison.evaluate = lambda mode: None if (whole := trial.expected(mode)) is None else cut(whole)
+    comparison.opinions.clear()
+    return cut(result), comparison.findings(cut(result), cut(ref))
 
 
 def result_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> list[Finding]:
@@ -179,7 +190,7 @@ def _is_invalid(trial: Trial) -> bool:
 def _may_answer(trial: Trial) -> bool:
     """A backend may take more than PyTorch does, such as a float alpha for integers, unless the call is invalid or
     its result wouldn't fit its target."""
-    if trial.op.backend is None:
+    if not trial.is_raw:
         return False
     return CONVENTION in trial.sample.tags or not (_is_invalid(trial) or trial.written)
 

@@ -152,6 +152,7 @@ class Differentiation:
             comparison.nan_is_undefined = True
             # At a kink a user's kernel may take any slope between those of the two sides.
             comparison.ties = self.trial.is_users
+        comparison.nan_is_undefined |= not self.trial.sample.tags.isdisjoint(self.trial.op.undefined_at)
         comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = (
             None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding

@@ -93,6 +93,11 @@ class Trial:
         """Whether the op is a user's own or a backend's, which needn't share PyTorch's conventions."""
         return self.op.backend is not None or (self.has_own_reference and not self.modelled)
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is a kernel that nobody has promised PyTorch's strictness of."""
+        return self.op.backend is not None or self.op.is_declared
+
     def reference_operands(
         self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
     ) -> Operands:
@@ -174,12 +179,14 @@ class Trial:
         """The most that a sum can have to add up."""
         return max((sum(map(math.prod, shapes_of(each))) for each in self.sample.call.operands), default=0)
 
-    def comparison(self, ref: Result) -> Comparison:
+    def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
         op = self.op
         comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
         comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
-        if op.counts is not None:
+        comparison.nan_is_undefined = not self.sample.tags.isdisjoint(op.undefined_at)
+        comparison.may_overflow = not self.sample.tags.isdisjoint(op.may_overflow_at)
+        if op.counts is not None and not is_by_name:
             comparison.exact = op.counts(ref)
         if len(self.written) > 1:
             comparison.arguments = self.written

@@ -136,6 +136,7 @@ class Comparison:
     exact: Sequence[torch.Tensor] = ()  # the reference's flags and counts, which are never rounded
     # Where the reference has NaN any value will do, and where it has an infinity any that isn't finite.
     nan_is_undefined: bool = False
+    may_overflow: bool = False  # an element that isn't finite, or is zero, will do too
     is_modelled: bool = False  # the reference is the model of a bug
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
@@ -155,6 +156,8 @@ class Comparison:
             if self.nan_is_undefined:
                 is_free = group.ref.isnan() | (group.ref.isinf() & ~group.got.isfinite())
                 group.got = group.got.where(~is_free, group.ref)
+            if self.may_overflow and is_inexact(group.got.dtype):
+                group.got = group.got.where(group.got.isfinite() & (group.got != 0), group.ref)
             found = [] if same_bits(as_bits(group.got), as_bits(group.ref)) else self._against_reference(group)
             findings += found or self._against_opinions(group)
             if findings and not self.is_gradient:

@@ -169,7 +169,8 @@ class Asker:
         def others() -> Iterator[Sample]:
             levels = ((sample.dtype, self.settings.level), (self.op.lead_dtype, QUICK))
             listed = chain.from_iterable(self.level_samples(check, *each) for each in levels if each[0] in check.dtypes)
-            return (each for each in listed if self.op.kernel_for(each) is kernel and "all-empty" not in each.tags)
+            own = (each for each in listed if self.op.kernel_for(each) is kernel)
+            return (each for each in own if each.tags.isdisjoint(("all-empty", "grad=none")))
 
         kernel = self.op.kernel_for(sample)
         if kernel not in self._differentiable:

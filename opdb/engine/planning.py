@@ -1,6 +1,8 @@
 """Which samples a case runs."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -11,6 +13,7 @@ from opdb.model.families import APART, FRAGILE, HUGE, LARGE, ONCE, Axis, Family,
 from opdb.model.op import Op
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
+from opdb.model.tags import has_tags
 from opdb.samples.covering import Covering, Strength
 
 
@@ -78,6 +81,16 @@ def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sam
     return list(distinct([*kept, *levels.beyond_covering(chooser, level)]))
 
 
+def left_out(op: Op, check: Check, dtype: str, level: str, seed: int) -> dict[str, int]:
+    """How many of the samples that the level has for the op without restrictions each one rules out."""
+    families = {family.name: family for family in op.families}
+    if all(family.unrestricted() is family for family in op.families) or levels.SCHEDULES[check].choose:
+        return {}
+    whole = replace(op, families=tuple(family.unrestricted() for family in op.families))
+    reasons = (families[sample.family].restriction_on(sample) for sample in curated(whole, check, dtype, level, seed))
+    return dict(sorted(Counter(filter(None, reasons)).items()))
+
+
 def thorough(op: Op, check: Check, dtype: str, seed: int) -> list[Sample]:
     """Every pair of options, which is more than any level runs of most cases."""
     if levels.SCHEDULES[check].choose is not None:
@@ -114,6 +127,9 @@ def is_glob(pattern: str) -> bool:
 
 def planned(op: Op, check: Check, dtype: str, settings: Settings) -> list[Sample]:
     """What `settings` select: the level's samples, those of them that match a glob, or the very ones named."""
+    if settings.tags:
+        untagged = planned(op, check, dtype, replace(settings, tags=()))
+        return [sample for sample in untagged if has_tags(sample.tags, settings.tags)]
     if not settings.samples:
         return curated(op, check, dtype, settings.level, settings.seed)
     globs = list(filter(is_glob, settings.samples))

@@ -61,12 +61,15 @@ class _Run:
         samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
         if check.batching is not None:
             asker.ask_in_batches(check, check.batching, samples)
-        is_thinned = not (settings.samples or check.invalid or levels.SCHEDULES[check].choose)
+        is_thinned = not (settings.selects_samples or check.invalid or levels.SCHEDULES[check].choose)
         ask = partial(self.record, check)
         ask_each = partial(Refusals(check).ask_unless_repeated, ask=ask) if is_thinned else ask
         for sample in samples:
             ask_each(sample)
-        if not settings.samples:
+        if not settings.selects_samples:
+            self.result.left_out = planning.left_out(
+                asker.op, check, self.result.case.dtype, settings.level, settings.seed
+            )
             samples = [sample for _, sample in self.recorded]
             self._find_leaning(samples)
             if settings.seed == DEFAULT_SEED:
@@ -203,7 +206,7 @@ def run_case(
     """
     started = time.perf_counter()
     op, check = op_and_check(case, settings)
-    result = CaseResult(case, skipped=op.missing() or devices.lacks_dtype(case.device, case.dtype))
+    result = CaseResult(case, skipped=op.missing(case.device) or devices.lacks_dtype(case.device, case.dtype))
     if result.skipped is None:
         prepare(case, settings)
         rules = known.rules(case, torch_release(), settings.backend)

@@ -1,6 +1,7 @@
 """From what a user asks for to the cases that answer it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from opdb.checks import CHECKS, CONDITIONS, FUZZ
@@ -10,6 +11,7 @@ from opdb.engine.levels import LEVELS
 from opdb.model.op import Op
 from opdb.model.results import Case, Settings
 from opdb.model.sample import Sample
+from opdb.model.tags import alternatives, has_tags
 from opdb.runtime import devices as device_types
 from opdb.runtime.dtypes import DTYPES, dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
@@ -55,7 +57,7 @@ def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]
 
 
 def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
-    if check is FUZZ and (settings.samples or not levels.fuzz_examples(settings)):
+    if check is FUZZ and (settings.selects_samples or not levels.fuzz_examples(settings)):
         return False
     return check.suits(op) and (asked_for or levels.has_case(op, check, settings.level))
 
@@ -87,7 +89,7 @@ def select_cases(
         words = ", ".join(f"{what} {' or '.join(names)}" for what, names in asked.items() if names)
         raise UsageError(f"the selection matches no case: nothing has {words or 'a check to run'}")
     cases = _in_running_order(cases, chosen_ops)
-    return _with_samples(cases, settings) if settings.samples else cases
+    return with_samples(cases, settings) if settings.selects_samples else cases
 
 
 def _in_running_order(cases: list[Case], ops: list[Op]) -> list[Case]:
@@ -97,13 +99,21 @@ def _in_running_order(cases: list[Case], ops: list[Op]) -> list[Case]:
     return sorted(cases, key=lambda c: (group[c.op], checks.index(c.check), c.device != "cpu", dtypes.index(c.dtype)))
 
 
-def _with_samples(cases: list[Case], settings: Settings) -> list[Case]:
-    found = {case: samples_of(case, settings) for case in cases}
+def with_samples(cases: list[Case], settings: Settings) -> list[Case]:
+    """Those that have one of the selected samples. Each name, glob and tag has to select some."""
+    found = {case: samples_of(case, replace(settings, tags=())) for case in cases}
     names = {sample.name for samples in found.values() for sample in samples}
     for pattern in settings.samples:
-        if not any(fnmatchcase(name, pattern) for name in names) and (planning.is_glob(pattern) or not names):
+        if not any(name == pattern or fnmatchcase(name, pattern) for name in names):
             listed = samples_of(cases[0], Settings(settings.level, backend=settings.backend))
             raise unknown_name("sample", pattern, (sample.name for sample in listed))
+    if settings.tags:
+        tags = {tag for samples in found.values() for sample in samples for tag in sample.tags}
+        for tag in (each for either in settings.tags for each in alternatives(either) if each not in tags):
+            raise unknown_name("tag", tag, tags)
+        found = {case: [each for each in own if has_tags(each.tags, settings.tags)] for case, own in found.items()}
+        if not any(found.values()):
+            raise UsageError(f"no sample has all of the tags {', '.join(settings.tags)}")
     return [case for case in cases if found[case]]
 
 

@@ -180,6 +180,14 @@ class Family:
         check_picks = {each.name: pick.label for each, pick in zip(check_axes, picked[len(self.axes) :], strict=True)}
         return Sample(":".join(words), self.name, made, dtype, picks, traits, seed, check_picks)
 
+    def unrestricted(self) -> "Family":
+        """With the calls that a user's restrictions leave out."""
+        return self
+
+    def restriction_on(self, sample: Sample) -> str | None:
+        """Which of those leaves it out."""
+        return None
+
     def axis_names(self, check_axes: Sequence[Axis]) -> list[str]:
         """As a sample's name, picks and tags spell them: the family's axes, then the check's."""
         own = [each.name for each in self.axes]

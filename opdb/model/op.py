@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, reduce
 from importlib import import_module
+from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +16,7 @@ from opdb.model.routing import Routing
 from opdb.model.sample import Sample
 from opdb.model.types import Argument
 from opdb.runtime import torch_private
-from opdb.runtime.devices import torch_release
+from opdb.runtime.devices import torch_release, type_of
 
 Function = Callable[..., Any]
 
@@ -73,7 +74,7 @@ class InModule:
     name: str
 
     def exists(self) -> bool:
-        return hasattr(import_module(self.module), self.name)
+        return find_spec(self.module) is not None and hasattr(import_module(self.module), self.name)
 
 
 class Defaults(NamedTuple):
@@ -85,6 +86,13 @@ class Defaults(NamedTuple):
 
 def after(required: int, /, **values: Argument) -> Defaults:
     return Defaults(required, values)
+
+
+class ByName(NamedTuple):
+    """Positional arguments that a kernel gets only if it asks for them."""
+
+    positions: Mapping[str, int]
+    without: Mapping[str, str]  # the tag of the samples that a kernel can't take if it has a parameter of this name
 
 
 class PerSample:
@@ -131,6 +139,16 @@ class Semantics:
     # What autocast does to a float32 call: "keeps" its dtype, "lowers" it to half precision, or "either".
     autocast: str = field(default="keeps", kw_only=True)
     defaults: Defaults | None = field(default=None, kw_only=True)
+    by_name: ByName | None = field(default=None, kw_only=True)
+    # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
+    packed_families: tuple[str, ...] = field(default=(), kw_only=True)
+    conventions: tuple[str, ...] = field(default=(), kw_only=True)  # those that a kernel may state, such as "empty"
+    # In samples with one of these tags, any value will do where the reference has NaN.
+    undefined_at: tuple[str, ...] = field(default=(), kw_only=True)
+    # In these, an element may also be what a step that overflows leaves: not finite, or zero.
+    may_overflow_at: tuple[str, ...] = field(default=(), kw_only=True)
+    # Its samples follow from a user's declaration, so a reference that refuses one doesn't make it invalid.
+    is_declared: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +163,8 @@ class Scheduling(Semantics):
     needs: tuple[Function | JaggedKernel | InModule, ...] = ()  # without these, the installed torch lacks it
     # Those that have to work; None: all that `dtypes` lists.
     promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
+    # The only device types that PyTorch has a kernel for. They, and `needs`, don't bind a backend.
+    torch_has_it_on: tuple[str, ...] | None = field(default=None, kw_only=True)
     accelerator_dtype: str | None = field(default=None, kw_only=True)  # leads there, where the kernels are its alone
 
     @property
@@ -215,8 +235,10 @@ class Op(Restrictions):
         function = self._functions[self.variant_of(sample)]
         return function.kernel_for(sample) if isinstance(function, PerSample) else function
 
-    def missing(self) -> str | None:
+    def missing(self, device: str = "cpu") -> str | None:
         """Why the installed torch can't run it."""
+        if self.torch_has_it_on is not None and type_of(device) not in self.torch_has_it_on:
+            return f"torch has {self.name} only on {', '.join(self.torch_has_it_on)}"
         for needed in (*self._functions.values(), *self.needs):
             if isinstance(needed, Torch) and not needed.exists():
                 return f"torch {torch.__version__} has no torch.{needed.path.partition('.{')[0]}"

@@ -1,7 +1,7 @@
 """Recipes: descriptions of one call that hold no tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate, cycle
@@ -19,6 +19,7 @@ class Values:
     domain: tuple[float, float] | None = None  # the range of its ordinary values, both ends included
     divisor: bool = False  # keep out the integers that trap in a division: 0, and -1 under the smallest integer
     literal: tuple[Any, ...] | None = None  # these very elements, flat, repeated as often as needed
+    segments: tuple[int, ...] | None = None  # the elements of each sequence, in a tensor that holds several
 
 
 ORDINARY = Values("ordinary")
@@ -135,6 +136,7 @@ class Call:
     labels: tuple[str, ...] = ()  # tags that can't be read off the operands
     # Where it needs much memory, it runs only at the full level. Every level runs it with each of these picks changed.
     stand_ins: tuple[dict[str, str], ...] = ()
+    joined: int = 0  # so many of the first arguments are views of one tensor, side by side in its dim 1
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
@@ -144,6 +146,11 @@ class Call:
     @property
     def elements(self) -> int:
         return sum(math.prod(shape) for operand in self.operands for shape in shapes_of(operand))
+
+
+def by_argument(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
+    """With each one's position or keyword."""
+    return [*enumerate(args), *kwargs.items()]
 
 
 def call(*args: Any, **kwargs: Any) -> Call:

@@ -39,6 +39,11 @@ class Settings:
     backend: str | None = None
     samples: tuple[str, ...] = ()  # globs over sample names; a whole name also builds a sample that no level lists
     debug: bool = False  # raise at the first new finding, from the frames that hold its tensors
+    tags: tuple[str, ...] = ()  # those that a sample needs; "a|b" is either
+
+    @property
+    def selects_samples(self) -> bool:
+        return bool(self.samples or self.tags)
 
 
 @dataclass
@@ -54,6 +59,7 @@ class CaseResult:
     skipped: str | None = None
     seconds: float = 0.0
     compared: int = 0  # samples whose results were held to an independent answer
+    left_out: dict[str, int] = field(default_factory=dict)  # samples that a user's kernel doesn't take, by restriction
 
     @property
     def new_findings(self) -> list[Finding]:

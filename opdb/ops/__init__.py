@@ -21,6 +21,7 @@ from opdb.ops.jagged_reductions import jagged_reduce_db
 from opdb.ops.jagged_shapes import jagged_shape_db
 from opdb.ops.optimizers import optim_db
 from opdb.ops.training import training_db
+from opdb.ops.varlen import varlen_db
 
 foreach_db = [*foreach_unary_db, *foreach_binary_db, *foreach_minmax_db, *foreach_pointwise_db, *foreach_reduce_db]
 jagged_db = [
@@ -45,6 +46,7 @@ ALL = [
     *optim_db,
     *jagged_db,
     *training_db,
+    *varlen_db,
 ]
 
 # The references that are known to leave their arguments alone, so that samples can share them.

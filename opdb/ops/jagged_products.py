@@ -66,6 +66,7 @@ jagged_product_db = [
         attention_samples.headless,
         attention_samples.BAD_ATTENTION,
         defaults=after(3, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False),
+        packed_families=("attend", "causal"),
     ),
     # These two take arguments of their own, so they are apart from the op that another implementation stands in for.
     attention("sdpa_kernel", sdpa_kernel, *attention_samples.FORCED),

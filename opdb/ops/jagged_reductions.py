@@ -27,6 +27,7 @@ def reduction(
         (family, samples.BAD_DIMS),
         accuracy,
         numpy=numpy and reference.reduction(with_numpy.reduction(numpy), identity=identity),
+        conventions=() if name.startswith("arg") else ("empty",),
         **fields,
     )
 
@@ -77,6 +78,7 @@ jagged_reduce_db = [
         reference.softmax,
         (samples.softmax, samples.BAD_SOFTMAX),
         defaults=after(2, dtype=None),
+        conventions=("masked",),
     ),
     Op(
         "jagged.log_softmax",
@@ -86,6 +88,7 @@ jagged_reduce_db = [
         MATMUL,
         needs=(JaggedKernel("_log_softmax.default"),),
         defaults=after(2, dtype=None),
+        conventions=("masked",),
     ),
     Op(
         "jagged.layer_norm",

@@ -73,13 +73,13 @@ class Child:
             return Death(reply.kind, "", "\n".join([reply.message, *printed.splitlines()[-_STDERR_LINES:]]))
         return reply
 
-    def ask(self, request: object, timeout: float) -> object:
-        """The child's reply, or a Death. `timeout` is per step."""
+    def ask(self, request: object, timeout: float, on_wait: Callable[[str], None] | None = None) -> object:
+        """The child's reply, or a Death. `timeout` is per step. `on_wait` is told the step, ten times a second."""
         self._board.clear()
         self._trail.read()
         with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
             self._connection.send(request)
-        reply = self._wait(timeout)
+        reply = self._wait(timeout, on_wait)
         return Death("unexpected-error", self.step, reply.message) if isinstance(reply, Lost) else reply
 
     def pass_on_output(self) -> None:
@@ -96,12 +96,14 @@ class Child:
         for descriptor in self._descriptors[1:]:
             os.close(descriptor)
 
-    def _wait(self, timeout: float) -> object:
+    def _wait(self, timeout: float, on_wait: Callable[[str], None] | None = None) -> object:
         seen, since = self._board.read(), time.monotonic()
         while not self._connection.poll(_POLL_SECONDS):
             if self._has_ended():  # a process that it forked still holds the socket open
                 return self._crash()
             posted = self._board.read()
+            if on_wait is not None:
+                on_wait(posted[1])
             allowed = timeout if posted[1] else max(timeout, _SETUP_SECONDS)
             if posted != seen:
                 seen, since = posted, time.monotonic()

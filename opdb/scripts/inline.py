@@ -1,123 +1,23 @@
 """Source that gives a script a function: an import, or a copy of it with all that it needs from its module."""
 
 import ast
+import copy
 import inspect
-import re
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from opdb.scripts.literals import literal
+import torch
 
-_OURS = ("opdb", "reference_impls", "pytest_njt")
-_REGISTERS = re.compile(r"register|library|\.impl\b|custom_op")  # such a definition acts without being named
-_SETS_UP = re.compile(rf"{_REGISTERS.pattern}|\.define\(|\bload|environ|sys\.path|\.config\.|torch\.backends")
-
-
-def _is_text(node: ast.stmt) -> bool:
-    return isinstance(getattr(node, "value", None), ast.Constant) and isinstance(node, ast.Expr)
-
-
-def _one_module_each(node: ast.stmt) -> list[ast.stmt]:
-    """`import torch, opdb` as two statements."""
-    if not isinstance(node, ast.Import) or len(node.names) == 1:
-        return [node]
-    return [ast.copy_location(ast.Import([alias]), node) for alias in node.names]
-
-
-def _names(node: ast.AST) -> set[str]:
-    """The module's names that a statement may read."""
-    found = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-    if isinstance(node, ast.FunctionDef) and not any(isinstance(each, ast.Global) for each in ast.walk(node)):
-        outside = [*node.decorator_list, node.args, *filter(None, [node.returns])]
-        own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-        own |= {e.id for e in ast.walk(node) if isinstance(e, ast.Name) and isinstance(e.ctx, ast.Store)}
-        return (found - own).union(*map(_names, outside))
-    return found
-
-
-def _defines(node: ast.stmt) -> set[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
-    stored = {e.id for e in ast.walk(node) if isinstance(e, ast.Name) and isinstance(e.ctx, ast.Store)}
-    return stored.union(*(_defines(e) for e in ast.walk(node) if isinstance(e, ast.stmt) and e is not node))
-
-
-def _imported(node: ast.stmt, module: ModuleType) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    if isinstance(node, ast.ImportFrom):
-        package = (module.__package__ or "").rsplit(".", node.level - 1)[:1] if node.level else []
-        return [".".join(filter(None, [*package, node.module]))]
-    return []
-
-
-def _is_ours(name: str) -> bool:
-    return name.partition(".")[0] in _OURS
-
-
-@dataclass(frozen=True, eq=False)
-class _Module:
-    module: ModuleType
-    lines: list[str]
-    tree: ast.Module
-    harness: set[str]  # the names that it has from opdb and pytest
-
-    @cached_property
-    def tainted(self) -> set[str]:
-        """Those, and whatever is computed from them."""
-        names = set(self.harness)
-        for node in map(self.bare, self.tree.body):
-            names |= _defines(node) if _names(node) & names else set()
-        return names
-
-    def is_registration(self, decorator: ast.expr) -> bool:
-        """`@opdb.implements(...)`, also behind a function or a partial of the user's own."""
-        definitions = [node for node in self.tree.body if _defines(node) & _names(decorator)]
-        aliases = [
-            part for node in definitions for part in (node.body if isinstance(node, ast.FunctionDef) else [node])
-        ]
-        is_alias = any("implements" in ast.unparse(node) and _names(node) & self.harness for node in aliases)
-        return is_alias or bool(_names(decorator) & self.harness)
-
-    def bare(self, node: Any) -> Any:
-        if not getattr(node, "decorator_list", None) or _is_ours(self.module.__name__):
-            return node
-        kept = [each for each in node.decorator_list if not self.is_registration(each)]
-        return ast.copy_location(type(node)(**{**dict(ast.iter_fields(node)), "decorator_list": kept}), node)
-
-    def text(self, node: ast.stmt) -> str:
-        decorators = "".join(f"@{ast.unparse(each)}\n" for each in getattr(node, "decorator_list", ()))
-        if sum(each.lineno == node.lineno for each in self.tree.body) > 1:  # it shares its line
-            return ast.unparse(node)
-        return decorators + textwrap.dedent("".join(self.lines[node.lineno - 1 : node.end_lineno])).rstrip()
-
-    def acts(self, node: ast.stmt) -> bool:
-        """Whether a statement is there for its effect: it loads a library, registers an op or sets a variable."""
-        if _is_ours(self.module.__name__) or _names(node) & self.tainted:
-            return False
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            return not _defines(node) & (_names(self.tree) | self.harness)
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            return any(_REGISTERS.search(ast.unparse(each)) for each in node.decorator_list)
-        return "__name__" not in _names(node) and bool(_SETS_UP.search(ast.unparse(node))) and not _is_text(node)
-
-
-@cache
-def _parsed(module: ModuleType) -> _Module:
-    source = inspect.getsource(module)
-    tree = ast.parse(source)
-    tree.body = [each for node in tree.body for each in _one_module_each(node)]
-    imports = [n for n in tree.body if any(_is_ours(name) or name == "pytest" for name in _imported(n, module))]
-    return _Module(module, source.splitlines(keepends=True), tree, {name for n in imports for name in _defines(n)})
+from opdb.scripts.literals import literal, tensor_literal
+from opdb.scripts.modules import ParsedModule, defined_by, imported_by, is_ours, names_in, parsed_module
 
 
 @dataclass
@@ -126,6 +26,7 @@ class Inliner:
 
     statements: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # that hold the user's modules, where those aren't installed
+    _rebuilt: dict[int, tuple[object, str]] = field(default_factory=dict)  # by id: a function, and its name here
 
     def _add(self, text: str) -> None:
         if text not in self.statements and text != "import torch":
@@ -142,21 +43,21 @@ class Inliner:
 
     def copy(self, module: ModuleType, names: Iterable[str], skip: str = "") -> None:
         """The module's statements behind these names."""
-        parsed, needed = _parsed(module), set(names)
+        parsed, needed = parsed_module(module), set(names)
         body = [parsed.bare(node) for node in parsed.tree.body if getattr(node, "name", None) != skip]
         kept = {index for index, node in enumerate(body) if parsed.acts(node)}
         while True:
-            needed = needed.union(*(_names(body[index]) for index in kept))
-            more = {index for index, node in enumerate(body) if _defines(node) & needed} - kept
+            needed = needed.union(*(names_in(body[index]) for index in kept))
+            more = {index for index, node in enumerate(body) if defined_by(node) & needed} - kept
             if not more:
                 break
             kept |= more
         for node in (body[index] for index in sorted(kept)):
-            sources = _imported(node, module)
+            sources = imported_by(node, module)
             if isinstance(node, ast.ImportFrom):
                 aliases = [each for each in node.names if (each.asname or each.name) in needed] or node.names
                 is_imported = hasattr(sys.modules.get(sources[0]), "IMPORTED_BY_SCRIPTS")
-                if _is_ours(sources[0]) and _is_ours(module.__name__) and not is_imported:
+                if is_ours(sources[0]) and is_ours(module.__name__) and not is_imported:
                     self.copy(sys.modules[sources[0]], [alias.name for alias in aliases])
                     continue
                 self._add(ast.unparse(ast.ImportFrom(sources[0], aliases, 0)))
@@ -165,57 +66,140 @@ class Inliner:
             for name in sources:
                 self._locate(name)
 
+    def value(self, value: Any, otherwise: str) -> str:
+        """Source for what a kernel holds: a default, a closure's variable, an attribute."""
+        if isinstance(value, ModuleType):
+            self._add(f"import {value.__name__}")
+            return value.__name__
+        if isinstance(value, torch.Tensor):
+            return tensor_literal(value.cpu(), str(value.device))
+        if type(value) is dict:
+            return "{" + ", ".join(f"{key!r}: {self.value(item, otherwise)}" for key, item in value.items()) + "}"
+        if type(value) in (list, tuple):
+            items = ", ".join(self.value(item, otherwise) for item in value)
+            return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+        return self.function(value, otherwise) if callable(value) else literal(value)
+
+    def _unused(self, name: str) -> str:
+        taken = {each for _, each in self._rebuilt.values()}
+        return next(each for each in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3))) if each not in taken)
+
+    def _bind(self, function: object, name: str, source: Callable[[], str]) -> str:
+        self._rebuilt[id(function)] = function, (name := self._unused(name))
+        self._add(f"{name} = {source()}")
+        return name
+
     def function(self, function: Any, otherwise: str = "kernel") -> str:
         """Makes a function available, and returns what to call it by."""
+        if id(function) in self._rebuilt:
+            return self._rebuilt[id(function)][1]
         if str(getattr(function, "__module__", "")).startswith("torch._ops"):
             return f"torch.ops.{function}"
-        unwrapped = inspect.unwrap(getattr(function, "_init_fn", function))  # a custom op holds its function
-        module = sys.modules.get(getattr(unwrapped, "__module__", None) or "")
-        name = getattr(unwrapped, "__name__", "")
+        if isinstance(function, partial):
+            self._add("import functools")
+            words = [self.value(each, "function") for each in (function.func, *function.args)]
+            words += [f"{key}={self.value(each, key)}" for key, each in function.keywords.items()]
+            return self._bind(function, otherwise, lambda: f"functools.partial({', '.join(words)})")
+        if isinstance(function, MethodType):
+            return self._bind(function, otherwise, lambda: f"{self._instance(function.__self__)}.{function.__name__}")
         try:
-            if isinstance(unwrapped, FunctionType) and module is not None and _is_copied(module, name, function):
-                return self._copy_function(module, unwrapped, otherwise)
+            if (name := self._from_source(function, otherwise)) is not None:
+                return name
         except (OSError, TypeError, StopIteration):  # it has no source
-            module = None
+            return self._bind(function, otherwise, lambda: f"...  # no source was found: put {function!r} here")
+        name = getattr(function, "__name__", "")
+        if getattr(torch.Tensor, name, None) is function:
+            return f"torch.Tensor.{name}"
+        module = sys.modules.get(getattr(function, "__module__", None) or "")
         if module is not None and getattr(module, name, None) is function:
             self._locate(module.__name__)
             self._add(f"from {module.__name__} import {name}")
             return name
-        self._add(f"{otherwise} = ...  # no source was found: put {function!r} here")
-        return otherwise
+        if not name and hasattr(function, "__dict__"):
+            return self._instance(function, otherwise)
+        return self._bind(function, otherwise, lambda: f"...  # no source was found: put {function!r} here")
 
-    def _copy_function(self, module: ModuleType, function: FunctionType, otherwise: str) -> str:
-        parsed = _parsed(module)
-        node = parsed.bare(next(_definitions(parsed.tree, function)))
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        if not cells and any(getattr(each, "lineno", 0) == node.lineno for each in parsed.tree.body):
-            alike = [each for each in parsed.tree.body if getattr(each, "name", None) == function.__name__]
-            if len(alike) == 1:  # so that it keeps its place among what registers it
-                self.copy(module, [function.__name__])
-                return function.__name__
-        self.copy(module, _names(node) - cells.keys(), skip=function.__name__)
-        for name, cell in cells.items():
-            value = cell.cell_contents
-            if isinstance(value, ModuleType):
-                self._add(f"import {value.__name__} as {name}")
-            elif value is not function:
-                source = self.function(value, name) if callable(value) else literal(value)
-                if source != name:
-                    self._add(f"{name} = {source}")
-        is_lambda = isinstance(node, ast.Lambda)
-        self._add(f"{otherwise} = {ast.unparse(node)}" if is_lambda else parsed.text(node))
-        return otherwise if is_lambda else function.__name__
+    def _instance(self, holder: object, otherwise: str = "holder") -> str:
+        if isinstance(holder, type):
+            return self.function(holder)
+        kind, attributes = self.function(type(holder)), self.value(dict(vars(holder)), "attribute")
+        name = self._bind(holder, otherwise, lambda: f"object.__new__({kind})")
+        self._add(f"vars({name}).update({attributes.replace('OrderedDict()', '{}')})")
+        return name
+
+    def _from_source(self, function: Any, otherwise: str) -> str | None:
+        """None for what a script can import."""
+        inner = inspect.unwrap(getattr(function, "_init_fn", function))  # a custom op holds its function
+        module = sys.modules.get(getattr(inner, "__module__", None) or "")
+        name = getattr(inner, "__name__", "")
+        if not isinstance(inner, FunctionType | type) or module is None or not _is_copied(module, name, function):
+            return None
+        parsed = parsed_module(module)
+        definitions = [node for node in parsed.tree.body if name in defined_by(node)]
+        is_plain = len(definitions) == 1 and isinstance(definitions[0], ast.FunctionDef | ast.ClassDef)
+        is_held = getattr(module, name, None) is function or hasattr(function, "_init_fn")
+        if is_plain and is_held and not names_in(parsed.bare(definitions[0])) & parsed.loop_variables:
+            self.copy(module, [name])  # so that it keeps its place among what registers it
+            return name
+        if isinstance(inner, type):
+            raise OSError("a class within a function")
+        own = sys.modules.get(function.__globals__.get("__name__", "")) if isinstance(function, FunctionType) else None
+        if own is not None and own.__name__.partition(".")[0] != "torch":
+            return self._rebuild(parsed_module(own), function, function, otherwise)
+        return self._rebuild(parsed, inner, function, otherwise)
+
+    def _rebuild(self, parsed: ParsedModule, function: FunctionType, wrapped: object, otherwise: str) -> str:
+        """From its own source, with the values that it holds now. Of its decorators, torch's are kept if `wrapped`."""
+        node = copy.deepcopy(next(_definitions(parsed.tree, function)))
+        name = self._unused(getattr(node, "name", otherwise))
+        self._rebuilt[id(wrapped)] = wrapped, name
+
+        def expression(value: object) -> ast.expr:
+            return ast.parse(self.value(value, "default"), mode="eval").body
+
+        node.args.defaults = list(map(expression, function.__defaults__ or ()))
+        defaults = function.__kwdefaults__ or {}
+        node.args.kw_defaults = [
+            expression(defaults[a.arg]) if a.arg in defaults else None for a in node.args.kwonlyargs
+        ]
+        if isinstance(node, ast.FunctionDef):
+            below = list(takewhile(lambda each: not parsed.is_registration(each), reversed(node.decorator_list)))[::-1]
+            node.decorator_list = [each for each in below if wrapped is not function and parsed.is_imported(each)]
+        held = {
+            key: cell.cell_contents
+            for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        }
+        held |= {key: function.__globals__[key] for key in sorted(names_in(node) & parsed.loop_variables - held.keys())}
+        own_name = getattr(node, "name", "")
+        held = {key: value for key, value in held.items() if key != own_name}
+        self.copy(parsed.module, names_in(node) - held.keys(), skip=own_name)
+        sources = ", ".join(self.value(value, key) for key, value in held.items())
+        if isinstance(node, ast.Lambda):
+            self._add(
+                f"{name} = "
+                + (f"(lambda {', '.join(held)}: {ast.unparse(node)})({sources})" if held else ast.unparse(node))
+            )
+        elif held or name != own_name:
+            body = textwrap.indent(f"{ast.unparse(node)}\nreturn {own_name}", "    ")
+            self._add(f"def make_{name}({', '.join(held)}):\n{body}")
+            self._add(f"{name} = make_{name}({sources})")
+        else:
+            self._add(ast.unparse(node))
+        return name
 
 
 def _is_copied(module: ModuleType, name: str, function: object) -> bool:
     """A module that needs opdb or pytest can't be imported by a script that has neither."""
     is_importable = getattr(module, name, None) is function and module.__name__ not in ("__main__", "conftest")
-    return not is_importable or _is_ours(module.__name__) or bool(_parsed(module).harness)
+    return not is_importable or is_ours(module.__name__) or bool(parsed_module(module).harness)
 
 
-def _definitions(tree: ast.Module, function: FunctionType) -> Iterator[ast.AST]:
+def _definitions(tree: ast.Module, function: FunctionType) -> Iterator[ast.FunctionDef | ast.Lambda]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and getattr(node, "name", "<lambda>") == function.__name__:
+        if (
+            isinstance(node, ast.FunctionDef | ast.Lambda)
+            and getattr(node, "name", "<lambda>") == function.__code__.co_name
+        ):
             first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             if first == function.__code__.co_firstlineno:
                 yield node

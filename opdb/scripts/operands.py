@@ -58,6 +58,11 @@ class OperandWriter:
         for key, recipe in recipes:
             name = key if isinstance(key, str) else "xyzw"[key] if key < 4 else f"arg{key}"
             self.arguments[key] = self._argument(key, self.prefix + name + "_" * hasattr(builtins, name), recipe)
+        if call.joined:
+            apart = [self.arguments[position] for position in range(call.joined)]
+            widths = [each.shape[1] for each in self.built.args[: call.joined]]
+            self._define(f"{self.prefix}views", f"torch.cat([{', '.join(apart)}], 1).split({widths}, 1)")
+            self.arguments |= {position: f"{self.prefix}views[{position}]" for position in range(call.joined)}
         if "out" in self.written and "out" not in call.kwargs:
             out = self.built.kwargs["out"]
             sources = [self._tensor(memory, self.device) for memory in self._memory]

@@ -19,13 +19,14 @@ from opdb.checks.differentiation import OUTPUT_GRADIENT, gradient_plan
 from opdb.checks.trial import REFUSALS, Trial
 from opdb.model.findings import Finding
 from opdb.model.op import Torch
-from opdb.model.recipes import Jagged
+from opdb.model.recipes import Jagged, by_argument
 from opdb.model.sample import Sample
 from opdb.scripts import helpers
 from opdb.scripts.assertions import Scene, assertion_for, meta_lines
 from opdb.scripts.conditions import AS_USUAL, ConditionWriter
 from opdb.scripts.gradients import gradient_lines
 from opdb.scripts.inline import Inliner
+from opdb.scripts.literals import literal
 from opdb.scripts.operands import Fidelity, OperandWriter
 from opdb.tensors.reference_modes import ReferenceMode
 from reference_impls import components
@@ -106,8 +107,12 @@ def _wrapping(plan: Any, source: str, writer: OperandWriter) -> str:
     if isinstance(plan, packed.Buffer):
         own = f'torch.tensor({list(plan.offsets)}, device="{writer.device}")'
         offsets = own if plan.like is None else f"{writer.arguments[plan.like]}.offsets()"
-        dim = "" if plan.ragged_dim == 1 else f", {plan.ragged_dim}"
-        rows = plan.offsets[-1] if plan.like is None else f"len({writer.arguments[plan.like]}.values())"
+        dim = "" if plan.ragged_dim == 1 else f", {plan.ragged_dim}" + ", rows_first=True" * plan.rows_first
+        rows = (
+            plan.offsets[-1]
+            if plan.like is None
+            else f"{writer.arguments[plan.like]}.values().shape[{plan.ragged_dim - 1 if plan.rows_first else 0}]"
+        )
         return f"as_jagged({source}, {offsets}, {rows}{dim})"
     if plan is None:
         return source
@@ -169,6 +174,13 @@ class _Writer:
             function = kernel.function
             if kernel.packed:
                 plan, arguments = kernels.plan(sample), self._spread(writer, arguments)
+            if kernel.is_arranged:
+                longest = next(
+                    (max(each.ragged.lengths) for each in sample.call.operands if isinstance(each, Jagged)), 0
+                )
+                args = [source for key, source in arguments.items() if isinstance(key, int)]
+                kwargs = {key: source for key, source in arguments.items() if isinstance(key, str)}
+                arguments = dict(by_argument(*kernel.arranged(args, kwargs, longest, literal)))
         if isinstance(function, Torch):
             overload = sample.call.overload
             name = "torch." + function.path.format(overload=overload, overload_=overload and overload + "_")
@@ -185,14 +197,27 @@ class _Writer:
 
     def _spread(self, writer: OperandWriter, arguments: dict[int | str, str]) -> dict[int | str, str]:
         recipes = zip(writer.operands, writer.sample.call.operands, strict=True)
-        jagged = {name for name, recipe in recipes if isinstance(recipe, Jagged)}
-
-        def spread(key: int | str, source: str) -> str:
-            if source in jagged:
-                return f"{source}.values(), {'' if isinstance(key, int) else f'{key}_offsets='}{source}.offsets()"
-            return re.sub(r"\w+", lambda m: f"({m[0]}.values(), {m[0]}.offsets())" if m[0] in jagged else m[0], source)
-
-        return {key: spread(key, source) for key, source in arguments.items()}
+        buffers = {
+            name: f"{name}.values()" + f".movedim({recipe.ragged_dim - 1}, 0)" * (recipe.ragged_dim > 1)
+            for name, recipe in recipes
+            if isinstance(recipe, Jagged)
+        }
+        positional: list[str] = []
+        keywords: dict[str, str] = {}
+        for key, source in arguments.items():
+            if source in buffers:
+                parts = [buffers[source], f"{source}.offsets()"]
+            else:
+                parts = [
+                    re.sub(
+                        r"\w+", lambda m: f"({buffers[m[0]]}, {m[0]}.offsets())" if m[0] in buffers else m[0], source
+                    )
+                ]
+            if isinstance(key, int):
+                positional += parts
+            else:
+                keywords |= dict(zip((key, f"{key}_offsets"), parts, strict=False))
+        return dict(by_argument(positional, keywords))
 
     def scene(self, writer: OperandWriter, result: str = "result") -> Scene:
         targets = [writer.arguments[key] for key in writer.written]

@@ -86,6 +86,9 @@ class Builder:
             self.built.args.append(self.argument(position, argument))
         for name, argument in self.sample.call.kwargs.items():
             self.built.kwargs[name] = self.argument(name, argument)
+        if (count := self.sample.call.joined) and not self.for_reference:
+            apart = self.built.args[:count]
+            self.built.args[:count] = torch.cat(apart, 1).split([each.shape[1] for each in apart], 1)
         return self.built
 
     def argument(self, key: int | str, recipe: Any) -> Result:

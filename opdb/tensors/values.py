@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 
 KINDS = (
     *("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset"),
-    *("near-max", "above-root", "below-root", "masked", "heavy-ends"),
+    *("near-max", "above-root", "below-root", "masked", "heavy-ends", "nan-sequences", "inf-sequences"),
 )
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
@@ -46,6 +46,7 @@ def draw(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], se
         count = sum(sizes)
         repeats = -(-count // max(len(values.literal), 1))
         return torch.tensor(values.literal, dtype=dtype).repeat(repeats)[:count]
+    sizes = values.segments or sizes
     random, start = _generator(seed, threading.get_ident())
     random.bit_generator.state = start
     if not is_inexact(dtype):
@@ -78,6 +79,8 @@ def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int],
         ends = np.cumsum([size for size in sizes if size], dtype=np.int64)
         data[np.unique([*ends[:-1], *(ends - 1), *[0] * len(ends)]).astype(np.int64)] *= 2000
         return data
+    if kind.endswith("-sequences"):  # every second one, whole
+        return np.where(np.repeat(np.arange(len(sizes)) % 2, sizes), math.nan if "nan" in kind else -math.inf, data)
     if kind == "masked":
         return _masked(data, sizes)
     return _sprinkle(data, _special_floats(kind, dtype), sizes, random)

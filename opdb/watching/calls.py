@@ -14,13 +14,14 @@ from opdb.comparison.structure import Malformed, to_components
 from opdb.model.findings import Finding
 from opdb.model.op import Function
 from opdb.model.raised import Raised
+from opdb.model.recipes import by_argument
 from opdb.model.results import Case
 from opdb.ops.spellings import Bound, Spelling, op_named
 from opdb.runtime import torch_private
 from opdb.runtime.dtypes import is_inexact
 from opdb.runtime.errors import Unchecked
 from opdb.watching.answers import AS_CALLED, Answers
-from opdb.watching.copies import Copier, JaggedCopy, Part, by_argument, dense_of, dtype_of, mapped, spans_of, tensors_in
+from opdb.watching.copies import Copier, JaggedCopy, Part, dense_of, dtype_of, mapped, spans_of, tensors_in
 
 _ELEMENTS = 1 << 20  # of one operand, above which only some components or tensors are checked
 _COMPONENTS = 1024

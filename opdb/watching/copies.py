@@ -38,10 +38,6 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def by_argument(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[int | str, Any]]:
-    return [*enumerate(args), *kwargs.items()]
-
-
 def dense_of(tensor: Any) -> torch.Tensor:
     """Itself, or its buffer."""
     if isinstance(tensor, JaggedCopy):

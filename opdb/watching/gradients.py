@@ -20,14 +20,14 @@ from opdb.comparison.structure import components_of, leaves, map_tensors
 from opdb.comparison.tolerance import typical_size
 from opdb.model.findings import Finding
 from opdb.model.op import Accuracy
-from opdb.model.recipes import CLEAN_GRADIENT
+from opdb.model.recipes import CLEAN_GRADIENT, by_argument
 from opdb.runtime import torch_hooks, torch_private
 from opdb.runtime.dtypes import is_inexact
 from opdb.runtime.errors import Unchecked
 from opdb.tensors.builder import Shift
 from opdb.tensors.reference_modes import ReferenceMode
 from opdb.watching.answers import AS_CALLED, Answers
-from opdb.watching.copies import Copy, JaggedCopy, Part, by_argument, dense_of, require_data, tensors_in
+from opdb.watching.copies import Copy, JaggedCopy, Part, dense_of, require_data, tensors_in
 from reference_impls.components import Components
 
 _WIDE = ReferenceMode(wide=True)

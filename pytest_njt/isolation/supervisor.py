@@ -21,6 +21,7 @@ from pytest_njt.isolation.server import TryOut, answer
 from pytest_njt.isolation.spawned import spawn
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
+from pytest_njt.progress import Progress
 from pytest_njt.workers import device_index
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class Supervisor:
         while len(fatal) < _MAX_DEATHS:
             child = self._child_for(case.device)
             start = time.perf_counter()
-            reply = child.ask((case, safe | fatal), timeout)
+            with Progress(self._config, case, self._plan.settings) as progress:
+                reply = child.ask((case, safe | fatal), timeout, progress.show)
             child.pass_on_output()
             if isinstance(reply, Interrupted):
                 raise KeyboardInterrupt

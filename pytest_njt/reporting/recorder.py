@@ -105,6 +105,7 @@ class Recorder:
         census = census or take_census(self._plan.cases, 0)
         selectors = ("ids", "ops", "checks", "devices", "dtypes", "samples")
         selection: Json = {name: sorted(getattr(options, name)) for name in selectors}
+        selection |= {"tags": sorted(options.tags)} if options.tags else {}
         return build_report(
             self._records.values(),
             torch_version=torch.__version__,

@@ -39,6 +39,7 @@ class FindingRecord(_Facts):
 
 class _Counted(TypedDict, total=False):
     compared: int  # the first release didn't count them
+    left_out: dict[str, int]
     command: str  # of a watched program or test: what runs it again
 
 

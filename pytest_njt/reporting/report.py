@@ -33,7 +33,7 @@ def counted(number: int, noun: str) -> str:
 def case_record(result: CaseResult) -> CaseRecord:
     """One entry of a report's "cases"."""
     case = result.case
-    return {
+    record: CaseRecord = {
         "id": case.id,
         "op": case.op,
         "check": case.check,
@@ -49,6 +49,7 @@ def case_record(result: CaseResult) -> CaseRecord:
         "routes": dict(result.routes),
         "skipped": result.skipped,
     }
+    return record | {"left_out": dict(result.left_out)} if result.left_out else record
 
 
 def result_from_record(record: CaseRecord) -> CaseResult:
@@ -58,6 +59,7 @@ def result_from_record(record: CaseRecord) -> CaseResult:
         case=Case(record["op"], record["check"], record["device"], record["dtype"]),
         samples=dict(record["samples"]),
         compared=record.get("compared", 0),
+        left_out=dict(record.get("left_out", {})),
         findings=list(map(finding_from_record, record["findings"])),
         stale=list(record["stale"]),
         fixed=list(record["fixed"]),
@@ -216,7 +218,7 @@ class Cause:
     """The findings of one known issue, or new findings that look alike."""
 
     known: str | None  # the issue's id; None for new findings
-    label: str  # the issue's id, or "op check: kind"
+    label: str  # the issue's id, or "op checks: kind"
     findings: list[tuple[CaseRecord, FindingRecord]] = field(default_factory=list)  # (case record, finding)
 
     def distinct(self, key: Literal["id", "op", "dtype"]) -> list[str]:
@@ -229,15 +231,24 @@ class Cause:
         return sorted(set.intersection(*(set(finding["tags"]) for _, finding in self.findings)))
 
 
+def _symptom(finding: FindingRecord) -> tuple[object, ...]:
+    """What stays the same when one fault shows in another dtype, or under another check."""
+    error = finding.get("error", {})
+    place = error.get("traceback", [])[-1:]
+    return finding["kind"], finding.get("aspect") == "gradient", *error.get("types", [])[:1], *map(tuple, place)
+
+
 def group_by_cause(records: Iterable[CaseRecord]) -> list[Cause]:
     """New causes, then known ones; within each, those with the most findings first."""
-    causes: dict[tuple[str | None, str], Cause] = {}
+    causes: dict[object, Cause] = {}
     for record in sorted(records, key=lambda record: record["id"]):
         for finding in record["findings"]:
-            key = finding["known"], finding["known"] or f"{record['op']} {finding['check']}: {finding['kind']}"
-            if key not in causes:
-                causes[key] = Cause(*key)
-            causes[key].findings.append((record, finding))
+            known = finding["known"]
+            key = known or (record["op"], finding.get("where"), *_symptom(finding))
+            causes.setdefault(key, Cause(known, known or "")).findings.append((record, finding))
+    for cause in (each for each in causes.values() if each.known is None):
+        (record, first), checks = cause.findings[0], sorted({finding["check"] for _, finding in cause.findings})
+        cause.label = f"{record['op']} {first.get('where') or ', '.join(checks)}: {first['kind']}"
     for cause in causes.values():  # the first is shown as the example, and a check's own case is the simplest
-        cause.findings.sort(key=lambda pair: pair[0]["check"] != pair[1]["check"])
+        cause.findings.sort(key=lambda pair: (pair[0]["check"] != pair[1]["check"], pair[1]["check"] != "forward"))
     return sorted(causes.values(), key=lambda cause: (cause.known is not None, -len(cause.findings), cause.label))

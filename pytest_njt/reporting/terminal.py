@@ -1,20 +1,30 @@
 """What a user reads: a case's failure, and the summary of the run."""
 
+import os
 import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal
 
+import torch
+
+import opdb
+import reference_impls
+from opdb.known.model import EFFECTS
 from opdb.runtime import devices
 from pytest_njt.plan import Plan
+from pytest_njt.reporting.advice import advice
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command
 
 # Shown without -v.
 _FINDINGS_PER_CASE = 3
 _CAUSES = 20
+_KNOWN_BY_NAME = 3
 _FRAMES = 3
+_NOT_THE_AUTHORS = tuple(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (torch, opdb, reference_impls))
 
 Line = tuple[str, str | None]  # text, and its colour
 
@@ -59,18 +69,42 @@ def summary(records: Sequence[CaseRecord], plan: Plan, verbosity: int) -> Iterat
         yield from ((line, None) for cause in shown for line in _new_cause(cause, plan))
         if len(new) > len(shown):
             yield f"  ... and {len(new) - len(shown)} more causes: -v shows them all", None
-    if known and verbosity >= 0:
+        yield from ((line, "yellow") for line in advice(records, plan))
+    if known and verbosity > 0:
         yield "Known bugs:", "yellow"
         for cause in known:
             yield f"  {cause.label}: {plan.titles.get(cause.label, '')} ({_extent(cause)})", None
     yield from _absent(records, "stale", plan, "Stale known issues, which must show here and didn't:", "red")
     yield from _absent(records, "fixed", plan, "Notice: these known issues seem fixed on this torch and device:", None)
     yield from ((line, None) for line in _totals(records, len(known)))
+    if known and verbosity == 0:
+        yield _known_by_effect(known, plan), "yellow"
+    yield from ((line, None) for line in _skipped(records, verbosity))
     if plan.settings.backend is None and not devices.count("cuda"):
         yield (
             "CUDA was not tested: there is no GPU. --njt-backend cuda-host runs its foreach kernels without one.",
             None,
         )
+
+
+def _known_by_effect(known: Sequence[Cause], plan: Plan) -> str:
+    effects = {issue.id: issue.effect for issue in reversed(plan.known.issues)}
+    tally = Counter(effects.get(cause.label) for cause in known)
+    counts = ", ".join(f"{tally[each]} {each or 'unsorted'}" for each in (*EFFECTS, None) if tally[each])
+    named = f" ({', '.join(cause.label for cause in known)})" if len(known) <= _KNOWN_BY_NAME else ""
+    return f"Known bugs: {counts}{named}. -v lists them, and --njt-html=FILE has their repros and workarounds."
+
+
+def _skipped(records: Sequence[CaseRecord], verbosity: int) -> Iterator[str]:
+    def cause(reason: str) -> str:
+        if reason.startswith("nothing was compared"):
+            return "nothing could be compared"
+        return "torch lacks the op" if reason.startswith("torch ") else "no sample or no gradient"
+
+    reasons = Counter(cause(record["skipped"]) for record in records if record["skipped"] is not None)
+    if reasons and verbosity >= 0:
+        counts = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
+        yield f"Skipped {counted(reasons.total(), 'case')}: {counts}. -rs gives each one's reason."
 
 
 def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:
@@ -85,7 +119,13 @@ def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:
 
 
 def _traceback(frames: list[tuple[str, int, str]], verbosity: int) -> list[str]:
-    shown = frames if verbosity > 0 else frames[-_FRAMES:]
+    """The author's own frames, however deep in torch the exception was raised."""
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_AUTHORS)]
+    shown = (
+        frames
+        if verbosity > 0
+        else [each for each in frames if each in own[-_FRAMES * 2 :] or each in frames[-1 if own else -_FRAMES :]]
+    )
     return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in shown])).splitlines()
 
 
@@ -130,5 +170,9 @@ def _totals(records: Sequence[CaseRecord], known_bugs: int) -> Iterator[str]:
     yield f"{counted(samples.total(), 'sample')} in {counted(len(records), 'case')}: {verdicts}{bugs}"
     compared = [record["compared"] for record in records if record.get("compared")]
     yield f"Compared with an independent answer: {counted(sum(compared), 'sample')} in {counted(len(compared), 'case')}"
+    left_out = sum((Counter(record.get("left_out", {})) for record in records), Counter[str]())
+    if left_out:
+        counts = ", ".join(f"{restriction} {count:,}" for restriction, count in left_out.most_common())
+        yield f"Left out, by the restriction that a kernel has: {counts}"
     if routes.total():
         yield f"Routes: {routes['fast']:,} samples took the fast route, {routes['slow']:,} the slow one"

@@ -1,0 +1,37 @@
+"""What a kernel's author says of the cases that libraries settle differently. The kernel is then held to it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from opdb.model.op import Op
+from opdb.runtime.errors import UsageError, unknown_name
+from reference_impls import conventions as reference
+
+EMPTY, MASKED, OVERFLOW = "empty", "masked", "overflow"
+# The samples in which a step of a formula can overflow though its result doesn't.
+_OVERFLOWING = tuple(f"values={kind}" for kind in ("extreme", "big", "large", "inf", "near-max", "above-root"))
+
+
+def checked(name: str, given: Mapping[str, Any] | None, possible: Collection[str]) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f'conventions takes a dict, such as {{"empty": 0}}, not {given!r}')
+    for key, value in (given or {}).items():
+        if key not in (*possible, OVERFLOW):
+            raise unknown_name(f"convention for {name}:", str(key), (*possible, OVERFLOW))
+        if not isinstance(value, bool if key == OVERFLOW else int | float):
+            raise UsageError(f"the convention {key!r} takes {'True' if key == OVERFLOW else 'a number'}, not {value!r}")
+    return dict(given or {})
+
+
+def under(op: Op, stated: Mapping[str, Any]) -> Op:
+    """NumPy knows only PyTorch's conventions."""
+    if stated.get(OVERFLOW):
+        op = replace(op, may_overflow_at=_OVERFLOWING)
+    if EMPTY in stated and EMPTY in op.conventions and op.reference:
+        observe = reference.with_empty_observed(op.observe)
+        op = replace(op, reference=reference.with_empty(op.reference, stated[EMPTY]), observe=observe, numpy=None)
+    if MASKED in stated and op.reference:
+        op = replace(op, reference=reference.with_masked(op.reference, stated[MASKED]))
+        op = replace(op, observe=reference.without_infinite_slices, numpy=None)
+    return op

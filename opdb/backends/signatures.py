@@ -1,0 +1,64 @@
+"""Fits a call to a kernel's signature, where the kernel asks for some arguments by name."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opdb.model.op import ByName, Function
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+NAMES_OFFSETS = re.compile(r"offs|cu_seq|indptr|splits", re.IGNORECASE)
+MAX_SEQLEN = "max_seqlen"
+
+
+def signature_of(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # a function from an extension module may have none
+        return None
+
+
+def without(signature: inspect.Signature, names: Mapping[str, Any]) -> inspect.Signature:
+    return signature.replace(parameters=[each for name, each in signature.parameters.items() if name not in names])
+
+
+def with_offered(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any], offered: Mapping[str, Any]
+) -> Arguments:
+    """The arguments, with those of the offered ones that it names, wherever. Raises TypeError if they don't fit."""
+    named = {name: value for name, value in offered.items() if name in signature.parameters and name not in kwargs}
+    bound = without(signature, named).bind(*args, **kwargs)
+    if not named:
+        return args, kwargs
+    whole = inspect.BoundArguments(signature, {**bound.arguments, **named})  # type: ignore[arg-type]
+    return whole.args, whole.kwargs
+
+
+def required(signature: inspect.Signature) -> list[str]:
+    """The parameters that have to be given."""
+    parameters = signature.parameters.items()
+    return [
+        n
+        for n, each in parameters
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+
+
+def as_named(
+    signature: inspect.Signature,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    by_name: ByName,
+    defaults: Mapping[str, Any],
+) -> Arguments:
+    """Of the arguments that go by name, it gets those that it names, and by position those that it still lacks."""
+    offered = {name: args[position] for name, position in by_name.positions.items() if name in signature.parameters}
+    taken = {by_name.positions[name] for name in offered}
+    rest = [each for position, each in enumerate(args) if position not in taken]
+    if not any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
+        lacking = [name for name in required(signature) if name not in offered and name not in defaults]
+        rest = rest[: max(len(lacking), min(by_name.positions.values()))]
+    needed = {name: value for name, value in defaults.items() if name in required(signature)}
+    return with_offered(signature, rest, needed | kwargs, offered)

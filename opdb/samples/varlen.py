@@ -1,0 +1,121 @@
+"""The sample family of attention on packed sequences."""
+
+from itertools import accumulate
+from typing import Any
+
+from opdb.model.families import ONCE, RARE, Picks, axis, family, fragile, option, require
+from opdb.model.recipes import MAY_REFUSE, Call, Dense, Values
+
+OTHER_KEY_LENGTHS = "other-key-lengths"
+
+# The cost is quadratic, so a batch has one long sequence or two.
+_LENGTHS = axis(
+    "lengths",
+    option("short", (5, 2, 7, 3, 1)),
+    option("around-16", (15, 17, 16)),
+    option("around-32", (33, 31, 2, 32)),
+    option("around-64", (63, 65, 64)),
+    option("around-128", (129, 3, 128, 127)),
+    fragile("equal", (4, 4, 4)),
+    fragile("batch-1", (9,)),
+    fragile("empty-first", (0, 5, 2, 3)),
+    fragile("empty-inside", (5, 0, 0, 2, 3)),
+    fragile("empty-last", (5, 2, 3, 0)),
+    option("around-256", (255, 257, 256), ONCE, RARE),
+    option("large-batch", tuple(1 + index * 5 % 7 for index in range(67)), ONCE, RARE),
+    free="ints",
+)
+# Each gives the lengths of the queries and of the keys.
+_KEYS = axis(
+    "keys",
+    option("same", lambda lengths: (lengths, lengths)),
+    option("longer", lambda lengths: (lengths, [n + 1 + 2 * (index % 3) for index, n in enumerate(lengths)])),
+    option("shorter", lambda lengths: (lengths, [n // 2 + (n > 0) for n in lengths])),
+    option("reversed", lambda lengths: (lengths, lengths[::-1])),
+    option("decoding", lambda lengths: ([1] * len(lengths), [n + 130 * (i == 1) for i, n in enumerate(lengths)])),
+    fragile("one-empty", lambda lengths: (lengths, [n * (index != 1) for index, n in enumerate(lengths)])),
+    key=True,
+)
+_HEADS = axis(
+    "heads",
+    option("2", (2, 2)),
+    option("1", (1, 1)),
+    option("3", (3, 3)),
+    option("grouped", (4, 2)),
+    option("one-group", (3, 1)),
+)
+_HEAD_SIZES = axis(
+    "head_size",
+    16,
+    32,
+    64,
+    fragile("8", 8),
+    fragile("40", 40),
+    option("128", 128, ONCE),
+    option("256", 256, ONCE, RARE),
+)
+_WINDOWS = axis(
+    "window_size",
+    option("absent", None),
+    option("left", (2, -1)),
+    option("both", (3, 1)),
+    option("right", (-1, 2)),
+    option("itself", (0, 0)),
+    option("wide", (40, 20)),
+    key=True,
+)
+# The large one overflows a softmax that doesn't subtract the maximum.
+_SCALES = axis("softmax_scale", None, 0.2, fragile("large", 12.0))
+# Every second sequence is poisoned, and the others must not show it.
+_VALUES = axis("values", "ordinary", fragile("nan"), fragile("inf"))
+
+
+def _offsets(lengths: list[int]) -> Dense:
+    return Dense((len(lengths) + 1,), "int32", values=Values(literal=tuple(accumulate(lengths, initial=0))))
+
+
+@family(
+    "varlen",
+    _LENGTHS,
+    _KEYS,
+    _HEADS,
+    _HEAD_SIZES,
+    axis("causal", False, True, key=True),
+    _WINDOWS,
+    _SCALES,
+    axis("layout", "contiguous", "packed"),
+    _VALUES,
+)
+def attention(p: Picks) -> Call:
+    (queries, keys), (heads, key_heads) = map(list, p.keys(p.lengths)), p.heads
+    require(getattr(p, "cotangent", None) != "infinite")  # it passes a mask, or not, as a NaN does
+    require(p.layout != "packed" or sum(queries) == sum(keys))
+
+    def operand(lengths: list[int], count: int, *, is_poisoned: bool) -> Dense:
+        kind = f"{p.values}-sequences" if is_poisoned else "ordinary"
+        segments = tuple(length * count * p.head_size for length in lengths)
+        # Scores of about 1, so that every key has a weight that shows in the result.
+        return Dense((sum(lengths), count, p.head_size), values=Values(kind, (-2, 2), segments=segments))
+
+    q, k = (operand(*each, is_poisoned=p.values == "nan") for each in ((queries, heads), (keys, key_heads)))
+    v = operand(keys, key_heads, is_poisoned=p.values != "ordinary")
+    options: dict[str, Any] = {
+        "softmax_scale": p.softmax_scale,
+        "causal": p.causal or None,
+        "window_size": p.window_size,
+    }
+    right = 0 if p.causal else (p.window_size or (-1, -1))[1]
+    labels = {
+        OTHER_KEY_LENGTHS: queries != keys,
+        "fewer-key-heads": key_heads != heads,
+        "empty-component": 0 in (*queries, *keys),
+        "all-empty": not any(queries),
+        "sees-no-key": any(n and (not m or 0 <= right < n - m) for n, m in zip(queries, keys, strict=True)),
+        MAY_REFUSE: not any(queries) or not any(keys),
+    }
+    return Call(
+        (q, k, v, _offsets(queries), _offsets(keys), max(queries), max(keys)),
+        {name: value for name, value in options.items() if value is not None},
+        labels=tuple(name for name, holds in labels.items() if holds),
+        joined=3 * (p.layout == "packed"),
+    )
