@@ -34,16 +34,17 @@ def _names(op: Op, count: int) -> list[str]:
 
 def _parameters(op: Op, samples: Sequence[Sample], *, packed: bool) -> str:
     """A signature that takes the calls of one family."""
-    first, counts = samples[0].call, [len(each.call.args) for each in samples]
+    counts = [len(each.call.args) for each in samples]
     longest = recipes_of(samples[counts.index(max(counts))].call)
     words = []
     for position, name in enumerate(_names(op, max(counts))):
         words += [name + "=None" * (position >= min(counts))]
         words += [f"{name}_offsets"] * (packed and isinstance(longest[position], Jagged))
     defaults = op.defaults.values if op.defaults else {}
-    for name in dict.fromkeys(name for each in samples for name in each.call.kwargs):
+    passed = dict.fromkeys(name for each in samples for name in each.call.kwargs)
+    for name in (name for name in {**defaults, **passed} if name in passed):
         is_jagged = packed and any(isinstance(each.call.kwargs.get(name), Jagged) for each in samples)
-        default = defaults.get(name, 1 if name in ("alpha", "value") and name not in first.kwargs else None)
+        default = defaults.get(name, 1 if name in ("alpha", "value") else None)
         words += [f"{name}={default!r}", *[f"{name}_offsets=None"] * is_jagged]
     return ", ".join(words)
 
@@ -96,6 +97,7 @@ def description(name: str) -> str:
     lines.append(_wrapped("conventions that a kernel may state:", (*op.conventions, "overflow")))
     for family, samples in by_family.items():
         lines += ["", f"family {family}", *_call_lines(op, samples, packed=False)]
+        lines += ["      A kernel gets only those that it names."] * (op.by_name is not None)
         if packable := _packable(op, samples):
             lines += [*_call_lines(op, packable, packed=True), "      It may also name max_seqlen."]
         lines += ["  tags:", *_tag_lines(samples)]

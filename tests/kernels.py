@@ -24,7 +24,9 @@ def run(checks="forward", ops="*", backend="mine", **selectors):
 
 def kinds(results):
     assert any(sum(result.samples.values()) for result in results)
-    return {finding.kind for result in results for finding in result.new_findings}
+    findings = [finding for result in results for finding in result.new_findings]
+    print(*(f"{each.sample}: {each.message}" for each in findings[:5]), sep="\n")  # shown if the test fails
+    return {finding.kind for finding in findings}
 
 
 def components(values, offsets):

@@ -13,7 +13,8 @@ opdb.define_optimizer(
     dtypes="float32",
 )
 
-# Against PyTorch's. Its averages have the same names, but optimi keeps them without their bias.
+# Against PyTorch's. optimi keeps its averages without their bias, so no state is compared. It also counts the steps of
+# a group, where PyTorch counts those of a parameter, so the two differ once a parameter has missed a step.
 opdb.define_optimizer(
     "optimi.adamw",
     partial(optimi.AdamW, lr=0.1, eps=1e-6, foreach=True),
@@ -21,4 +22,5 @@ opdb.define_optimizer(
     options={"weight_decay": [0.0, 0.1], "betas": [(0.9, 0.99), (0.5, 0.75)]},
     dtypes="float32",
     state=[],
+    without=["absent=at-first", "absent=once"],
 )

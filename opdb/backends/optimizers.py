@@ -86,6 +86,8 @@ def family(options: Mapping[str, Any] | None) -> Family:
         params = TensorList(p.sizes, layouts=(p.layout,), values=Values("ordinary", (1.5, 2.5)))
         gradients = [TensorList(p.sizes, layouts=(p.layout,), values=ORDINARY)] * p.steps
         plan = {"groups": p.groups, "absent": tuple(p.absent), "event": p.event}
-        return Call((params, gradients, plan), {name: getattr(p, each.name) for name, each in own.items()})
+        is_idle = p.groups == 2 and len(p.sizes) < 4 and any(step < p.steps for step in p.absent)
+        keywords = {name: getattr(p, each.name) for name, each in own.items()}
+        return Call((params, gradients, plan), keywords, labels=("group-without-gradients",) * is_idle)
 
     return Family("steps", (*_AXES, *own.values()), make)

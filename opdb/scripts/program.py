@@ -180,7 +180,7 @@ class _Writer:
                 )
                 args = [source for key, source in arguments.items() if isinstance(key, int)]
                 kwargs = {key: source for key, source in arguments.items() if isinstance(key, str)}
-                arguments = dict(by_argument(*kernel.arranged(args, kwargs, longest, literal)))
+                arguments = dict(by_argument(*kernel.arranged(args, kwargs, literal(longest), literal)))
         if isinstance(function, Torch):
             overload = sample.call.overload
             name = "torch." + function.path.format(overload=overload, overload_=overload and overload + "_")

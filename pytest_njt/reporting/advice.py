@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from opdb.engine import registry
 from opdb.engine.selection import samples_of
 from opdb.model.results import Case
+from opdb.model.sample import Sample
 from opdb.ops import ALL
 from pytest_njt.plan import Plan
 from pytest_njt.reporting.records import CaseRecord
@@ -19,6 +20,15 @@ _CONVENTIONS = {
 }
 
 
+def _samples(record: CaseRecord, plan: Plan) -> Sequence[Sample]:
+    return samples_of(Case(record["op"], record["check"], record["device"], record["dtype"]), plan.settings)
+
+
+def usual_tags(record: CaseRecord, plan: Plan) -> set[str]:
+    """Those of the case's simplest call, which say nothing of what sets a fault off."""
+    return {tag for sample in _samples(record, plan)[:1] for tag in sample.tags}
+
+
 def advice(records: Sequence[CaseRecord], plan: Plan) -> Iterator[str]:
     by_op: dict[str, list[CaseRecord]] = {}
     for record in records:
@@ -31,10 +41,8 @@ def advice(records: Sequence[CaseRecord], plan: Plan) -> Iterator[str]:
 
 def _advice_on(name: str, failed: list[CaseRecord], plan: Plan) -> Iterator[str]:
     tags = [set(each["tags"]) for record in failed for each in record["findings"] if each["known"] is None]
-    cases = [Case(name, each["check"], each["device"], each["dtype"]) for each in failed]
-    listed = [samples_of(case, plan.settings) for case in cases]
-    usual = set().union(*(samples[0].tags for samples in listed if samples))  # those of the simplest calls
-    everything = [sample.tags for samples in listed for sample in samples]
+    usual = set().union(*(usual_tags(record, plan) for record in failed))
+    everything = [sample.tags for record in failed for sample in _samples(record, plan)]
     shared = set.intersection(*tags) - usual
     if not shared or not everything:
         return

@@ -15,7 +15,7 @@ import reference_impls
 from opdb.known.model import EFFECTS
 from opdb.runtime import devices
 from pytest_njt.plan import Plan
-from pytest_njt.reporting.advice import advice
+from pytest_njt.reporting.advice import advice, usual_tags
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command
 
@@ -140,7 +140,9 @@ def _rerun(record: CaseRecord, finding: FindingRecord | None, plan: Plan) -> str
 
 
 def _new_cause(cause: Cause, plan: Plan) -> Iterator[str]:
-    tags = f"; all are {', '.join(cause.shared_tags)}" if len(cause.findings) > 1 and cause.shared_tags else ""
+    usual = usual_tags(cause.findings[0][0], plan) if len(cause.findings) > 1 else None
+    shared = [tag for tag in cause.shared_tags if usual is not None and tag not in usual]
+    tags = f"; all are {', '.join(shared)}" if shared else ""
     yield f"  {cause.label} ({_extent(cause)}; {', '.join(cause.distinct('dtype'))}{tags})"
     yield f"    {_rerun(*cause.findings[0], plan)}"
 

@@ -12,7 +12,7 @@ from pytest_njt import cli
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # CI runs the whole selections. Here each command is cut down to its first case, if that is small.
-ONE_CASE = ["--njt-level=quick", "-m", "forward and float32", "-k", "foreach.neg or jagged.sum or mylib.swish"]
+ONE_CASE = ["--njt-level=quick", "-m", "forward and float32", "-k", "foreach.neg or jagged.sum or mylib.scan"]
 
 
 def blocks(page, *languages):
@@ -31,12 +31,13 @@ def test_the_commands(njt, page):
     registers = [text for text in blocks(page, "python") if "opdb.implements" in text or "opdb.define" in text]
     njt.conftest("".join(registers[:1]))
     njt.write("tests/test_mine.py", "".join(t for t in blocks(page, "python") if "mark.dynamo" in t) or "def test(): 1")
+    njt.write("train.py", "import torch; torch._foreach_neg([torch.ones(2)])")
     for program, *args in commands(page):
         if program == "pytest-njt":
             assert cli.main(args) == 0, args
             continue
         args = [arg for arg in args if arg not in ("-n", "auto")]
-        runs_ops = any(arg.startswith(("--njt-", "njt::")) and arg != "--njt-dynamo" for arg in args)
+        runs_ops = any(arg.startswith(("--njt-", "njt::")) and arg not in ("--njt-dynamo", "--njt-watch") for arg in args)
         is_narrow = any(arg.startswith(("--njt-sample", "njt::", "cuda-host")) for arg in args)
         more = ["--collect-only", "-q"] if is_narrow else ONE_CASE if runs_ops else []
         assert njt.run(*args, *more, subprocess=bool(registers), report=False).ret == 0, args

@@ -37,6 +37,44 @@ def test_triton_kernel(njt):
     assert [finding["sample"] for finding in run.findings] == ["reduce:lengths=tile-32"]
 
 
+@needs("triton")
+def test_varlen_attention(njt):
+    copy(njt, "varlen_attention")
+    # The bugs are in float16 only, so that one run shows both the kernel as it is and them.
+    kernel, is_half = njt.path / "varlen_kernel.py", "(q.dtype.element_ty == tl.float16)"
+    plant(kernel, "+ keys - queries)", f"+ (0 if {is_half} else keys - queries))")
+    plant(kernel, "result * shrink[:, None]", f"(result if {is_half} else result * shrink[:, None])")
+    wrong = ["varlen:keys=longer:causal=True", "varlen:lengths=around-64"]
+    samples = ",".join([*wrong, "varlen:heads=grouped:layout=packed", "varlen:lengths=empty-inside:values=nan"])
+    run = njt.run("--njt-check=forward", "--njt-dtype=float16,float32", f"--njt-sample={samples}", subprocess=True)
+    assert {case["dtype"]: case["outcome"] for case in run.cases.values()} == {"float16": "failed", "float32": "passed"}
+    assert sorted(finding["sample"] for finding in run.findings) == wrong
+
+
+def test_packed_op(njt):
+    copy(njt, "packed_op")
+    selection = ("--njt-level=quick", "--njt-check=forward,backward", "--njt-device=cpu")
+    run = njt.run(*selection)
+    assert {case["outcome"] for case in run.cases.values()} == {"passed"}
+    plant(njt.path / "causal_conv.py", "place[:, None] >= lag", "torch.arange(len(x))[:, None] >= lag")
+    assert {finding["kind"] for finding in njt.run(*selection).findings} == {"wrong-value"}
+
+
+@needs("optimi")
+def test_optimizer(njt):
+    copy(njt, "optimizer")
+    run = njt.run("--njt-device=cpu")
+    assert run.ret == 0, run.output
+    assert {finding["known"] for finding in run.findings} == {"optimi-foreach-needs-a-gradient-in-each-group"}
+    forgetful = "type('Lion', (optimi.Lion,), {'load_state_dict': lambda *_: None}), lr=0.1, foreach=True"
+    plant(njt.path / "conftest.py", "optimi.Lion, lr=0.1, foreach=True", forgetful)
+    plant(njt.path / "conftest.py", "eps=1e-6, foreach=True", "eps=1e-6, decouple_lr=True, max_lr=0.1, foreach=True")
+    run = njt.run("--njt-device=cpu", "--njt-check=forward")
+    assert [case["outcome"] for case in run.cases.values()] == ["failed", "failed"]
+    assert "of optimi.lion share the tag event=reloaded" in run.output
+    assert "of optimi.adamw share the tag weight_decay=0.1" in run.output
+
+
 @needs("fbgemm_gpu")
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="its known issues were seen on torch 2.13")
 def test_fbgemm_shows_its_known_faults_and_no_others(njt):

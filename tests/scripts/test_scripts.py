@@ -250,6 +250,75 @@ def test_a_closure_is_copied_with_its_values(tmp_path):
     assert outcome(script.replace("factor = 1.5", "factor = 1"), tmp_path) is None
 
 
+REGISTRATIONS = {
+    "loop": """
+        for name, sign in (("foreach.neg", -1), ("foreach.clone", 1)):
+            @opdb.implements(name, backend="mine", max_elements=500)
+            def kernel(tensors, sign=sign):
+                return [t * sign + BUG for t in tensors]
+    """,
+    "decorated": """
+        def contiguous(function):
+            @functools.wraps(function)
+            def wrapper(tensors):
+                return function([t.contiguous() + BUG for t in tensors])
+            return wrapper
+
+        @opdb.implements("foreach.neg", backend="mine", max_elements=500)
+        @torch.no_grad()
+        @contiguous
+        def kernel(tensors):
+            return [-t for t in tensors]
+    """,
+    "varlen": """
+        @opdb.implements("varlen.attention", backend="mine", max_elements=2000, tags=["layout=packed", "heads=2"], without="nonfinite")
+        def kernel(q, k, v, cu_seqlens, max_seqlen, causal):
+            v = v.as_strided(v.shape, v.contiguous().stride()) if BUG else v
+            parts = [[rows.transpose(0, 1) for rows in x.split(cu_seqlens.diff().tolist())] for x in (q, k, v)]
+            attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+            return torch.cat([attend(*each).transpose(0, 1) for each in zip(*parts)])
+    """,
+    "longest": """
+        @opdb.implements("jagged.sum", backend="mine", packed=True, tags="dim=ragged", max_elements=500)
+        def kernel(values, offsets, max_seqlen, dim):
+            return torch.stack([rows[: max_seqlen - BUG].sum(0) for rows in values.split(offsets.diff().tolist())])
+    """,
+    "declared": """
+        def kernel(x, cu_seqlens, weight, factor):
+            total = x.cumsum(0) if BUG else torch.cat([rows.cumsum(0) for rows in x.split(cu_seqlens.diff().tolist())])
+            return total * weight * factor
+
+        opdb.define(
+            "mine.scan", kernel, lambda x, weight, factor: x.cumsum(0) * weight * factor, operands={"x": "* C", "weight": "C"},
+            result="* C", options={"factor": [2]}, packed=True, max_elements=500,
+        )
+    """,
+    "optimizer": """
+        class Forgetful(torch.optim.SGD):
+            def load_state_dict(self, saved):
+                super().load_state_dict(saved | {"state": {}} if BUG else saved)
+
+        opdb.define_optimizer("mine.sgd", functools.partial(Forgetful, lr=0.1), torch.optim.SGD, options={"momentum": [0.5]}, max_elements=500)
+    """,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REGISTRATIONS)
+def test_each_way_to_register_a_kernel_gives_a_script(name, tmp_path, monkeypatch):
+    header = "import functools\nimport torch\nimport opdb\n\nBUG = True\n"
+    (tmp_path / "registering.py").write_text(header + textwrap.dedent(REGISTRATIONS[name]))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "registering", None)  # so that it is forgotten afterwards
+    del sys.modules["registering"]
+    importlib.import_module("registering")
+    backend = None if opdb.list_ops("mine.*") else "mine"
+    results = run(ops="*" if backend else "mine.*", backend=backend)
+    assert results
+    for result in results:
+        script = opdb.scripts.script_for(result.case, result.new_findings[0], opdb.Settings(backend=backend))
+        assert_shows(script, tmp_path, "AssertionError: expected")
+
+
 def test_findings_that_differ_only_in_numbers_share_a_script(backend, tmp_path):
     backend("foreach.neg", "return [t.neg_() + 1 for t in tensors]", options="layouts='contiguous', dtypes='float32'")
     [result] = run()
