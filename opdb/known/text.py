@@ -1,21 +1,14 @@
 """A known-issues file as text, however its editor encoded it."""
 
-import codecs
 from dataclasses import dataclass
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from opdb.runtime.errors import UsageError
 
 MAX_BYTES = 10_000_000
-
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 @dataclass(frozen=True)
@@ -45,21 +38,13 @@ def read_text(path: Path) -> SavedText:
 def decode(data: bytes, path: Path) -> SavedText:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path}: over 10 MB, which is too large for a known-issues file")
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    for encoding in [_MARKS[mark]] if mark else _unmarked_encodings(data):
-        try:
-            text = data[len(mark) :].decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text else "\n"
-        return SavedText(data, text.replace("\r\n", "\n").replace("\r", "\n"), encoding, newline)
-    raise UsageError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-
-
-def _unmarked_encodings(data: bytes) -> list[str]:
-    # TOML starts with an ASCII character, which UTF-16 pads with a zero byte.
-    if data[1:2] == b"\0":
-        return ["utf-16-le"]
-    if data[:1] == b"\0":
-        return ["utf-16-be"]
-    return ["utf-8", "cp1252"]
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
+    if (match := matches.best()) is None:
+        raise UsageError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    if match.encoding == "cp1252":  # among TOML's punctuation, it can outscore the UTF-8 that a file is in
+        match = next((each for each in matches if each.encoding == "utf_8"), match)
+    text, encoding = str(match), match.encoding
+    if encoding in ("utf_16", "utf_32"):  # what is appended needs the file's byte order, and no second mark
+        encoding += "_le" if data.startswith(b"\xff") else "_be"
+    newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text else "\n"
+    return SavedText(data, text.replace("\r\n", "\n").replace("\r", "\n"), encoding, newline)

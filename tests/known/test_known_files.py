@@ -2,6 +2,8 @@
 
 import codecs
 import contextlib
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,6 +69,23 @@ def test_encodings_and_line_endings_make_no_difference(write, encoding, newline)
     assert own(write(STORED.read_text("utf-8").replace("\n", newline).encode(encoding))) == own(STORED)
 
 
+@pytest.mark.parametrize("comments", ["# coding: cp1252\n", "# x\r\n" * 3000], ids=["named", "punctuation"])
+def test_utf_8_is_not_taken_for_windows_1252(write, comments):
+    (issue,) = own(write(f'{comments}[[issue]]\nid = "mine"\nop = "a"\ntitle = "caf\xe9"\n'))
+    assert issue.title == "caf\xe9"
+
+
+def test_merge_and_diff_run_without_charset_normalizer():
+    report = str(STORED.with_name("report-format-1.json"))
+    shards = [str(STORED.with_name("released") / f"shard-{number}.json") for number in (1, 2)]
+    program = (
+        "import sys; sys.modules['charset_normalizer'] = None; from pytest_njt.cli import main; "
+        f"sys.exit(main(['merge', *{shards}]) or main(['diff', {report!r}, {report!r}]))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=STORED.parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -117,7 +136,8 @@ def test_spellings(write, line, expected):
         ("format = 2\n[[novelty]]", "format 2.*upgrade pytest-njt"),
         ("format = 1\n[[issue]\n", "not valid TOML.*line 2"),
         pytest.param("x = " + "[" * 100_000, "not valid TOML", id="deep"),
-        pytest.param(codecs.BOM_UTF16_LE + b"a", "save it as UTF-8", id="cut-utf-16"),
+        pytest.param(codecs.BOM_UTF16_LE + b"a", "not valid TOML", id="cut-utf-16"),
+        pytest.param(b"a\x81b", "save it as UTF-8", id="no-text"),
     ],
 )
 def test_bad_input_is_refused_with_the_file_and_the_cause(write, content, message):

@@ -83,10 +83,20 @@ def test_a_draft_from_another_seed_is_not_held_to_the_default_one(tmp_path):
     assert [selector.strict for selector in own(tmp_path / "known.toml")[0].selectors] == [False]
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")])
-def test_the_file_keeps_its_bytes_and_style_and_a_second_update_changes_nothing(tmp_path, encoding, newline):
+@pytest.mark.parametrize(
+    ("encoding", "mark", "newline"),
+    [
+        ("utf-8-sig", "", "\n"),
+        ("utf-16", "", "\r\n"),
+        ("utf-16-be", "\ufeff", "\n"),
+        ("utf-16-le", "", "\n"),
+        ("utf-32-be", "\ufeff", "\n"),
+        ("cp1252", "", "\r\n"),
+    ],
+)
+def test_the_file_keeps_its_bytes_and_style_and_a_second_update_changes_nothing(tmp_path, encoding, mark, newline):
     path = tmp_path / "known.toml"
-    before = STORED.read_text("utf-8").rstrip().replace("\n", newline).encode(encoding)
+    before = (mark + STORED.read_text("utf-8")).rstrip().replace("\n", newline).encode(encoding)
     path.write_bytes(before)
     path.chmod(0o640)
     update_known(path, NEW, None)
