@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from opdb import known as known_issues
 from opdb.engine.selection import select_cases, with_samples
+from opdb.known.loader import KnownIssueWarning
 from opdb.known.model import KnownIssues
 from opdb.model.results import DEFAULT_SEED, Case, Settings
 from opdb.runtime.errors import UsageError
@@ -44,7 +46,7 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
     )
     try:
         cases = _select(options, settings)
-        known = known_issues.load(options.known)
+        known = _load_known(config, options)
         earlier = read_report(options.durations)["cases"] if options.durations else []
     except (UsageError, ReportError) as error:
         raise pytest.UsageError(str(error)) from None
@@ -57,6 +59,17 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         durations={record["id"]: record["seconds"] for record in earlier},
         rerun_args=_rerun_args(config, options),
     )
+
+
+def _load_known(config: pytest.Config, options: Options) -> KnownIssues:
+    """Its warnings go to pytest's summary once, whatever the filters and however many workers there are."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KnownIssueWarning)
+        known = known_issues.load(options.known)
+    for each in [] if hasattr(config, "workerinput") else caught:
+        details = {"warning_message": each, "when": "collect", "nodeid": "", "location": None}
+        config.hook.pytest_warning_recorded.call_historic(kwargs=details)
+    return known
 
 
 def _select(options: Options, settings: Settings) -> list[Case]:

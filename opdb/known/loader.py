@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,10 @@ from opdb.model.results import Case
 from opdb.runtime.errors import UsageError, unknown_name
 
 SHIPPED = Path(__file__).parent / "data"
+
+
+class KnownIssueWarning(UserWarning):
+    """An entry loads, but is unlikely to do what its author meant."""
 
 
 def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) -> KnownIssues:
@@ -27,6 +32,9 @@ def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) 
             if entry.id in issues:
                 raise UsageError(f"{entry.place}: an earlier entry in {issues[entry.id].source} has the same id")
             issues[entry.id] = make_issue(entry, file.measured, file.measured_cases)
+            for key in entry.empty_lists:
+                advice = "leave the key out to select everything"
+                warnings.warn(f"{entry.place}: {key} = [] selects nothing; {advice}", KnownIssueWarning, stacklevel=2)
     # Replacing an entry replaces its own `where` blocks, and leaves those of its duplicates in force.
     shipped = [
         replace(issue, duplicate_of=None) if issue.duplicate_of in issues else issue

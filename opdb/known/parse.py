@@ -1,6 +1,5 @@
 """From the text of a known-issues file to its entries. Every error names the file and the entry."""
 
-import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from opdb.known import values
+from opdb.known.document import read_document
 from opdb.known.model import EFFECTS, DynamoMark, KnownIssue, Release, Selector
 from opdb.runtime.errors import UsageError, unknown_name
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 FORMAT = 1
+_EXCLUSIONS = ("except_ops", "without")  # empty, they exclude nothing
 
 Fields = dict[str, Any]
 Measured = Mapping[str, tuple[Release, ...]]
@@ -42,6 +38,17 @@ class Entry:
     def selector_fields(self) -> Fields:
         return {key: value for key, value in self.fields.items() if key in values.SELECTOR_FIELDS}
 
+    @property
+    def empty_lists(self) -> list[str]:
+        """The keys, its own or its blocks', that select nothing."""
+        tables = [self.fields, *self.fields.get("where", ())]
+        return list(dict.fromkeys(key for table in tables for key in _empty_lists(table)))
+
+
+def _empty_lists(fields: Fields) -> list[str]:
+    selecting = {"where", *values.SELECTOR_FIELDS}.difference(_EXCLUSIONS)
+    return [key for key, value in fields.items() if key in selecting and value in ((), [])]
+
 
 @dataclass
 class KnownFile:
@@ -64,7 +71,7 @@ def _key(spelling: str, valid: Sequence[str]) -> str:
     for candidate in (key, key + "s", key.removesuffix("s")):
         if candidate in valid:
             return candidate
-    raise unknown_name("key", spelling, valid)
+    raise unknown_name("key", spelling[:80], valid)
 
 
 def _tables(value: Any) -> list[Fields]:
@@ -123,10 +130,7 @@ def _check_format(document: Fields) -> None:
 
 def parse(text: str, path: Path) -> KnownFile:
     with _at(path):
-        try:
-            document = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"not valid TOML: {error}") from None
+        document = read_document(text)
         _check_format(document)  # first, since a newer format has keys that this one doesn't
         file = KnownFile()
         for spelling, value in document.items():
@@ -165,11 +169,12 @@ def make_issue(
         if "title" not in entry.fields:
             raise UsageError("'title' is missing")
         # An entry that names no op and gets its blocks from elsewhere is only their heading.
-        blocks = entry.fields.get("where") or ([] if additions and "ops" not in entry.fields else [{}])
+        blocks = entry.fields.get("where", [] if additions and "ops" not in entry.fields else [{}])
         for addition in additions:
-            blocks = blocks + [addition.selector_fields | block for block in addition.fields.get("where") or [{}]]
+            blocks = blocks + [addition.selector_fields | block for block in addition.fields.get("where", [{}])]
         lenient = {"strict": False} if entry.fields.get("suspected") else {}
-        selectors = tuple(Selector(**entry.selector_fields | block | lenient) for block in blocks)
+        merged = (entry.selector_fields | block | lenient for block in blocks)
+        selectors = tuple(Selector(**fields) for fields in merged if not _empty_lists(fields))
         for each in selectors:
             if not (each.ops or each.checks or each.devices or each.dtypes or each.tags or each.samples or each.kinds):
                 raise UsageError('it selects every sample of every op; narrow it, or write ops = "*" if that is meant')

@@ -120,7 +120,7 @@ def _exception(value: object) -> Raises:
         )
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"{pattern!r:.80} is not a regular expression: {error}") from None
     return Raises(name.rpartition(".")[2], pattern)
 
@@ -145,7 +145,7 @@ def _model(value: object) -> str:
 def issue_numbers(value: object) -> tuple[int, ...]:
     """123, "#123", or the issue's address."""
     given = value if isinstance(value, list) else [value]
-    found = [re.fullmatch(r"(?:\S*#|\S*/(?:issues|pull)/)?(\d+)(?:[/#]\S*)?", str(each).strip()) for each in given]
+    found = [re.fullmatch(r"(?:\S*#|\S*/(?:issues|pull)/)?(\d{1,12})(?:[/#]\S*)?", str(each).strip()) for each in given]
     if not all(found):
         raise UsageError(f"expected the number of an issue of PyTorch's, got {value!r:.80}")
     return tuple(int(match[1]) for match in found if match)

@@ -135,7 +135,14 @@ def test_spellings(write, line, expected):
         ('[[dynamo]]\ntests = "a"\naction = "ignore"\nreason = "r"', "dynamo entry 1: action: unknown action"),
         ("format = 2\n[[novelty]]", "format 2.*upgrade pytest-njt"),
         ("format = 1\n[[issue]\n", "not valid TOML.*line 2"),
-        pytest.param("x = " + "[" * 100_000, "not valid TOML", id="deep"),
+        pytest.param("x = " + "[" * 100_000, "nested more than 32 deep", id="deep"),
+        pytest.param(HEAD + "ops = " + "[" * 31 + "]" * 31, "nested more than 32 deep", id="just-too-deep"),
+        pytest.param(HEAD + "ops = " + "[" * 30 + "]" * 30, "ops: expected text", id="just-deep-enough"),
+        pytest.param(HEAD + "a." * 30_000 + "a = 1", "line 4 joins more than 32 names", id="key-of-dots"),
+        pytest.param("[" + "\"a\" . 'b'." * 6_000 + "a]", "line 1 joins more than 32 names", id="header-of-dots"),
+        pytest.param("." * 60_000 + " = 1", "not valid TOML", id="only-dots"),
+        pytest.param("a" * 60_000 + " = 1", "unknown key 'a{80}';", id="long-key"),
+        (HEAD + "raises = 'Error: a{99999999999999999999}'", "not a regular expression"),
         pytest.param(codecs.BOM_UTF16_LE + b"a", "not valid TOML", id="cut-utf-16"),
         pytest.param(b"a\x81b", "save it as UTF-8", id="no-text"),
     ],
@@ -143,6 +150,28 @@ def test_spellings(write, line, expected):
 def test_bad_input_is_refused_with_the_file_and_the_cause(write, content, message):
     with pytest.raises(UsageError, match=f"known.toml: .*{message}"):
         load([write(content)])
+
+
+@pytest.mark.parametrize(
+    "key", ["samples", "ops", "checks", "devices", "dtypes", "tags", "kinds", "versions", "raises", "aspects", "where"]
+)
+def test_an_empty_list_selects_nothing_and_is_warned_of(write, key):
+    narrowed = 'checks = "forward"' if key == "ops" else 'ops = "a"'
+    with pytest.warns(UserWarning, match=rf"known.toml: issue 'mine': {key} = \[\] selects nothing"):
+        (issue,) = own(write(f"{HEAD}{narrowed}\n{key} = []"))
+    assert issue.selectors == ()
+
+
+def test_an_empty_list_leaves_the_other_blocks_in_force(write):
+    with pytest.warns(UserWarning, match="samples"):
+        (issue,) = own(write(f'{HEAD}ops = "a"\nwhere = [{{samples = []}}, {{samples = "b"}}]'))
+    assert issue.selectors == (Selector(ops=("a",), samples=("b",)),)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_exclusion_excludes_nothing(write):
+    (issue,) = own(write(f'{HEAD}ops = "a"\nexcept_ops = []\nwithout = []\nupstream = []'))
+    assert issue.selectors == (Selector(ops=("a",)),)
 
 
 def test_files_that_cannot_be_read(tmp_path):
@@ -190,4 +219,4 @@ def test_a_value_of_any_type_gives_entries_or_a_usage_error(header, fields):
     text = "\n".join([header, *(f"{key} = {value}" for key, value in fields.items())])
     with contextlib.suppress(UsageError):
         for entry in parse(text, Path("known.toml")).entries:
-            assert make_issue(entry, {}).selectors
+            assert make_issue(entry, {}).selectors or entry.empty_lists

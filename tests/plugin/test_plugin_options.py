@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from planted import BLOCK, DROPPED_TAIL, ONE_CASE, known_file
 
 NEG = ("--njt-op=foreach.neg", "--njt-check=forward", "--njt-device=cpu", "--njt-dtype=float32", "--njt-level=quick")
 NEG_ID = "njt::foreach.neg::forward[cpu-float32]"
@@ -154,6 +155,14 @@ def test_bad_input_is_a_usage_error(njt, argument, words):
     assert run.ret == pytest.ExitCode.USAGE_ERROR
     assert [word for word in words if word not in run.result.stderr.str()] == []
     assert run.report is None
+
+
+def test_a_known_issue_with_an_empty_list_excuses_nothing_and_the_run_says_so(njt):
+    njt.plant("_foreach_neg", DROPPED_TAIL)
+    njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK).replace(f'"{BLOCK}"', ""))
+    run = njt.run(*ONE_CASE, "--njt-known=known.toml", "-Werror")
+    run.assert_outcomes(failed=1, warnings=1)
+    assert "known.toml: issue 'planted': samples = [] selects nothing" in run.output
 
 
 def test_a_path_that_makes_pytest_miss_the_ini_file_is_refused(njt, tmp_path):
