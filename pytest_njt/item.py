@@ -54,7 +54,7 @@ class CaseItem(pytest.Item):
         outcome = self._run()
         result = outcome.result
         record = case_record(result)
-        self._attachments = {"njt_record": record, "njt_notices": outcome.notices}
+        self._attachments = {"njt_record": record}
         if result.skipped is not None:
             pytest.skip(result.skipped)
         if result.outcome == "failed":

@@ -144,12 +144,16 @@ def known_files(config: pytest.Config) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(files))
 
 
+def typed_options(config: pytest.Config) -> set[str]:
+    """Those on the command line itself, and not in `addopts`."""
+    return {str(arg).partition("=")[0] for arg in config.invocation_params.args}
+
+
 def _asked_for_this_run(config: pytest.Config) -> bool:
     # Only typed options count: a level or a report in `addopts` is a preference, not a request.
-    typed = (str(arg).partition("=")[0] for arg in config.invocation_params.args)
     return (
         config.getoption("njt_ops")
-        or not (_IMPLY_OPS - _OUTPUTS if watch_requested(config) else _IMPLY_OPS).isdisjoint(typed)
+        or not (_IMPLY_OPS - _OUTPUTS if watch_requested(config) else _IMPLY_OPS).isdisjoint(typed_options(config))
         or any(_CASE_ID.fullmatch(str(arg)) for arg in config.args)
     )
 

@@ -15,7 +15,7 @@ from opdb.known.loader import KnownIssueWarning
 from opdb.known.model import KnownIssues
 from opdb.model.results import DEFAULT_SEED, Case, Settings
 from opdb.runtime.errors import UsageError
-from pytest_njt.options import DEFAULT_TIMEOUT, Options
+from pytest_njt.options import DEFAULT_TIMEOUT, Options, typed_options
 from pytest_njt.reporting.report import ReportError, read_report
 
 _ID = re.compile(r"njt::(?P<op>[^:\[\]]+)(?:::(?P<check>\w+)(?:\[(?P<device>.+)-(?P<dtype>[^-]+)\])?)?")
@@ -90,11 +90,13 @@ def _rerun_args(config: pytest.Config, options: Options) -> tuple[str, ...]:
     args = [arg for plugin in config.getoption("plugins") for arg in ("-p", plugin)]
     if config.getoption("inifilename"):
         args += ["-c", config.getoption("inifilename")]
-    args += [f"--njt-known={shown_path(path, here)}" for path in options.known]
+    args += _known_args(config, options)
     if options.level != "default":  # it picks the compiler
         args.append(f"--njt-level={options.level}")
     if options.timeout != DEFAULT_TIMEOUT:
         args.append(f"--njt-timeout={options.timeout:g}")
+    if options.isolation != "auto" or config.getoption("njt_isolation"):
+        args.append(f"--njt-isolation={options.isolation}")
     if config.getoption("runxfail", False):
         args.append("--runxfail")
     conftests = [Path(name) for name, _ in config.pluginmanager.list_name_plugin() if name.endswith("conftest.py")]
@@ -102,6 +104,18 @@ def _rerun_args(config: pytest.Config, options: Options) -> tuple[str, ...]:
         # The paths brought in a conftest.py, which may hold the kernel. Their tests are not wanted.
         args += [*(shown_path(here / path, here) for path in options.paths), "-m", "njt"]
     return tuple(args)
+
+
+def _known_args(config: pytest.Config, options: Options) -> list[str]:
+    """Without the file that the run drafts into, which would by then excuse the failure."""
+    here, draft = config.invocation_params.dir, options.update_known
+    args = [f"--njt-known={shown_path(path, here)}" for path in options.known if path != draft]
+    # What the configuration names can be replaced, but not taken away.
+    if draft is not None and not args and config.getini("njt_known"):
+        args.append(f"--njt-known={os.devnull}")
+    if draft is not None and (config.getini("njt_update_known") or "--njt-update-known" not in typed_options(config)):
+        args.append(f"--njt-update-known={os.devnull}")
+    return args
 
 
 def shown_path(path: Path, here: Path) -> str:

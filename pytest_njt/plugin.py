@@ -24,6 +24,10 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if options.ops_requested(config) or options.watch_requested(config):
+        from pytest_njt.termination import interrupt_on_sigterm
+
+        interrupt_on_sigterm(config)
     if options.watch_requested(config):
         with importing():
             from pytest_njt.watch_tests import WatchedTests

@@ -113,6 +113,7 @@ class KnownIssue:
     # Where a device was measured in part: the cases that were run on it.
     measured_cases: tuple[Selector, ...] = ()
     suspected: bool = False  # read from the source, and not yet seen
+    corrupts_memory: bool = False  # a process in which it has shown is unfit for another case
 
     @property
     def reported_id(self) -> str:

@@ -110,6 +110,7 @@ _ISSUE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "upstream": values.issue_numbers,
     "duplicate_of": values.text,
     "suspected": values.flag,
+    "corrupts_memory": values.flag,
     "where": lambda value: [_fields(table, values.SELECTOR_FIELDS) for table in _tables(value)],
     **values.SELECTOR_FIELDS,
 }
@@ -193,4 +194,5 @@ def make_issue(
         duplicate_of=entry.fields.get("duplicate_of"),
         measured_cases=tuple(cases),
         suspected=entry.fields.get("suspected", False),
+        corrupts_memory=entry.fields.get("corrupts_memory", False),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from opdb.model.raised import Raised
+from opdb.model.raised import Raised, printable
 from opdb.model.types import Number
 
 Path = tuple[int | str, ...]  # indices and words that lead to a tensor, such as ("result", "component", 2)
@@ -34,6 +34,7 @@ ASPECTS = (
     *("unused-rows", "gaps", "outside"),
     *(*ERROR_ASPECTS, "refusal", "route", "recompile"),
 )
+UNREPEATED = "unrepeated"  # the aspect of a crash that a fresh process didn't have; no entry pins it
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Finding:
     follows: bool = field(default=False, compare=False)  # it may be a mere effect of the sample's wrong metadata
     incidental: bool = field(default=False, compare=False)  # the true gradient of a wrong result: no second bug
     second_batch: bool = field(default=False, compare=False)  # it took a second call of a compiled function
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", printable(self.message))
 
     @property
     def subject(self) -> tuple[str, str, int | str | None]:

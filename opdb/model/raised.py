@@ -9,6 +9,8 @@ from opdb.runtime.errors import DEVICE_FAULT
 _RAGGED_SIZE = re.compile(r"\bj\d+\b")
 _DATA_DEPENDENT_SIZE = re.compile(r"\bu\d+\b")
 _ADDRESS = re.compile(r"\b0x[0-9a-f]{9,}\b")
+# Python source can't hold a NUL, UTF-8 a surrogate, or XML most of these; and a terminal obeys the rest.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 # Nobody raises these to turn a call down.
 _ACCIDENTS = frozenset(
@@ -78,9 +80,14 @@ class Raised:
         return _MISSING_KERNEL.search(self.text) is not None
 
 
+def printable(text: str) -> str:
+    """With escapes such as `\\x00` for what can't be written everywhere."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _stable_text(error: BaseException) -> str:
     """The same in every process: torch numbers its symbols by what ran before, so they are numbered anew."""
-    text = _ADDRESS.sub("0x...", " ".join(str(error).strip().splitlines()[:3]))
+    text = _ADDRESS.sub("0x...", printable(" ".join(str(error).strip().splitlines()[:3])))
     text = _DATA_DEPENDENT_SIZE.sub("u*", text)  # listed in hash order, so no numbering of these would be stable
     numbers: dict[str, int] = {}
     return _RAGGED_SIZE.sub(lambda size: f"j{numbers.setdefault(size[0], len(numbers) + 1)}", text)[:400]

@@ -1,6 +1,5 @@
 """What joins a parent to its child: a socket for requests and replies, and files that outlast the child's death."""
 
-import codecs
 import mmap
 import os
 import socket
@@ -15,26 +14,26 @@ _BOARD_BYTES = 4096
 
 
 class Descriptors(NamedTuple):
-    """The file descriptors of one side. All but the socket are the same open files on both."""
+    """The file descriptors of one side. All but the socket are the same on both."""
 
     socket: int
-    board: int
     stdout: int
     stderr: int
+    board: int
     stack: int  # where faulthandler writes
-    trail: int  # the key of each step, once the case has ended a process
+    trail: int  # the key of each step of the current request
 
 
-def open_channel() -> tuple[Descriptors, Descriptors]:
+def open_channel(stdout: int, stderr: int) -> tuple[Descriptors, Descriptors]:
     """The parent's side and the child's. The files have no name, so nothing is left behind."""
     files = []
-    for _ in Descriptors._fields[1:]:
+    for _ in Descriptors._fields[Descriptors._fields.index("board") :]:
         with tempfile.TemporaryFile("a+b") as file:
             files.append(os.dup(file.fileno()))
     parent, child = socket.socketpair()
     parent.setblocking(True)  # whatever socket.setdefaulttimeout says
     child.setblocking(True)
-    ours = Descriptors(parent.detach(), *files)
+    ours = Descriptors(parent.detach(), stdout, stderr, *files)
     os.ftruncate(ours.board, _BOARD_BYTES)
     return ours, ours._replace(socket=child.detach())
 
@@ -68,18 +67,8 @@ class Board:
         self._memory.close()
 
 
-class Tail:
-    """Reads what the child has added to a file."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._position = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def read(self) -> str:
-        data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size - self._position, self._position)
-        self._position += len(data)
-        return self._decoder.decode(data)
+def read_file(descriptor: int) -> str:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
 
 Answer = Callable[[Any, Board], object]  # runs in the child: takes a request, and posts each step that may be fatal

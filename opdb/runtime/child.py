@@ -9,10 +9,12 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from opdb.runtime.channel import Answer, Board, Death, Descriptors, Lost, Tail, open_channel
+from opdb.runtime.channel import Answer, Board, Death, Descriptors, Lost, open_channel, read_file
+from opdb.runtime.interrupts import uninterrupted
+from opdb.runtime.output import Output
 from opdb.runtime.serving import STACK_SIGNAL, serve
 
 Spawn = Callable[[Descriptors], subprocess.Popen[bytes]]  # starts a process in a new session, which calls `serve`
@@ -29,11 +31,18 @@ class Child:
 
     def __init__(self, answer: Answer, spawn: Spawn | None = None) -> None:
         """A fork, unless `spawn` is given."""
-        self._descriptors, theirs = open_channel()
+        try:
+            with uninterrupted():  # a child that has no watchdog yet would outlive us
+                self._start(answer, spawn)
+        except KeyboardInterrupt:
+            self.close()
+            raise
+
+    def _start(self, answer: Answer, spawn: Spawn | None) -> None:
+        self._stdout, self._stderr = Output(), Output()
+        self._descriptors, theirs = open_channel(self._stdout.writer, self._stderr.writer)
         self._connection = Connection(self._descriptors.socket)
         self._board = Board(self._descriptors)
-        self._stdout, self._stderr = Tail(self._descriptors.stdout), Tail(self._descriptors.stderr)
-        self._trail = Tail(self._descriptors.trail)
         self._status: int | None = None
         self._spawned = None if spawn is None else spawn(theirs)
         if self._spawned is not None:
@@ -62,8 +71,8 @@ class Child:
         return self._board.read()[1]
 
     def read_trail(self) -> list[str]:
-        """The steps that the last request began, if it had fatal ones to skip."""
-        return self._trail.read().split("\0")[:-1]
+        """The steps that the last request began, of those that the child logs."""
+        return read_file(self._descriptors.trail).split("\0")[:-1]
 
     def greeting(self, timeout: float) -> object:
         """Waits for the child to start: Ready, or a Death."""
@@ -76,7 +85,7 @@ class Child:
     def ask(self, request: object, timeout: float, on_wait: Callable[[str], None] | None = None) -> object:
         """The child's reply, or a Death. `timeout` is per step. `on_wait` is told the step, ten times a second."""
         self._board.clear()
-        self._trail.read()
+        os.ftruncate(self._descriptors.trail, 0)
         with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
             self._connection.send(request)
         reply = self._wait(timeout, on_wait)
@@ -87,18 +96,21 @@ class Child:
         sys.stdout.write(self._stdout.read())
         sys.stderr.write(self._stderr.read())
 
+    @uninterrupted()
     def close(self) -> None:
         self._kill()
         self._watchdog.kill()
         self._watchdog.communicate()
         self._connection.close()
         self._board.close()
-        for descriptor in self._descriptors[1:]:
+        self._stdout.close()
+        self._stderr.close()
+        for descriptor in (self._descriptors.board, self._descriptors.stack, self._descriptors.trail):
             os.close(descriptor)
 
     def _wait(self, timeout: float, on_wait: Callable[[str], None] | None = None) -> object:
         seen, since = self._board.read(), time.monotonic()
-        while not self._connection.poll(_POLL_SECONDS):
+        while not self._has_reply():
             if self._has_ended():  # a process that it forked still holds the socket open
                 return self._crash()
             posted = self._board.read()
@@ -113,6 +125,16 @@ class Child:
             return self._connection.recv()
         except (EOFError, OSError):
             return self._crash()
+
+    def _has_reply(self) -> bool:
+        """Waits a moment for one, and meanwhile takes what the child prints."""
+        deadline = time.monotonic() + _POLL_SECONDS
+        while (seconds := deadline - time.monotonic()) > 0:
+            if self._connection in wait([self._connection, self._stdout.reader, self._stderr.reader], seconds):
+                return True
+            self._stdout.drain()
+            self._stderr.drain()
+        return False
 
     def _crash(self) -> Death:
         status = self._kill()
@@ -131,7 +153,7 @@ class Child:
 
     def _with_last_words(self, cause: str) -> str:
         stderr = [f"stderr: {line[:300]}" for line in self._stderr.read().splitlines() if line.strip()]
-        stack = Tail(self._descriptors.stack).read().splitlines()
+        stack = read_file(self._descriptors.stack).splitlines()
         frames = [f"in {line.strip().removeprefix('File ')}" for line in stack if line.startswith("  File ")]
         frames = list(itertools.takewhile(lambda frame: _ENGINE not in frame, frames))
         return "\n".join([cause, *stderr[-_STDERR_LINES:], *frames[:_STACK_FRAMES]])
@@ -152,6 +174,7 @@ class Child:
         assert self._status is not None
         return self._status
 
+    @uninterrupted()  # a status can be collected only once
     def _reap(self, flags: int) -> None:
         pid, status = os.waitpid(self.pid, flags)
         if pid:

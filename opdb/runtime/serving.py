@@ -48,6 +48,8 @@ def serve(descriptors: Descriptors, answer: Answer) -> NoReturn:
 def _settle_in(descriptors: Descriptors) -> None:
     # First of all: a fork has none of OpenMP's threads, and a parallel op would wait for them for ever.
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in place of the parent's handlers
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # the parent's garbage is not ours to finalize, and scanning its objects would copy their pages
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "16")  # oneDNN would keep a kernel for each of 1,024 shapes, in 175 MB

@@ -30,7 +30,7 @@ def answer(plan: Plan, request: Request, board: Board) -> CaseResult | Ready:
     case, fatal = request
     if case.namespace == "jagged":
         _load_compiler()
-    return run_case(case, plan.settings, plan.known, on_step=board.post_and_log if fatal else board.post, fatal=fatal)
+    return run_case(case, plan.settings, plan.known, on_step=board.post_and_log, fatal=fatal)
 
 
 @cache

@@ -4,7 +4,7 @@ import sys
 import time
 import traceback
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,14 @@ import pytest
 
 from opdb.engine.runner import run_case
 from opdb.engine.selection import samples_of
+from opdb.known.matching import explaining_rule
+from opdb.model.findings import UNREPEATED
 from opdb.model.results import Case, CaseResult, Finding
 from opdb.runtime import devices
 from opdb.runtime.channel import Death, Failed, Interrupted, Ready
 from pytest_njt.imports import import_compiler
 from pytest_njt.isolation.growth import Growth
+from pytest_njt.isolation.history import History
 from pytest_njt.isolation.server import TryOut, answer
 from pytest_njt.isolation.spawned import spawn
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
@@ -40,7 +43,6 @@ class Outcome:
 
     result: CaseResult
     fatal: dict[str, Finding] = field(default_factory=dict)  # the steps that ended a process
-    notices: list[str] = field(default_factory=list)
 
 
 def broken_result(case: Case, kind: str, message: str) -> CaseResult:
@@ -53,7 +55,7 @@ class _NoChild(Exception):
 
 
 class Supervisor:
-    """Keeps one child until it dies or grows too large. The first is started by the first case."""
+    """Keeps one child until it dies, grows too large or may be corrupt. The first is started by the first case."""
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
         self._config = config
@@ -61,11 +63,12 @@ class Supervisor:
         self._fork = plan.options.isolation == "auto" and sys.platform == "linux"
         self._child: Child | None = None
         self._growth = Growth()
+        self._corrupting = {issue.reported_id for issue in plan.known.issues if issue.corrupts_memory}
         self._started_one = False
         self._start_failure: str | None = None
         self._usable_devices: set[str] = set()  # in the current child, as are the next two
         self._ran_a_case = False
-        self._ran_a_bug = False
+        self._history = History()
 
     def run(self, case: Case) -> Outcome:
         if self._plan.options.isolation == "none":
@@ -99,7 +102,9 @@ class Supervisor:
         # Starting over after each death would be quadratic. So the steps that are known to be safe are skipped too,
         # until a run gets to the end; its result is of no use, but the next one can run them all and not die.
         safe: dict[str, Finding] = {}
-        doubted: Death | None = None
+        doubted: dict[
+            str, Finding
+        ] = {}  # a crash in a child that had run other cases, and what it is unless it repeats
         short_of_memory: set[str] = set()  # steps that have run out of it once
         seconds_lost = 0.0
         while len(fatal) < _MAX_DEATHS:
@@ -115,16 +120,16 @@ class Supervisor:
                 seconds_lost += time.perf_counter() - start
                 continue
             if isinstance(reply, CaseResult):
-                self._ran_a_case = True
-                self._ran_a_bug |= bool(reply.findings)
+                doubted = {step: finding for step, finding in doubted.items() if fatal.get(step, finding) is finding}
+                if any(step and step not in fatal for step in doubted):
+                    fatal |= doubted  # once more, so that it is counted and matched like any crash of its sample
+                    seconds_lost += time.perf_counter() - start
+                    continue
+                if not any(finding.aspect == UNREPEATED for finding in reply.findings):  # its step was no one sample
+                    reply.findings += [self._of_whole_case(case, finding) for finding in doubted.values()]
                 reply.seconds += seconds_lost
-                notices = []
-                if doubted is not None and doubted.step not in fatal:
-                    notices.append(f"{case.id} crashed once, but not in a fresh process: {doubted.message}")
-                # Only a fork that has started no accelerator is cheap to replace.
-                if self._fork and self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid):
-                    self.close()
-                return Outcome(reply, fatal=fatal, notices=notices)
+                self._after_case(child, reply)
+                return Outcome(reply, fatal=fatal)
             if isinstance(reply, Failed):
                 self._ran_a_case = True
                 if case.device != "cpu":  # whatever it was may have left the device unusable
@@ -132,13 +137,15 @@ class Supervisor:
                 return _broken(case, "unexpected-error", reply.traceback, fatal)
             death = reply
             assert isinstance(death, Death)
-            if case.check not in _STEERED_BY_FINDINGS:
-                safe |= {step: _NOT_RUN for step in child.read_trail() if step != death.step}
+            survived = [step for step in child.read_trail() if step != death.step]
+            if fatal and case.check not in _STEERED_BY_FINDINGS:
+                safe |= dict.fromkeys(survived, _NOT_RUN)
             self.close()
             seconds_lost += time.perf_counter() - start
-            # A kernel that went wrong in an earlier case may have corrupted the heap, and an idle child can be killed.
-            if death.kind == "crash" and (self._ran_a_bug if death.step else self._ran_a_case):
-                doubted = death
+            # A kernel in an earlier case may have corrupted the heap, and an idle child can be killed.
+            if death.kind == "crash" and self._ran_a_case:
+                self._history.add_steps(case, survived)
+                doubted[death.step] = self._history.unrepeated(death)
             elif "out of memory" in death.message and death.step not in short_of_memory:
                 short_of_memory.add(death.step)  # other processes, or what this one had cached, may have held it
             elif not death.step or death.step in fatal:
@@ -147,6 +154,22 @@ class Supervisor:
                 fatal[death.step] = Finding(death.kind, death.message)
                 samples_of(case, self._plan.settings)  # cached, so that no further fork has to plan them
         return _broken(case, "crash", f"gave up after {_MAX_DEATHS} samples that each ended a process", fatal)
+
+    def _after_case(self, child: "Child", result: CaseResult) -> None:
+        self._ran_a_case = True
+        self._history.add_steps(result.case, child.read_trail())
+        self._history.add_findings(result)
+        # Only a fork that has started no accelerator is cheap to replace.
+        has_grown = self._fork and self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid)
+        if has_grown or any(finding.known in self._corrupting for finding in result.findings):
+            self.close()
+
+    def _of_whole_case(self, case: Case, finding: Finding) -> Finding:
+        finding = replace(finding, check=case.check)
+        rule = explaining_rule(
+            finding, self._plan.known.rules(case, devices.torch_release(), self._plan.settings.backend)
+        )
+        return replace(finding, known=None if rule is None else rule.issue.reported_id)
 
     def _index_for(self, device: str) -> int | None:
         return None if device == "cpu" or ":" in device else device_index(self._config, devices.count(device))
@@ -174,7 +197,8 @@ class Supervisor:
             import_compiler()  # or every further fork would
         self._started_one = True
         self._usable_devices.clear()
-        self._ran_a_case = self._ran_a_bug = False
+        self._ran_a_case = False
+        self._history = History()
         child = self._child = Child(partial(answer, self._plan), None if self._fork else partial(spawn, self._config))
         greeting = child.greeting(_TRY_OUT_SECONDS if self._fork else _START_SECONDS)
         if not isinstance(greeting, Death):

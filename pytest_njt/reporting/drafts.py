@@ -21,7 +21,7 @@ from opdb.known.model import KnownIssues, Raises
 from opdb.known.parse import FORMAT, make_issue, parse
 from opdb.known.text import SavedText, decode, read_text
 from opdb.known.values import releases
-from opdb.model.findings import UNTESTED_KINDS, Finding
+from opdb.model.findings import UNREPEATED, UNTESTED_KINDS, Finding
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult
 from opdb.runtime.dtypes import DTYPES
 from opdb.runtime.errors import UsageError
@@ -84,7 +84,8 @@ def _draft(
     op: str, check: str, kind: str, sightings: list[Sighting], backend: str | None, seed: int, taken: set[str]
 ) -> dict[str, Any]:
     # Whether a sample fails at the default seed wasn't seen at another, and a timeout depends on the machine.
-    blocks = _blocks(check, sightings, repeatable=seed == DEFAULT_SEED and kind != "timeout")
+    repeats = kind != "timeout" and all(finding.aspect != UNREPEATED for _, finding in sightings)
+    blocks = _blocks(check, sightings, repeatable=seed == DEFAULT_SEED and repeats)
     pins = _pins([finding for _, finding in sightings])
     # The digest keeps the id apart from those of earlier drafts, in this file and in others.
     name = f"{op}-{check}-{kind}-{hashlib.sha256(repr((backend, blocks, pins)).encode()).hexdigest()[:6]}"
@@ -112,7 +113,7 @@ def _pattern(text: str) -> str:
 
 def _pins(findings: list[Finding]) -> dict[str, list[str]]:
     """How they show. A finding that doesn't say, such as a crash, can't be pinned further than by its kind."""
-    if not all(finding.aspect for finding in findings):
+    if any(finding.aspect in ("", UNREPEATED) for finding in findings):
         return {}
     aspects = {each.aspect + ("" if each.argument is None else f":{each.argument}") for each in findings}
     raises = {str(Raises(each.error.type, _pattern(each.error.text))) for each in findings if each.error is not None}
