@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from opdb.model.results import CaseResult
 from opdb.runtime.errors import UsageError
+from opdb.runtime.interrupts import uninterrupted
 from pytest_njt.collection import Collection, take_census
 from pytest_njt.isolation.supervisor import broken_result
 from pytest_njt.plan import Plan, shown_path
@@ -49,7 +51,6 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         record = report.__dict__.pop("njt_record", None)
-        self._notes += [(f"Notice: {notice}", "yellow") for notice in report.__dict__.pop("njt_notices", ())]
         if record is not None:
             self._records[report.nodeid] = record
         elif not report.passed and report.when != "teardown" and (case := self._plan.cases.get(report.nodeid)):
@@ -83,7 +84,11 @@ class Recorder:
         for path, write in writers:
             try:
                 if path is not None:
-                    self._notes += [(note, None) for note in write(path, report)]
+                    with nullcontext() if write == self._write_scripts else uninterrupted():  # scripts take minutes
+                        self._notes += [(note, None) for note in write(path, report)]
+            except KeyboardInterrupt:  # other plugins have yet to write their files and to end their processes
+                self._notes.append((f"Interrupted while writing {path}", "yellow"))
+                session.exitstatus = pytest.ExitCode.INTERRUPTED
             except (ReportError, UsageError, OSError) as error:  # the other files are still worth writing
                 self._notes.append((f"ERROR: {error}", "red"))
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
