@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 from pytest_njt import __version__
 from pytest_njt.imports import importing
+from pytest_njt.reporting import watched
 from pytest_njt.reporting.diff import diff_reports, format_diff
 from pytest_njt.reporting.html import write_html
-from pytest_njt.reporting.merge import merge_reports
-from pytest_njt.reporting.report import OUTCOMES, ReportError, check_writable, read_report, write_report
+from pytest_njt.reporting.merge import check_whole, merge_shards, read_shards
+from pytest_njt.reporting.report import OUTCOMES, ReportError, check_writable, printable, read_report, write_report
 
 SOMETHING_BROKE = 1
 BAD_INPUT = 2
@@ -68,28 +69,28 @@ def _parser() -> argparse.ArgumentParser:
         "-p", dest="modules", action="append", default=[], metavar="MODULE", help="import it first, for its ops"
     )
 
-    merge = commands.add_parser("merge", help="join the shards' reports into one")
+    merge = commands.add_parser("merge", help="join the reports of shards, or of watched programs, into one")
     merge.set_defaults(run=_merge)
     merge.add_argument("reports", nargs="+", metavar="REPORT", help="every shard's JSON report")
     merge.add_argument("-o", "--output", "--json", metavar="FILE", help="write the merged JSON report")
-    merge.add_argument("--html", metavar="FILE", help="write the merged HTML report")
+    merge.add_argument("--html", metavar="FILE", help="write the merged HTML report, even if it is partial")
 
-    diff = commands.add_parser("diff", help="say what broke and what was fixed; exit 1 if something broke")
+    diff = commands.add_parser("diff", help="say what broke and what was fixed; exit 1 if a case broke or vanished")
     diff.set_defaults(run=_diff)
     diff.add_argument("old", metavar="OLD", help="the JSON report from before")
     diff.add_argument("new", metavar="NEW", help="the JSON report from after")
-    diff.add_argument("--all", action="store_true", help="list every changed sample")
+    diff.add_argument("--all", action="store_true", help="list every changed sample and vanished case")
     return parser
 
 
 def _refuse(error: Exception) -> int:
-    print(f"pytest-njt: error: {error}", file=sys.stderr)
+    print(printable(f"pytest-njt: error: {error}"), file=sys.stderr)
     return BAD_INPUT
 
 
 def _show(text: str) -> None:
     try:
-        print(text, flush=True)
+        print(printable(text), flush=True)
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -131,21 +132,27 @@ def _show_op(arguments: argparse.Namespace) -> int:
 
 
 def _merge(arguments: argparse.Namespace) -> int:
-    outputs = [
-        (path, write) for path, write in ((arguments.output, write_report), (arguments.html, write_html)) if path
-    ]
+    outputs = [path for path in (arguments.output, arguments.html) if path]
     taken = set(map(os.path.realpath, arguments.reports))
-    for path, _ in outputs:
+    for path in outputs:
         if os.path.realpath(path) in taken:
             raise ReportError(f"{path} is given twice, and writing it would lose a report; choose another output")
         taken.add(os.path.realpath(path))
         check_writable(path)
-    report = merge_reports(arguments.reports)
-    for path, write in outputs:
-        write(path, report)
+    shards = read_shards(arguments.reports)
+    if not arguments.html:
+        check_whole(shards, "--html draws it as it is")
+    report = merge_shards(shards)
+    if arguments.html:  # first, since a page is what shows how far a partial run got
+        write_html(arguments.html, report)
+    if arguments.output:
+        check_whole(shards, f"wrote {arguments.html}, but not {arguments.output}")
+        write_report(arguments.output, report)
     tally = Counter(record["outcome"] for record in report["cases"])
-    written = " and ".join(path for path, _ in outputs) or "nothing (use -o FILE or --html FILE)"
-    _show(f"{', '.join(f'{tally[outcome]} {outcome}' for outcome in OUTCOMES)}; wrote {written}")
+    written = " and ".join(outputs) or "nothing (use -o FILE or --html FILE)"
+    outcomes = ", ".join(f"{tally[outcome]} {outcome}" for outcome in OUTCOMES)
+    lines = watched.totals_in_words(report["watch"], "--all or --njt-watch-all") if "watch" in report else ()
+    _show("\n".join([*lines, f"{'partial: ' * report['partial']}{outcomes}; wrote {written}"]))
     return 0
 
 
@@ -153,4 +160,4 @@ def _diff(arguments: argparse.Namespace) -> int:
     old, new = read_report(arguments.old), read_report(arguments.new)
     diff = diff_reports(old, new)
     _show(format_diff(diff, old, new, every_sample=arguments.all))
-    return SOMETHING_BROKE if diff.broke else 0
+    return SOMETHING_BROKE if diff.broke or diff.vanished else 0

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from opdb.known.model import EFFECTS, KnownIssue, Release
-from opdb.known.values import DTYPE_GROUPS, EVERY_RELEASE
-from opdb.runtime.dtypes import DTYPES
+from opdb.known.model import EFFECTS, KnownIssue
+from opdb.known.wording import dtypes_in_words, releases_in_words
 
 _INTRODUCTION = """\
 # PyTorch bugs that pytest-njt finds
@@ -27,6 +26,7 @@ _HEADINGS = {
     "disputed": "Disputed",
     None: "Bugs",
 }
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def render_markdown(issues: Iterable[KnownIssue]) -> str:
@@ -36,15 +36,17 @@ def render_markdown(issues: Iterable[KnownIssue]) -> str:
     unsupported = [issue for issue in ordered if issue.type == "unsupported"]
     parts = [_INTRODUCTION]
     if measured := {device: releases for issue in ordered for device, releases in issue.measured.items()}:
-        where = "; ".join(f"{device} with torch {_releases(releases)}" for device, releases in measured.items())
+        where = "; ".join(
+            f"{_name(device)} with torch {releases_in_words(releases)}" for device, releases in measured.items()
+        )
         parts.append(f"Measured on {where}.")
     for effect in (*EFFECTS, None):
         if some := [bug for bug in bugs if bug.effect == effect and not bug.suspected]:
-            rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), _versions(bug)) for bug in some]
+            rows = [(_link(bug), _text(bug.title), _versions(bug)) for bug in some]
             parts += [f"## {_HEADINGS[effect]} ({len(some)})", _table(("bug", "what is wrong", "torch"), rows)]
             parts += [_section(bug, [each for each in ordered if each.duplicate_of == bug.id]) for bug in some]
     if suspects:
-        rows = [(f"[{bug.id}](#{_anchor(bug.id)})", _text(bug.title), bug.effect or "") for bug in suspects]
+        rows = [(_link(bug), _text(bug.title), bug.effect or "") for bug in suspects]
         parts += [
             f"## Suspected, and not yet seen on a GPU ({len(suspects)})",
             "These are read from PyTorch's source. Their lines have not been run on a GPU, and no count includes them.",
@@ -57,7 +59,7 @@ def render_markdown(issues: Iterable[KnownIssue]) -> str:
             "PyTorch refuses these on purpose. If one starts to work, its result gets checked.",
             _table(
                 ("id", "what is refused", "ops", "torch"),
-                [(f"`{each.id}`", _text(each.title), _ops(each, limit=4), _versions(each)) for each in unsupported],
+                [(_code(each.id), _text(each.title), _ops(each, limit=4), _versions(each)) for each in unsupported],
             ),
         ]
     return "\n\n".join(parts) + "\n"
@@ -80,18 +82,22 @@ def _section(bug: KnownIssue, duplicates: list[KnownIssue]) -> str:
     facts = {
         "Ops": _ops(bug),
         "Torch": _versions(bug),
-        "Devices": ", ".join(_union(bug, "devices")) or "any",
-        "Dtypes": _dtypes(_union(bug, "dtypes")),
+        "Devices": _name(", ".join(_union(bug, "devices"))) or "any",
+        "Dtypes": dtypes_in_words(_union(bug, "dtypes")),
         "Shows as": ", ".join(_union(bug, "kinds")),
-        "Backend": bug.backend,
+        "Backend": _name(bug.backend or ""),
         "Upstream": ", ".join(f"[#{n}](https://github.com/pytorch/pytorch/issues/{n})" for n in bug.upstream),
     }
-    parts = [f"### {bug.id}", _text(bug.title), "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)]
-    parts += [f"```python\n{bug.repro}```"] if bug.repro else []
-    parts += ["Workaround:", f"```python\n{bug.workaround}```"] if bug.workaround else []
+    parts = [
+        f"### {_name(bug.id)}",
+        _text(bug.title),
+        "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact),
+    ]
+    parts += [_block(bug.repro)] if bug.repro else []
+    parts += ["Workaround:", _block(bug.workaround)] if bug.workaround else []
     for each in duplicates:
-        parts += [f"#### {each.id}", f"The same bug: {_text(each.title)}"]
-        parts += [f"```python\n{each.repro}```"] if each.repro else []
+        parts += [f"#### {_name(each.id)}", f"The same bug: {_text(each.title)}"]
+        parts += [_block(each.repro)] if each.repro else []
     return "\n\n".join(parts)
 
 
@@ -115,16 +121,9 @@ def _ops(issue: KnownIssue, limit: int | None = None) -> str:
     def listed(names: list[str]) -> str:
         shown = names[:limit]
         more = f" and {len(names) - len(shown)} more" if shown != names else ""
-        return ", ".join(f"`{name}`" for name in shown) + more
+        return ", ".join(map(_code, shown)) + more
 
     return listed(globs) + (f", except {listed(excepted)}" if excepted else "")
-
-
-def _dtypes(names: list[str]) -> str:
-    if set(names) == set(DTYPES):
-        return ""
-    group = next((group for group, members in DTYPE_GROUPS.items() if set(members) == set(names)), None)
-    return group or ", ".join(name for name in DTYPES if name in names)
 
 
 def _versions(issue: KnownIssue) -> str:
@@ -135,25 +134,47 @@ def _versions(issue: KnownIssue) -> str:
     devices = [device for device in _union(issue, "devices") if device in issue.measured] or issue.measured
     measured = sorted({release for device in devices for release in issue.measured[device]})
     seen = [release for release in measured if not named or release in named]
-    return _releases(seen or named) or "any"
+    return releases_in_words(seen or named) or "any"
 
 
-def _releases(releases: Sequence[Release]) -> str:
-    names = [f"{major}.{minor}" for major, minor in releases]
-    if len(names) > 1 and releases[-1] == EVERY_RELEASE[-1]:  # from a specifier with no upper end
-        unbroken = next(n for n in range(len(names)) if tuple(releases[n:]) == EVERY_RELEASE[n - len(names) :])
-        names[unbroken:] = [f"{names[unbroken]} and later"]
-    return ", ".join(names)
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _one_line(text: str) -> str:
+    return _printable(" ".join(text.split()))
+
+
+def _escaped(text: str) -> str:
+    # Entities, since not every renderer takes a backslash before these two.
+    return re.sub(r"([\\`*~\[\]]|\b_)", r"\\\1", text).replace("&", "&amp;").replace("<", "&lt;")
+
+
+def _name(name: str) -> str:
+    """An id or the like, in which nothing is Markdown."""
+    return _escaped(_one_line(name))
+
+
+def _code(text: str) -> str:
+    """A backtick would end the span, and a backslash before a bar its table cell: such text is shown plain."""
+    return _name(text) if "`" in text or "\\|" in text else f"`{_one_line(text)}`"
 
 
 def _text(title: str) -> str:
-    """A title on one line, with Markdown's marks escaped outside its code spans."""
-    parts = re.split(r"(`[^`]*`)", " ".join(title.split()))
-    return "".join(part if part.startswith("`") else re.sub(r"([*<\[]|\b_)", r"\\\1", part) for part in parts)
+    """A title on one line, of whose Markdown only the code spans are kept."""
+    parts = re.split(r"(?<!`)`([^`]+)`(?!`)", _one_line(title))
+    line = "".join(_code(part) if number % 2 else _escaped(part) for number, part in enumerate(parts))
+    return re.sub(r"^(\d+(?=[.)])|(?=[#>+-]))", r"\1\\", line)  # or it would begin a list, a heading or a quote
 
 
-def _anchor(heading: str) -> str:
-    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+def _block(code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}python\n{_printable(code).rstrip()}\n{fence}"
+
+
+def _link(bug: KnownIssue) -> str:
+    anchor = re.sub(r"[^\w\- ]", "", _one_line(bug.id).lower()).replace(" ", "-")
+    return f"[{_name(bug.id)}](#{anchor})"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -15,7 +15,7 @@ from opdb.runtime.interrupts import uninterrupted
 from pytest_njt.collection import Collection, take_census
 from pytest_njt.isolation.supervisor import broken_result
 from pytest_njt.plan import Plan, shown_path
-from pytest_njt.reporting import terminal, watched
+from pytest_njt.reporting import context, terminal, watched
 from pytest_njt.reporting.records import CaseRecord, Json, Report
 from pytest_njt.reporting.report import (
     ReportError,
@@ -122,6 +122,8 @@ class Recorder:
             partial=partial,
             titles=self._plan.titles,
             rerun_args=self._plan.rerun_args,
+            issues=context.issue_records(self._plan.known, self._plan.titles),
+            spellings=context.spellings(),
         )
 
     def _write_json(self, path: Path, report: Report) -> Iterator[str]:

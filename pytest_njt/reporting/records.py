@@ -26,6 +26,7 @@ class _Facts(TypedDict, total=False):
     count: int
     excused: bool
     script: str
+    command: str  # of the program or test that made it
 
 
 class FindingRecord(_Facts):
@@ -83,6 +84,7 @@ class IssueRecord(TypedDict, total=False):
 
 class _Optional(TypedDict, total=False):
     issues: dict[str, IssueRecord]  # those that `titles` names
+    spellings: dict[str, list[str]]  # torch's names for each op that has a case
     watch: WatchTotals
 
 

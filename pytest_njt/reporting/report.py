@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
+from pytest_njt.reporting import schema
 from pytest_njt.reporting.atomic import write_atomically
-from pytest_njt.reporting.records import CaseRecord, FindingRecord, Json, Report, finding_from_record, finding_record
+from pytest_njt.reporting.records import (
+    CaseRecord,
+    FindingRecord,
+    IssueRecord,
+    Json,
+    Report,
+    finding_from_record,
+    finding_record,
+)
 
 if TYPE_CHECKING:
     from opdb.model.results import CaseResult
 
 FORMAT = 1
-OUTCOMES = ("passed", "xfailed", "failed", "skipped")
+OUTCOMES = schema.OUTCOMES
+MAX_BYTES = 500_000_000
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 FilePath = str | os.PathLike[str]
 
@@ -28,6 +40,16 @@ class ReportError(ValueError):
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """With Python's escapes for control characters and lone surrogates, which would be invisible or worse."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_failure(finding: FindingRecord) -> bool:
+    """A known bug fails a watched program too, unless the user has excused it."""
+    return finding["known"] is None or not finding.get("excused", True)
 
 
 def case_record(result: CaseResult) -> CaseRecord:
@@ -81,15 +103,19 @@ def build_report(
     partial: bool,
     titles: Mapping[str, str],
     rerun_args: Sequence[str] = (),
+    issues: Mapping[str, IssueRecord] | None = None,
+    spellings: Mapping[str, list[str]] | None = None,
 ) -> Report:
     """A report, the same whatever order the cases ran in.
 
     `selection` has the run's selectors, and the number ("cases") and a "digest" of the case ids before sharding.
     `rerun_args` are what a command needs beyond seed and backend to repeat a finding, such as `--njt-known FILE`.
+    Of `titles`, `issues` and `spellings`, it keeps what its cases name.
     """
     cases = sorted(records, key=lambda record: record["id"])
     cited = {finding["known"] for record in cases for finding in record["findings"]}
     cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"]))
+    ops = {record["op"] for record in cases}
     return {
         "format": FORMAT,
         "torch": str(torch_version),
@@ -101,6 +127,8 @@ def build_report(
         "selection": selection,
         "rerun_args": list(rerun_args),
         "titles": {issue: title for issue, title in sorted(titles.items()) if issue in cited},
+        "issues": {issue: record for issue, record in sorted((issues or {}).items()) if issue in cited},
+        "spellings": {op: names for op, names in sorted((spellings or {}).items()) if op in ops},
         "cases": cases,
     }
 
@@ -140,54 +168,35 @@ def write_report(path: FilePath, report: Report) -> None:
     write_file(path, f'{head[:-1]}, "cases": [\n{cases}\n]}}\n')
 
 
-# Each key's type, then the values of the keys that a format 1 report may leave out.
-_NONE = type(None)
-_REPORT_TYPES: Json = {
-    **{"torch": str, "seed": int, "level": str, "backend": str | _NONE, "shard": list | _NONE, "partial": bool},
-    **{"selection": dict, "rerun_args": list, "titles": dict, "cases": list},
-}
-_CASE_TYPES: Json = {
-    **dict.fromkeys(("id", "op", "check", "device", "dtype", "outcome"), str),
-    **{"seconds": int | float, "samples": dict, "findings": list},
-    **{"stale": list, "fixed": list, "routes": dict, "skipped": str | _NONE},
-}
-_FINDING_TYPES: Json = {"sample": str, "tags": list, "kind": str, "check": str, "message": str, "known": str | _NONE}
+def _read_bytes(path: FilePath) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            # A pipe has no size, so the read has a limit too.
+            if os.fstat(file.fileno()).st_size <= MAX_BYTES and len(data := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
+                return data
+    except OSError as error:
+        raise ReportError(f"can't read {path}: {error.strerror}") from None
+    raise ReportError(f"{path} is over {MAX_BYTES // 10**6} MB, which is too large for a report")
 
 
 def read_report(path: FilePath) -> Report:
     """A report with every key in place."""
+    data = _read_bytes(path)
     try:
-        report = json.loads(Path(path).read_bytes())  # from bytes, json detects a BOM and UTF-16
-    except OSError as error:
-        raise ReportError(f"can't read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+        report = json.loads(data)  # from bytes, json detects a BOM and UTF-16
+    except RecursionError:
+        raise ReportError(f"{path} {schema.TOO_DEEP}") from None
+    except ValueError as error:
         raise ReportError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(report, dict) or "format" not in report:
         raise ReportError(f'{path} is not a pytest-njt report: it has no "format"')
-    if report["format"] != FORMAT:
-        raise ReportError(f"{path} has format {report['format']!r:.80}, and this pytest-njt reads format {FORMAT}")
-    defaults: Json = {"level": "default", "partial": False, "selection": {}, "rerun_args": [], "titles": {}}
-    _complete(report, _REPORT_TYPES, defaults, str(path))
-    if (shard := report["shard"]) is not None and not ([*map(type, shard)] == [int, int] and 1 <= shard[0] <= shard[1]):
-        raise ReportError(f"{path}: {shard!r:.80} is not a shard")
-    for number, record in enumerate(report["cases"], 1):
-        place = f"{path}: case {number}"
-        _complete(record, _CASE_TYPES, {"stale": [], "fixed": [], "routes": {}}, place)
-        if not isinstance(record.get("compared", 0), int):  # the first release didn't count them
-            raise ReportError(f'{place}: "compared" has the wrong type')
-        if record["outcome"] not in OUTCOMES:
-            raise ReportError(f"{place}: unknown outcome {record['outcome']!r}")
-        for finding in record["findings"]:
-            _complete(finding, _FINDING_TYPES, {"check": record["check"], "tags": []}, f"{place}: a finding")
+    if (found := report["format"]) != FORMAT:
+        raise ReportError(f"{path} has format {schema.shown(found)}, and this pytest-njt reads format {FORMAT}")
+    try:
+        schema.complete(report)
+    except schema.Malformed as error:
+        raise ReportError(f"{path}: {error}") from None
     return cast(Report, report)
-
-
-def _complete(table: object, types: Json, defaults: Json, place: str) -> None:
-    if not isinstance(table, dict):
-        raise ReportError(f"{place} is not a JSON object")
-    for key, expected in types.items():
-        if not isinstance(table.setdefault(key, defaults.get(key)), expected):
-            raise ReportError(f'{place}: "{key}" is missing or has the wrong type')
 
 
 def run_arguments(*, seed: int, backend: str | None, extra_args: Iterable[str] = ()) -> list[str]:
@@ -204,13 +213,17 @@ def rerun_command(
 ) -> str:
     """The shell command that runs a finding's sample alone, or the whole case if there is no finding."""
     if "command" in record:
-        return record["command"]
+        return finding.get("command", record["command"]) if finding else record["command"]
     check, sample = (finding["check"], finding["sample"]) if finding else ("", "")
     words = ["pytest", "--njt-ops", "--njt-op", record["op"], "--njt-check", check or record["check"]]
     words += ["--njt-device", record["device"], "--njt-dtype", record["dtype"]]
     if sample:
         words += ["--njt-sample", sample]
-    return shlex.join(words + run_arguments(seed=seed, backend=backend, extra_args=extra_args))
+    words += run_arguments(seed=seed, backend=backend, extra_args=extra_args)
+    is_known = finding["known"] is not None if finding else record["outcome"] == "xfailed"
+    if is_known and "--runxfail" not in words:  # or it would show nothing
+        words.append("--runxfail")
+    return shlex.join(words)
 
 
 @dataclass

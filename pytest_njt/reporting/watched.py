@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from pytest_njt.reporting.records import CaseRecord, FindingRecord, Report, WatchTotals, finding_record
-from pytest_njt.reporting.report import build_report, counted
+from pytest_njt.reporting.records import CaseRecord, FindingRecord, IssueRecord, Report, WatchTotals, finding_record
+from pytest_njt.reporting.report import build_report, counted, is_failure
 
 if TYPE_CHECKING:
     from opdb import Watched, WatchFinding
@@ -58,8 +58,8 @@ def watch_record(watched: Watched, command: Sequence[str]) -> WatchRecord:
     }
 
 
-def _totals(records: Sequence[WatchRecord]) -> WatchTotals:
-    totals, unchecked = [record["totals"] for record in records], Counter[tuple[str, str]]()
+def summed(totals: Sequence[WatchTotals]) -> WatchTotals:
+    unchecked = Counter[tuple[str, str]]()
     for row in (row for each in totals for row in each["unchecked"]):
         unchecked[row["op"], row["reason"]] += row["calls"]
     return {
@@ -86,17 +86,7 @@ def described(found: Found) -> str:
     return heading + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def summary(records: Sequence[WatchRecord], check_all_option: str, *, in_full: bool = True) -> Iterator[str]:
-    totals = _totals(records)
-    by_line = {
-        (each["finding"]["where"], each["case"][0], each["finding"]["known"]): each
-        for r in records
-        for each in r["found"]
-    }
-    yield from (described(each) if in_full else described(each).splitlines()[0] for each in by_line.values())
-    if not totals["compared"] and not totals["unchecked"]:
-        yield "Nothing to check: there was no jagged call, no foreach call, and no fused or foreach optimizer step."
-        return
+def totals_in_words(totals: WatchTotals, check_all_option: str) -> Iterator[str]:
     in_part = f", {totals['in_part']:,} of them in part" if totals["in_part"] else ""
     yield (
         f"Compared with an independent answer: {counted(totals['compared'], 'call')}{in_part},"
@@ -107,64 +97,95 @@ def summary(records: Sequence[WatchRecord], check_all_option: str, *, in_full: b
     if totals["unchecked"]:
         yield f"Unchecked: {counted(sum(row['calls'] for row in totals['unchecked']), 'call')}"
         yield from (f"  {row['op']}: {row['reason']} ({row['calls']:,})" for row in totals["unchecked"])
+
+
+def summary(records: Sequence[WatchRecord], check_all_option: str, *, in_full: bool = True) -> Iterator[str]:
+    totals = summed([record["totals"] for record in records])
+    by_line = {
+        (each["finding"]["where"], each["case"][0], each["finding"]["known"]): each
+        for r in records
+        for each in r["found"]
+    }
+    yield from (described(each) if in_full else described(each).splitlines()[0] for each in by_line.values())
+    if not totals["compared"] and not totals["unchecked"]:
+        yield "Nothing to check: there was no jagged call, no foreach call, and no fused or foreach optimizer step."
+        return
+    yield from totals_in_words(totals, check_all_option)
     excused = sum(each["finding"]["excused"] for each in by_line.values())
     wrong = len(by_line) - excused
     verdict = counted(wrong, "finding") if wrong else "No finding" if totals["compared"] else "Nothing was compared"
     yield verdict + f"; {excused} excused" * bool(excused)
 
 
-def _cases(records: Sequence[WatchRecord]) -> list[CaseRecord]:
-    """One for each op, device and dtype. Its samples are the calls and gradients that were compared."""
-    compared: Counter[tuple[str, ...]] = Counter()
-    findings: dict[tuple[str, ...], list[FindingRecord]] = {}
-    commands: dict[tuple[str, ...], str] = {}
-    for record in sorted(records, key=lambda record: record["command"]):
-        for op, device, dtype, count in record["compared"]:
-            compared[op, device, dtype] += count
-            commands.setdefault((op, device, dtype), record["command"])
-        for found in record["found"]:
-            key = tuple(found["case"])
-            commands[key] = commands[key] if key in findings else record["command"]
-            findings.setdefault(key, []).append(found["finding"])
-    cases: list[CaseRecord] = []
-    for (op, device, dtype), command in commands.items():
-        own, count = findings.get((op, device, dtype), []), compared[op, device, dtype]
-        failed, known = (sum(each["count"] for each in own if each["excused"] == wanted) for wanted in (False, True))
-        cases.append(
-            {
-                "id": f"njt::{op}::{CHECK}[{device}-{dtype}]",
-                "op": op,
-                "check": CHECK,
-                "device": device,
-                "dtype": dtype,
-                "outcome": "failed" if failed else "xfailed" if known else "passed",
-                "seconds": 0.0,
-                "samples": {
-                    "passed": max(count - failed - known, 0),
-                    "known": known,
-                    "unsupported": 0,
-                    "failed": failed,
-                },
-                "compared": count,
-                "findings": own,
-                "stale": [],
-                "fixed": [],
-                "routes": {},
-                "skipped": None,
-                "command": command,
-            }
-        )
+def _case(op: str, device: str, dtype: str, compared: int, findings: list[FindingRecord], command: str) -> CaseRecord:
+    """Its samples are the calls and gradients that were compared."""
+    failed = sum(each.get("count", 1) for each in findings if is_failure(each))
+    known = sum(each.get("count", 1) for each in findings) - failed
+    return {
+        "id": f"njt::{op}::{CHECK}[{device}-{dtype}]",
+        "op": op,
+        "check": CHECK,
+        "device": device,
+        "dtype": dtype,
+        "outcome": "failed" if failed else "xfailed" if known else "passed",
+        "seconds": 0.0,
+        "samples": {"passed": max(compared - failed - known, 0), "known": known, "unsupported": 0, "failed": failed},
+        "compared": compared,
+        "findings": findings,
+        "stale": [],
+        "fixed": [],
+        "routes": {},
+        "skipped": None,
+        "command": command,
+    }
+
+
+def _parts(record: WatchRecord) -> Iterator[CaseRecord]:
+    command = record["command"]
+    yield from (_case(op, device, dtype, count, [], command) for op, device, dtype, count in record["compared"])
+    for found in record["found"]:
+        op, device, dtype = found["case"]
+        yield _case(op, device, dtype, 0, [found["finding"] | {"command": command}], command)
+
+
+def joined(parts: Iterable[CaseRecord]) -> list[CaseRecord]:
+    """One case for each op, device and dtype, the same however the programs and tests were shared out."""
+    groups: dict[tuple[str, str, str], list[CaseRecord]] = {}
+    for part in parts:
+        groups.setdefault((part["op"], part["device"], part["dtype"]), []).append(part)
+    cases = []
+    for key, group in groups.items():
+        findings = sorted((each for part in group for each in part["findings"]), key=lambda f: f.get("command", ""))
+        _, command = min((not part["findings"], part.get("command", "")) for part in group)
+        cases.append(_case(*key, sum(part.get("compared", 0) for part in group), findings, command))
     return cases
 
 
 def added_to(report: Report, records: Sequence[WatchRecord]) -> Report:
-    known = {each["finding"]["known"]: each for record in records for each in record["found"]}
-    titles = {issue: each["title"] for issue, each in known.items() if issue}
-    issues = {issue: {"workaround": known[issue]["workaround"]} for issue in titles} | report.get("issues", {})
-    cases = sorted([*report["cases"], *_cases(records)], key=lambda record: record["id"])
-    return {**report, "titles": titles | report["titles"], "issues": issues, "watch": _totals(records), "cases": cases}  # type: ignore[typeddict-item]
+    from opdb import known
+    from pytest_njt.reporting import context
+
+    found = {issue: each for record in records for each in record["found"] if (issue := each["finding"]["known"])}
+    found = dict(sorted(found.items()))
+    issues: dict[str, IssueRecord] = {issue: {"workaround": each["workaround"]} for issue, each in found.items()}
+    if shipped := [issue for issue, each in found.items() if not each["finding"]["excused"]]:
+        issues |= context.issue_records(known.load(), shipped)
+    cases = joined(part for record in records for part in _parts(record))
+    ops = {case["op"] for case in cases}
+    spellings = {op: names for op, names in context.spellings().items() if op in ops}
+    return report | {
+        "titles": {issue: each["title"] for issue, each in found.items()} | report["titles"],
+        "issues": issues | report.get("issues", {}),
+        "spellings": spellings | report.get("spellings", {}),
+        "watch": summed([record["totals"] for record in records]),
+        "cases": sorted([*report["cases"], *cases], key=lambda record: record["id"]),
+    }
 
 
 def report_of(records: Sequence[WatchRecord], torch_version: str, *, partial: bool) -> Report:
     run = {"seed": 0, "level": "default", "backend": None, "shard": None, "selection": {}, "titles": {}}
     return added_to(build_report([], torch_version=torch_version, partial=partial, **run), records)  # type: ignore[arg-type]
+
+
+def is_only_a_watch(report: Report) -> bool:
+    return "watch" in report and not report["selection"] and all(each["check"] == CHECK for each in report["cases"])

@@ -80,3 +80,11 @@ def test_durations_from_an_earlier_report_decide_the_split(njt):
 def test_a_shard_without_cases_passes(njt):
     run = njt.run(*SIX, "--njt-shard=7/7")
     assert (run.ret, run.report["cases"], run.report["partial"]) == (0, [], False)
+
+
+def test_a_duration_that_is_no_duration_is_a_usage_error(njt):
+    stored = (Path(__file__).parents[1] / "data" / "report-format-1.json").read_text()
+    for seconds in ("NaN", "-3"):
+        njt.write("earlier.json", stored.replace("0.02", seconds))
+        run = njt.run(*SIX, "--njt-shard=1/2", "--njt-durations=earlier.json")
+        assert run.ret == 4 and f'case 1: "seconds" is {seconds}, which is not a duration' in run.output

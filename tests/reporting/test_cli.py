@@ -1,15 +1,18 @@
 """The pytest-njt command."""
 
+import functools
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from report_samples import finding, report, result
+from report_samples import finding, line, program, report, result, watch_report
 
 import opdb
 import pytest_njt
 from pytest_njt.cli import main
+from pytest_njt.reporting import watched
 from pytest_njt.reporting.report import read_report, write_report
 
 ROOT = Path(__file__).parents[2]
@@ -78,6 +81,115 @@ def test_merge_refuses_anything_but_each_shard_of_one_run(command, third, messag
     assert not Path("merged.json").exists()
 
 
+def test_a_partial_report_is_drawn_but_not_merged(command):
+    stopped = shard(3, partial=True, selection=SELECTION | {"cases": 9, "digest": "uncounted"}) | {"cases": []}
+    code, output = command("merge", shard(1), shard(2), stopped, "--html", "alone.html")
+    assert (code, output) == (0, "partial: 2 passed, 0 xfailed, 0 failed, 0 skipped; wrote alone.html\n")
+    assert '"partial":true' in Path("alone.html").read_text(encoding="utf-8")
+
+    code, output = command("merge", shard(1), shard(2), stopped, "--html", "both.html", "-o", "merged.json")
+    assert code == 2 and "3.json is partial" in output and "wrote both.html, but not merged.json" in output
+    assert Path("both.html").exists() and not Path("merged.json").exists()
+
+
+def test_merge_carries_each_shards_issues_and_spellings(command):
+    def part(index):
+        fields = {"issues": {f"bug{index}": {"effect": "silent"}}, "spellings": {f"op{index}": ["alias"]}}
+        return report(result(f"op{index}", finding(known=f"bug{index}")), shard=(index, 2), **fields)
+
+    assert command("merge", part(1), part(2), "-o", "merged.json")[0] == 0
+    merged = read_report("merged.json")
+    assert (list(merged["issues"]), list(merged["spellings"])) == (["bug1", "bug2"], ["op1", "op2"])
+
+
+HOLES = {"known": "full-reduction-counts-holes", "title": "It counts the holes", "workaround": "unbind first"}
+
+
+def test_watched_tests_of_several_shards_add_up(command):
+    first = program(line("b.py:2", **HOLES), name="b.py", unchecked=["jagged.roll"])
+    second = program(line("a.py:1"), name="a.py", unchecked=["jagged.roll"])
+    shards = watched.added_to(shard(1), [first]), watched.added_to(shard(2), [second]), shard(3)
+    code, output = command("merge", *shards, "-o", "merged.json")
+    assert code == 0 and "jagged.roll: no reference (2)" in output
+    whole = report(*map(result, ("op1", "op2", "op3")), selection=SELECTION)
+    assert read_report("merged.json") == watched.added_to(whole, [first, second])
+
+    assert command("merge", watch_report(first), watch_report(second), "-o", "programs.json")[0] == 0
+    [case] = read_report("programs.json")["cases"]
+    assert (case["compared"], case["samples"]["failed"]) == (4, 2)
+    assert [each["command"] for each in case["findings"]] == ["pytest-njt watch a.py", "pytest-njt watch b.py"]
+    code, output = command("merge", "1.json", "./1.json")
+    assert code == 2 and "given 2 times" in output
+
+
+def test_diff_names_a_watched_programs_new_line_and_its_workaround(command):
+    new = program(line("m.py:3"), line("m.py:9", **HOLES), unchecked=["jagged.roll"])
+    code, output = command("diff", watch_report(program(line("m.py:3"))), watch_report(new))
+    assert code == 1 and "m.py:3" not in output
+    for words in ("jagged.sum::watch", "m.py:9: wrong-value", "got 1, expected 2", "It counts the holes", "x.unbind()"):
+        assert words in output
+    assert "rerun: pytest-njt watch train.py" in output
+    assert "unchecked calls of jagged.roll (no reference): 0, then 1" in output
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ([line("m.py:3")], [line("m.py:7")], "0 cases broke, 0 fixed"),
+        ([line("m.py:3")], [line("n.py:3")], "1 case broke, 1 fixed"),
+        ([line("m.py:3")], [line("m.py:7"), line("m.py:8")], "1 case broke, 0 fixed"),
+        ([line("m.py:3")], [], "0 cases broke, 1 fixed"),
+        ([line("m.py:3", known="x", excused=True)], [line("m.py:3", known="x")], "1 case broke, 0 fixed"),
+    ],
+)
+def test_diff_verdicts_on_a_watched_program(command, old, new, verdict):
+    code, output = command("diff", watch_report(program(*old)), watch_report(program(*new)))
+    assert (code, output.splitlines()[-1]) == (int(verdict[0]), verdict)
+
+
+def test_diff_fails_when_cases_have_vanished(command):
+    old, new = report(*(result(f"op{n:02}") for n in range(30))), report(result("op00"))
+    code, output = command("diff", old, new)
+    assert (code, output.splitlines()[-1]) == (1, "0 cases broke, 0 fixed, 29 vanished")
+    assert "njt::op01::forward[cpu-float32]  passed -> absent" in output and "and 9 more" in output
+    assert "op29" in command("diff", old, new, "--all")[1]
+    assert command("diff", new, old)[0] == 0
+
+
+def test_diff_prints_a_users_text_as_text(command):
+    output = command("diff", report(result("a")), report(result("a", finding(message="a\0b\x1b[2J\udc80"))))[1]
+    assert r"a\x00b\x1b[2J\udc80" in output
+
+
+def places(value):
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for key in list(keys):
+        yield value, key
+        yield from places(value[key])
+
+
+def test_a_wrong_type_at_any_depth_gets_a_message_or_does_no_harm(command, monkeypatch):
+    monkeypatch.setattr("pytest_njt.reporting.html.write_file", lambda path, text: None)
+    monkeypatch.setattr("pytest_njt.cli._parser", functools.cache(pytest_njt.cli._parser))
+    issues = {"bug": {"effect": "silent", "repro": "x", "workaround": "y", "upstream": [1], "rules": ["z"]}}
+    case = result("a", finding(tags=["t"]), finding(known="bug"), stale=["bug"], routes={"fast": 1}, left_out={"x": 1})
+    ops = report(case, shard=(1, 1), selection={"cases": 1}, rerun_args=["-x"], titles={"bug": "t"}, issues=issues)
+    ops["cases"][0]["findings"][0]["error"] = {"types": ["E"], "text": "", "traceback": [["f.py", 1, "f"]]}
+    sound = watched.added_to(ops, [program(line("m.py:1", "b", script="s.py"), right=(), unchecked=["c"])])
+    write_report("old.json", watched.added_to(report(result("a")), [program(right=("b",))]))
+    refused = 0
+    for holder, key in places(sound):
+        right = holder[key]
+        for holder[key] in ([[]], {"a": {}}, None, -1.5, "x"):
+            Path("r.json").write_text(json.dumps(sound))
+            code, output = command("merge", "r.json", "--html", "r.html")
+            refused += code == 2
+            assert code == 0 or "error: r.json" in output or "error: mismatched" in output, output
+            assert code == 2 or command("diff", "old.json", "r.json")[0] in (0, 1, 2)
+        holder[key] = right
+    assert refused > 400
+
+
 def test_merge_does_not_write_over_a_shard(command):
     assert command("merge", shard(1), shard(2), shard(3), "-o", "./2.json")[0] == 2
     assert read_report("2.json") == shard(2)
@@ -131,7 +243,7 @@ def test_diff_sees_samples_change_within_a_case_that_keeps_its_outcome(command):
         (result("a", skipped="torch lacks it"), result("a", finding(known="bug")), "0 cases broke, 0 fixed"),
         (result("a", check="fuzz"), result("a", finding(), check="fuzz"), "1 case broke, 0 fixed"),
         (result("a", finding(), check="fuzz"), result("a", check="fuzz"), "0 cases broke, 1 fixed"),
-        (result("other"), result("a", finding()), "1 case broke, 0 fixed"),
+        (result("other"), result("a", finding()), "1 case broke, 0 fixed, 1 vanished"),
         (
             result("a", finding("drawn", known="bug"), check="fuzz"),
             result("a", finding("another", known="bug"), check="fuzz"),
@@ -150,6 +262,7 @@ def test_diff_verdicts(command, old, new, verdict):
         (report(result("a"), partial=True), "the new report is partial"),
         (report(result("a"), level="quick"), "different samples"),
         (report(result("a"), selection={"samples": ["s1"]}), "different samples"),
+        (report(result("a"), selection={"tags": ["holes"]}), "different samples: --njt-tag"),
         (report(result("b")), "no case in common"),
         ("absent.json", "can't read absent.json"),
     ],

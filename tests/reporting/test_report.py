@@ -33,7 +33,7 @@ def test_a_stored_format_1_report_opens_whole():
 
 def test_results_survive_the_file(tmp_path):
     results = [
-        result("a", finding(message="two\nlines \u2260 \ud800", tags=["holes"]), stale=["x"], routes={"fast": 3}),
+        result("a", finding(message="two\nlines \u2260 \ud800 \0", tags=["holes"]), stale=["x"], routes={"fast": 3}),
         result("b", skipped="torch lacks it", seconds=0.25),
     ]
     write_report(tmp_path / "new" / "r.json", report(*reversed(results)))
@@ -75,15 +75,40 @@ def test_unwritable_paths_are_refused_and_checking_leaves_nothing(tmp_path):
         (lambda text: "[]", "not a pytest-njt report"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
         (lambda text: text.replace('"findings"', '"other"'), 'case 1: "findings" is missing'),
-        (lambda text: text.replace('"kind"', '"other"'), 'a finding: "kind" is missing'),
+        (lambda text: text.replace('"kind"', '"other"'), 'case 1: finding 1: "kind" is missing'),
         (lambda text: text.replace('"shard": [1, 2]', '"shard": [3, 2]'), "is not a shard"),
-        (lambda text: text.replace('"outcome": "failed"', '"outcome": "red"'), "unknown outcome 'red'"),
+        (lambda text: text.replace('"outcome": "failed"', '"outcome": "red"'), '"outcome" is "red", which is not one'),
+        (lambda text: text.replace("0.02", "NaN"), 'case 1: "seconds" is NaN, which is not a duration'),
+        (lambda text: text.replace("0.02", "-1"), 'case 1: "seconds" is -1, which is not a duration'),
+        (lambda text: text.replace("0.02", "1e999"), '"seconds" is Infinity'),
+        (lambda text: text.replace("0.02", "9" * 400), r'"seconds" is 9{60}\.\.\., which'),
+        (lambda text: text.replace('"passed": 9', '"passed": -9'), '"samples": "passed" is -9, which is not a count'),
+        (lambda text: text.replace('["holes"]', "[[]]"), 'case 4: finding 1: "tags": item 1 is .*not text'),
+        (lambda text: text.replace('"known": null', '"got": NaN'), '"got" is NaN'),
+        (lambda text: text.replace("neg::path", "neg::forward"), "case 2 has the same id as case 1"),
+        (lambda text: text.replace('"0f1e2d3c"', "[" * 31 + "]" * 31), '"digest".* is nested more than 32 deep'),
+        (lambda text: "[" * 200_000, "is nested more than 32 deep"),
     ],
 )
 def test_a_damaged_report_is_refused(tmp_path, damage, message):
     (tmp_path / "r.json").write_text(damage(STORED.read_text()))
     with pytest.raises(ReportError, match=rf"r\.json.*{message}"):
         read_report(tmp_path / "r.json")
+
+
+def test_a_report_at_the_limit_of_nesting_is_read(tmp_path):
+    (tmp_path / "r.json").write_text(STORED.read_text().replace('"0f1e2d3c"', "[" * 30 + "]" * 30))
+    assert len(read_report(tmp_path / "r.json")["cases"]) == 4
+
+
+def test_a_huge_report_is_refused(tmp_path, monkeypatch):
+    with (tmp_path / "r.json").open("wb") as file:
+        file.truncate(500_000_001)  # sparse
+    with pytest.raises(ReportError, match="over 500 MB"):
+        read_report(tmp_path / "r.json")
+    monkeypatch.setattr("pytest_njt.reporting.report.MAX_BYTES", 10**6)
+    with pytest.raises(ReportError, match="over 1 MB"):
+        read_report("/dev/zero")  # it has no size, and no end
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -100,6 +125,24 @@ def test_the_rerun_command_names_the_findings_check_and_is_quoted():
         *["--njt-dtype", "float32", "--njt-sample", "dim=(1);$x", "--njt-seed", "3", "--njt-backend", "mine"],
         *["-p", "my plugin"],
     ]
+
+
+def test_a_known_bug_is_described_and_its_command_shows_it_failing(njt):
+    run = njt.run("--njt-op=jagged.abs,jagged.sum", "--njt-check=forward", "--njt-dtype=float32", "--njt-tag=holes")
+    issue = run.report["issues"]["full-reduction-counts-holes"]
+    assert run.ret == 0 and run.report["issues"].keys() == run.report["titles"].keys()
+    assert issue["effect"] == "silent" and "x.sum()" in issue["repro"] and "unbind" in issue["workaround"]
+    assert "samples tagged reduces-across, and unused-rows" in issue["rules"][0]
+    assert run.report["spellings"].keys() == {"jagged.abs", "jagged.sum"}
+    assert {"absolute", "abs_"} <= set(run.report["spellings"]["jagged.abs"])
+
+    record = run.cases["njt::jagged.sum::forward[cpu-float32]"]
+    known = record["findings"][0]
+    command = rerun_command(record, known, seed=0, backend=None, extra_args=run.report["rerun_args"])
+    again = njt.run(*shlex.split(command)[1:])
+    assert again.ret == 1 and known["message"] in again.output
+    assert rerun_command(record, None, seed=0, backend=None, extra_args=["--runxfail"]).count("--runxfail") == 1
+    assert rerun_command(record, None, seed=0, backend=None).endswith(" --runxfail")
 
 
 def test_findings_are_grouped_by_cause_with_new_ones_first():

@@ -4,18 +4,33 @@ import json
 from importlib import resources
 from string import Template
 
+from pytest_njt.reporting import watched
 from pytest_njt.reporting.records import CaseRecord, FindingRecord, Json, Report
-from pytest_njt.reporting.report import FilePath, group_by_cause, rerun_command, write_file
+from pytest_njt.reporting.report import FilePath, group_by_cause, is_failure, printable, rerun_command, write_file
+
+# They become one script, in which each uses only those before it.
+_SCRIPTS = ("dom.js", "model.js", "search.js", "matrix.js", "findings.js", "page.js")
+_OF_A_CASE = ("op", "check", "device", "dtype", "outcome", "seconds", "compared", "skipped", "stale", "fixed")
+_COUNTS = ("samples", "routes", "left_out")
+
+
+def _source(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
 def write_html(path: FilePath, report: Report) -> None:
-    page, style, script = (
-        resources.files(__name__).joinpath(f"page.{suffix}").read_text(encoding="utf-8")
-        for suffix in ("html", "css", "js")
-    )
     # With no "<" left in it, no text of a user's can end the script element.
-    data = json.dumps(_page_data(report), separators=(",", ":")).replace("<", "\\u003c")
-    write_file(path, Template(page).substitute(style=style, script=script, data=data))
+    data = json.dumps(_printable(_page_data(report)), separators=(",", ":")).replace("<", "\\u003c")
+    script = "\n".join(map(_source, _SCRIPTS))
+    write_file(path, Template(_source("page.html")).substitute(style=_source("page.css"), script=script, data=data))
+
+
+def _printable(value: object) -> object:
+    if isinstance(value, dict):
+        return {printable(key): _printable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [each if type(each) is int else _printable(each) for each in value]
+    return printable(value) if isinstance(value, str) else value
 
 
 def _page_data(report: Report) -> Json:
@@ -31,27 +46,39 @@ def _page_data(report: Report) -> Json:
         )
         return [shared(word) for word in line.split(" ")]
 
+    def case(record: CaseRecord) -> Json:
+        fields: Json = dict(record)
+        counts = {key: {name: n for name, n in fields.get(key, {}).items() if n} for key in _COUNTS}
+        kept = {key: fields[key] for key in _OF_A_CASE if fields.get(key) not in (None, [])}
+        return kept | {key: each for key, each in counts.items() if each} | {"command": command(record, None)}
+
+    def row(record: CaseRecord, finding: FindingRecord) -> list[object]:
+        """In the order that model.js reads."""
+        texts = finding["sample"], finding["kind"], finding["check"], finding["message"], " ".join(finding["tags"])
+        failing, times = int(is_failure(finding)), finding.get("count", 1)
+        script = shared(finding.get("script", ""))
+        return [numbers[record["id"]], failing, times, command(record, finding), *map(shared, texts), script]
+
     numbers = {record["id"]: number for number, record in enumerate(report["cases"])}
-    cases = [
-        {key: value for key, value in record.items() if value and key not in ("id", "findings")}
-        | {"command": command(record, None)}
-        for record in report["cases"]
-    ]
     causes = [
         {
             "known": cause.known,
             "label": cause.label,
             "tags": cause.shared_tags,
-            "findings": [
-                [
-                    numbers[record["id"]],
-                    *map(shared, (finding["sample"], finding["kind"], finding["message"], " ".join(finding["tags"]))),
-                    command(record, finding),
-                ]
-                for record, finding in cause.findings
-            ],
+            "findings": [row(*pair) for pair in cause.findings],
         }
         for cause in group_by_cause(report["cases"])
     ]
-    run = {key: report[key] for key in ("format", "torch", "seed", "level", "backend", "shard", "partial", "titles")}
-    return run | {"cases": cases, "causes": causes, "strings": list(strings)}
+    issues = report.get("issues", {})
+    return {
+        **{key: report[key] for key in ("torch", "level", "backend", "shard", "partial", "titles")},
+        "seed": str(report["seed"]),  # JavaScript would round a long one
+        "selected": None if report["shard"] else report["selection"].get("cases"),
+        "issues": {key: {**each, "upstream": list(map(str, each.get("upstream", ())))} for key, each in issues.items()},
+        "spellings": report.get("spellings", {}),
+        "watch": report.get("watch"),
+        "onlyWatch": watched.is_only_a_watch(report),
+        "cases": list(map(case, report["cases"])),
+        "causes": causes,
+        "strings": list(strings),
+    }
