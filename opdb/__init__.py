@@ -3,6 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
+from opdb.runtime import shadowing as _shadowing  # noqa: F401  (before anything imports a reference)
+
+# isort: split
 from opdb.backends.implements import implements
 from opdb.backends.shapes import indices, within
 from opdb.comparison.closeness import assert_close

@@ -23,6 +23,20 @@ def importing() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def importing_opdb() -> Iterator[None]:
+    """Under pytest, where a project's own `reference_impls` can be in the way."""
+    import pytest  # the command line does without
+
+    try:
+        with importing():
+            yield
+    except ImportError as error:
+        if error.name != "reference_impls":
+            raise
+        raise pytest.UsageError(str(error)) from None
+
+
 def import_compiler() -> None:
     """Jagged ops import Dynamo, which takes a second or two."""
     from opdb.runtime import torch_private

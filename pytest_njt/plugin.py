@@ -5,7 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_njt import options
-from pytest_njt.imports import importing
+from pytest_njt.imports import importing_opdb
 
 pytest_plugins = ["pytest_njt.dynamo", "pytest_njt.user_cases"]
 
@@ -29,7 +29,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         interrupt_on_sigterm(config)
     if options.watch_requested(config):
-        with importing():
+        with importing_opdb():
             from pytest_njt.watch_tests import WatchedTests
 
         config.pluginmanager.register(WatchedTests(config, options.read(config)), "njt-watch")

@@ -1,12 +1,12 @@
 """Sets up a session that was asked for the op cases."""
 
 import glob
+import os
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from pytest_njt.imports import importing
+from pytest_njt.imports import importing_opdb
 from pytest_njt.options import Options
 from pytest_njt.workers import Workers
 
@@ -25,16 +25,18 @@ def _load_project_conftests(config: pytest.Config) -> None:
     folders = [config.rootpath, config.invocation_params.dir]
     for pattern in config.getini("testpaths"):
         folders += map(Path, sorted(glob.glob(str(Path(glob.escape(str(config.rootpath)), pattern)), recursive=True)))
-    keywords: dict[str, Any] = {}
-    if pytest.version_tuple >= (8, 1):
-        keywords["consider_namespace_packages"] = config.getini("consider_namespace_packages")
-    for folder in folders:
-        try:
-            config.pluginmanager._loadconftestmodules(
-                folder, config.getoption("importmode"), config.rootpath, **keywords
-            )
-        except Exception as error:
-            raise pytest.UsageError(f"could not load a conftest.py: {error}") from error
+    # Files, because beside a folder's own pytest would load those of its test* folders.
+    candidates = (each / "conftest.py" for folder in folders for each in (*reversed(folder.parents), folder))
+    files = [str(file) for file in candidates if os.path.isfile(file)]
+    if not files:
+        return
+    given, config.known_args_namespace.file_or_dir = config.known_args_namespace.file_or_dir, files
+    try:
+        config.pytest_load_initial_conftests(early_config=config)  # pytest's part of that hook; others' run only once
+    except Exception as error:
+        raise pytest.UsageError(f"could not load a conftest.py: {error}") from error
+    finally:
+        config.known_args_namespace.file_or_dir = given
 
 
 class _Starter:
@@ -47,7 +49,7 @@ class _Starter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         config = session.config
-        with importing():
+        with importing_opdb():
             from pytest_njt.collection import Collection
             from pytest_njt.isolation.spawned import SpawnedChild
             from pytest_njt.plan import make_plan

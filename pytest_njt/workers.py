@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from pytest_njt.imports import importing
+from pytest_njt.imports import importing_opdb
 from pytest_njt.options import AUTOMATIC_WORKERS, Options
 
 BYTES_PER_WORKER = 2 << 30  # a context with its libraries, and the default level's largest sample
@@ -30,7 +30,7 @@ def slots_for(free: list[int]) -> list[int]:
 
 def _free_memory(asked: tuple[str, ...]) -> list[int]:
     """Of each device that the cases can use. Asked in a child, since asking leaves a context on the device."""
-    with importing():
+    with importing_opdb():
         from opdb.runtime import devices
         from opdb.runtime.child import Child
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from opdb.model.recipes import Call
 from opdb.model.sample import Sample
+from opdb.model.sizes import elements_in, require_room
 from opdb.runtime.dtypes import DTYPES
 
 # Traits of an option.
@@ -211,7 +212,14 @@ class Family:
         labels = dict(part.partition("=")[::2] for part in parts)
         if family != self.name or not set(labels) <= set(self.axis_names(check_axes)):
             return None
-        return self.with_labels(labels, dtype, seed, check_axes)
+        picked = ((each, each.find(labels[each.name])) for each in self.axes if each.name in labels)
+        free = [pick.label for each, pick in picked if pick is not None and not each.lists(pick.label)]
+        for label in free:  # first, since the recipe may grow with it
+            require_room(name, elements_in(label) * DTYPES[dtype].itemsize)
+        sample = self.with_labels(labels, dtype, seed, check_axes)
+        if free and sample is not None:
+            require_room(name, sample.call.elements * DTYPES[dtype].itemsize)
+        return sample
 
 
 def family(

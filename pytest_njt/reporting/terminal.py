@@ -11,20 +11,20 @@ from typing import Literal
 import torch
 
 import opdb
-import reference_impls
 from opdb.known.model import EFFECTS
 from opdb.runtime import devices
 from pytest_njt.plan import Plan
 from pytest_njt.reporting.advice import advice, usual_tags
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command
+from reference_impls import components
 
 # Shown without -v.
 _FINDINGS_PER_CASE = 3
 _CAUSES = 20
 _KNOWN_BY_NAME = 3
 _FRAMES = 3
-_NOT_THE_AUTHORS = tuple(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (torch, opdb, reference_impls))
+_NOT_THE_AUTHORS = tuple(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (torch, opdb, components))
 
 Line = tuple[str, str | None]  # text, and its colour
 

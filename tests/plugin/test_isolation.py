@@ -10,6 +10,7 @@ from planted import (
     BLOCK,
     DROPPED_TAIL,
     EMPTY,
+    FEW,
     FLOAT32,
     FORWARD,
     HANG,
@@ -24,7 +25,9 @@ from planted import (
 
 from opdb.engine import planning
 from opdb.engine.selection import samples_of
+from opdb.known import load
 from opdb.model.results import Case
+from opdb.runtime.output import KEPT_BYTES
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="ops run in pytest's own process")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks only on Linux")
@@ -180,17 +183,75 @@ def test_a_fault_outside_any_sample_fails_that_case_alone(njt, monkeypatch, stat
     assert "[[issue]]" not in (njt.path / "new.toml").read_text()
 
 
-def test_a_crash_that_an_earlier_cases_bug_set_up_is_not_blamed_on_a_sample(njt):
-    corrupting = f"""
+# The float32 case corrupts memory, and the float64 one dies of it at EMPTY.
+CORRUPTING = """
 if args[0][0].dtype == torch.float32:
     os.environ["HEAP"] = "corrupt"
-elif "HEAP" in os.environ:
+elif "HEAP" in os.environ and all(t.numel() == 0 for t in args[0]):
     os.abort()
-{DROPPED_TAIL}"""
-    njt.plant("_foreach_neg", corrupting)
+"""
+FLOAT64 = FLOAT32.replace("32", "64")
+
+
+@pytest.mark.parametrize("rest", [DROPPED_TAIL, "return real(*args, **kwargs)"], ids=["seen", "unseen"])
+def test_a_crash_that_does_not_repeat_is_a_finding_that_says_so_and_names_the_samples_before_it(njt, rest):
+    njt.plant("_foreach_neg", CORRUPTING + rest)
+    run = njt.run(*THREE_CASES, "--njt-update-known=known.toml")
+    (crash,) = run.cases[FLOAT64]["findings"]
+    assert (run.cases[FLOAT64]["outcome"], run.cases[FLOAT64]["samples"]["failed"]) == ("failed", 1)
+    assert (crash["kind"], crash["aspect"], crash["sample"]) == ("crash", "unrepeated", EMPTY)
+    lines = ["*did not repeat*", "*SIGABRT*", "samples before it*", f"  {BLOCK} in *float64?", "  * in *float32?"]
+    lines += ["earlier findings*", f"  {BLOCK} in *float32? (wrong-value)"] if rest is DROPPED_TAIL else []
+    pytest.LineMatcher(crash["message"].splitlines()).fnmatch_lines(lines)
+    draft = next(issue for issue in load(njt.path / "known.toml").issues if "crash" in issue.id)
+    assert [selector.strict for selector in draft.selectors] == [False]
+
+
+@pytest.mark.parametrize(("key", "outcome"), [("", "failed"), ("corrupts_memory = true", "passed")])
+def test_the_child_is_replaced_after_a_known_bug_that_corrupts_memory(njt, key, outcome):
+    njt.plant("_foreach_neg", CORRUPTING + DROPPED_TAIL)
+    njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK, more=key))
+    run = njt.run(*THREE_CASES, "--njt-known=known.toml")
+    assert (run.cases[FLOAT32]["outcome"], run.cases[FLOAT64]["outcome"]) == ("xfailed", outcome)
+
+
+def test_a_known_crash_need_not_repeat(njt):
+    njt.plant("_foreach_neg", on_empty("os.path.exists('once') or (open('once', 'w'), os.abort())"))
+    njt.write("known.toml", known_file(kind="crash", sample=EMPTY))
+    njt.run(*THREE_CASES, "--njt-known=known.toml").assert_outcomes(passed=2, xfailed=1)
+
+
+def test_a_child_that_dies_between_cases_is_a_finding_of_the_next_case_as_a_whole(njt):
+    njt.plant("_foreach_neg", LOG_PROCESS + "return real(*args, **kwargs)")
+    njt.conftest(
+        """
+        def pytest_runtest_setup(item):
+            if "float32" in item.name:
+                os.kill(int(open("processes").read().split()[0]), signal.SIGTERM)
+        """
+    )
     run = njt.run(*THREE_CASES)
-    assert kinds_by_sample(run) == {BLOCK: "wrong-value"}
-    run.result.stdout.fnmatch_lines(["Notice: *float64* crashed once, but not in a fresh process: *SIGABRT*"])
+    run.assert_outcomes(passed=2, failed=1)
+    (crash,) = run.findings
+    assert (crash["sample"], crash["aspect"], "SIGTERM" in crash["message"]) == ("", "unrepeated", True)
+    assert run.cases[FLOAT32]["samples"]["passed"] == len(SAMPLES)
+
+
+def test_of_a_flood_of_output_the_head_and_the_tail_are_kept_and_nothing_is_stored(njt):
+    flood = "print('first'); [os.write(n, b'x' * (1 << 20)) for n in (1, 2) * 20]; print('last')"
+    stored = "print('stored', max(os.fstat(n).st_size for n in (1, 2)) >> 20, 'MB')"
+    njt.plant("_foreach_neg", on_empty(f"{flood}; {stored}; os.write(2, b'\\nlast words'); os.abort()"))
+    run = njt.run(*ONE_CASE)
+    run.result.stdout.fnmatch_lines(["first", "?... 20,9*,* bytes left out ...?", "*xlast", "stored 0 MB"])
+    assert "stderr: last words" in run.findings[0]["message"]
+    assert len(run.output) < 3 * KEPT_BYTES
+
+
+def test_a_kernel_that_prints_without_end_is_timed_out(njt):
+    njt.plant("_foreach_neg", on_empty("while True: print('x' * 1000)"))
+    run = njt.run(*FORWARD, "--njt-dtype=float32", f"--njt-sample={EMPTY}", "--njt-timeout=0.5")
+    assert kinds_by_sample(run) == {EMPTY: "timeout"}
+    assert len(run.output) < 3 * KEPT_BYTES
 
 
 @forks
@@ -208,11 +269,11 @@ def test_a_spawned_child_has_the_conftest_and_the_plugins_and_is_replaced(njt):
     njt.make_bare_checkout()
     njt.conftest("import logging\ndef pytest_runtest_setup(): logging.warning('from the first pytest')")
     args = ("-p", "my_kernels", "--njt-isolation=spawn", "--log-file=log", "--junitxml=junit.xml")
-    run = njt.run(*THREE_CASES, *args, subprocess=True)
-    run.assert_outcomes(passed=2, failed=1)
+    run = njt.run(*FEW, "--njt-dtype=float32,float64", *args, subprocess=True)
+    run.assert_outcomes(passed=1, failed=1)
     assert kinds_by_sample(run) == {EMPTY: "crash", BLOCK: "wrong-value"}
     assert [kind for _, kind in processes(njt)] == ["second-pytest"] * 2
-    assert (njt.path / "log").read_text().count("from the first pytest") == 3
+    assert (njt.path / "log").read_text().count("from the first pytest") == 2
 
 
 POISON_FORKS = """

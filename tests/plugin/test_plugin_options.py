@@ -1,10 +1,11 @@
 """Asking for op cases: options, ini keys, ids, markers and usage errors."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
-from planted import BLOCK, DROPPED_TAIL, ONE_CASE, known_file
+from planted import BLOCK, DROPPED_TAIL, EMPTY, ONE_CASE, known_file
 
 NEG = ("--njt-op=foreach.neg", "--njt-check=forward", "--njt-device=cpu", "--njt-dtype=float32", "--njt-level=quick")
 NEG_ID = "njt::foreach.neg::forward[cpu-float32]"
@@ -53,6 +54,15 @@ def test_the_conftest_of_the_testpaths_is_in_effect(njt, monkeypatch, how, folde
     (njt.path / folder).mkdir(exist_ok=True)
     monkeypatch.chdir(njt.path / folder)
     njt.run(*how).assert_outcomes(failed=1)
+
+
+def test_only_the_conftests_that_pytest_would_start_with_are_loaded_and_a_broken_one_is_named(njt):
+    njt.write("pytest.ini", "[pytest]\ntestpaths = src/checks")
+    njt.write("src/checks/test_slow/conftest.py", "raise OSError('not for the op cases')")
+    assert collected(njt, NEG_ID) == [NEG_ID]
+    njt.write("src/conftest.py", "raise OSError('no licence')")
+    run = njt.run(NEG_ID)
+    assert (run.ret, "no licence" in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
 def test_selectors_repeat_and_take_commas(njt):
@@ -109,6 +119,60 @@ def test_the_beginning_of_an_id_selects_all_under_it(njt):
     assert collected(njt, "njt::foreach.neg::forward") == collected(njt, "--njt-op=foreach.neg", "--njt-check=forward")
 
 
+def samples_run(njt, *args):
+    """Those of each case of foreach.neg, which has to be wrong in all of them."""
+    cases = njt.run(*args).cases
+    return {name: {finding["sample"] for finding in case["findings"]} for name, case in cases.items()}
+
+
+def test_ids_combine_with_samples_and_each_sample_has_to_be_in_one_of_their_cases(njt):
+    njt.plant("_foreach_neg", "raise KeyError")
+    ids = NEG_ID, "njt::jagged.neg::forward[cpu-float32]"
+    assert samples_run(njt, *ids, f"--njt-sample={BLOCK},{EMPTY}") == {NEG_ID: {BLOCK, EMPTY}}
+    assert collected(njt, *ids, f"--njt-sample={BLOCK},unary") == list(ids)
+    run = njt.run(NEG_ID, f"--njt-sample={BLOCK},unary")
+    assert (run.ret, "unknown sample 'unary'" in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_tags_select_the_samples_that_have_them_all(njt):
+    njt.plant("_foreach_neg", "raise KeyError")
+    either = "--njt-tag=sizes=block|sizes=all-empty"
+    assert samples_run(njt, *ONE_CASE, either) == {NEG_ID: {BLOCK, EMPTY}}
+    assert samples_run(njt, *ONE_CASE, either, "--njt-tag=empty-tensor") == {NEG_ID: {EMPTY}}
+    findings = njt.run(NEG_ID, "--njt-tag=empty-tensor").findings
+    assert len(findings) > 1 and all("empty-tensor" in finding["tags"] for finding in findings)
+
+
+def test_sizes_that_fit_one_by_one_can_be_too_large_together(njt):
+    run = njt.run("njt::jagged.embedding::forward[cpu-float32]", f"--njt-sample={WIDE}")
+    assert (run.ret, "too large" in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+@pytest.mark.parametrize(
+    ("ini", "args"),
+    [
+        ("", ["--njt-update-known=known.toml"]),
+        ("njt_known = known.toml", ["--njt-update-known=known.toml"]),
+        ("njt_update_known = known.toml", []),
+        ("addopts = --njt-update-known=known.toml", []),
+    ],
+)
+def test_the_rerun_command_fails_although_the_run_drafted_an_excuse(njt, ini, args):
+    njt.plant("_foreach_neg", DROPPED_TAIL)
+    njt.write("pytest.ini", f"[pytest]\n{ini}")
+    njt.write("known.toml", "format = 1\n")
+    (command,) = njt.run(*ONE_CASE, *args).rerun_commands
+    drafted = (njt.path / "known.toml").read_text()
+    njt.run(*command).assert_outcomes(failed=1)
+    assert BLOCK in drafted == (njt.path / "known.toml").read_text()
+
+
+def test_the_rerun_command_keeps_the_isolation(njt):
+    njt.plant("_foreach_neg", f"if os.getpid() != {os.getpid()}: return real(*args, **kwargs)\n{DROPPED_TAIL}")
+    (command,) = njt.run(*ONE_CASE, "--njt-isolation=none").rerun_commands
+    njt.run(*command).assert_outcomes(failed=1)
+
+
 def test_only_compile_cases_are_dynamo_strict(njt):
     ids = collected(
         njt, "--njt-op=foreach.neg", "--njt-check=forward,compile", "-m", "dynamo_strict", "--strict-markers"
@@ -131,6 +195,12 @@ def test_verbose_output_shows_ids_as_they_are(njt):
         ("--njt-level=quik", ["quik", "'quick'"]),
         ("--njt-backend=nobody", ["nobody"]),
         ("--njt-sample=no-such-sample*", ["no-such-sample"]),
+        (f"--njt-sample=list,{BLOCK}k", [f"{BLOCK}k", "did you mean"]),
+        ("--njt-sample=list,lsit*", ["lsit*"]),
+        ("--njt-sample=list:sizes=1000000x1000000x1000", ["1000000x1000000x1000", "too large", "memory"]),
+        (f"--njt-sample=list:sizes=0x{10**30}", ["too large"]),
+        ("--njt-tag=empty-tensr", ["empty-tensr", "'empty-tensor'"]),
+        ("--njt-tag=sizes=block,sizes=all-empty", ["no sample has all of the tags"]),
         ("--njt-shard=0/2", ["--njt-shard", "0/2"]),
         ("--njt-shard=3/2", ["--njt-shard", "3/2"]),
         ("--njt-shard=two", ["--njt-shard", "two"]),
