@@ -79,6 +79,7 @@ class Script:
 
     def text(self, note: str = "") -> str:
         header = "\n".join(f"# {line}".rstrip() for line in "\n".join(filter(None, [self.title, note])).splitlines())
+        header = re.sub("coding(?=[:=])", "coding ", header)  # or Python takes an error's text for the file's encoding
         paths = [f"sys.path.insert(0, {folder!r})  # the kernel's own modules" for folder in self.kernel.folders]
         fill = ["torch.use_deterministic_algorithms(True, warn_only=True)  # marks memory that is never written"]
         blocks = [*["import sys"] * bool(paths), "import torch", *paths, *self.kernel.statements, *self._own_blocks()]

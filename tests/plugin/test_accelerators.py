@@ -99,7 +99,7 @@ def test_a_device_like_mps(tmp_path_factory):
     )
     assert done.status == 0, done.output
     assert {case["dtype"] for case in done.cases.values() if not case["compared"]} == {"float64"}
-    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] == 17
+    assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] == 15  # not autocast
 
 
 def test_auto_starts_the_workers_that_fit_and_spreads_them(tmp_path_factory):

@@ -144,7 +144,7 @@ def test_tags_select_the_samples_that_have_them_all(njt):
 
 
 def test_sizes_that_fit_one_by_one_can_be_too_large_together(njt):
-    run = njt.run("njt::jagged.embedding::forward[cpu-float32]", f"--njt-sample={WIDE}")
+    run = njt.run("njt::jagged.neg::forward[cpu-float32]", "--njt-sample=unary:lengths=500000000:shape=very-wide")
     assert (run.ret, "too large" in run.output) == (pytest.ExitCode.USAGE_ERROR, True)
 
 

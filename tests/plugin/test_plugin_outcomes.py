@@ -68,11 +68,20 @@ def test_a_known_bug_is_an_xfail_until_runxfail(njt):
     run = njt.run(*ONE_CASE, "--njt-known=known.toml", "-rx")
     run.assert_outcomes(xfailed=1)
     assert (run.ret, run.cases[FLOAT32]["outcome"], run.findings[0]["known"]) == (0, "xfailed", "planted")
-    run.result.stdout.fnmatch_lines(["  planted: the planted bug (1 finding in 1 case)", "XFAIL *planted*"])
+    run.result.stdout.fnmatch_lines(["Known bugs: 1 unsorted (planted). -v lists them*", "XFAIL *planted*"])
+    run = njt.run(*ONE_CASE, "--njt-known=known.toml", "-v")
+    run.result.stdout.fnmatch_lines(["  planted: the planted bug (1 finding in 1 case)"])
 
     run = njt.run(*ONE_CASE, "--njt-known=known.toml", "--runxfail")
     run.assert_outcomes(failed=1)
     njt.run(*run.rerun_commands[0]).assert_outcomes(failed=1)
+
+
+def test_a_green_run_ends_in_a_few_lines_however_many_bugs_are_known(njt):
+    run = njt.run("--njt-op=jagged.sum,jagged.softmax,jagged.cat", "--njt-check=forward,backward", "--njt-level=quick")
+    summary = run.output.partition("njt summary")[2].splitlines()[1:-1]
+    assert run.ret == 0 and len(summary) <= 7 and len({each["known"] for each in run.findings}) > 3
+    pytest.LineMatcher(summary).fnmatch_lines(["Compared with *", "Known bugs: ? silent, *. -v lists them*"])
 
 
 def test_a_known_bug_does_not_hide_a_new_one(njt):

@@ -247,7 +247,7 @@ def test_a_closure_is_copied_with_its_values(tmp_path):
     opdb.implements("foreach.neg", backend="mine")(lambda tensors: [-t * factor for t in tensors])
     script = script_of("forward", "wrong-value")
     assert "AssertionError" in outcome(script, tmp_path)
-    assert outcome(script.replace("factor = 1.5", "factor = 1"), tmp_path) is None
+    assert outcome(script.replace("(1.5)", "(1)"), tmp_path) is None
 
 
 REGISTRATIONS = {
