@@ -37,7 +37,9 @@ def test_the_commands(njt, page):
             assert cli.main(args) == 0, args
             continue
         args = [arg for arg in args if arg not in ("-n", "auto")]
-        runs_ops = any(arg.startswith(("--njt-", "njt::")) and arg not in ("--njt-dynamo", "--njt-watch") for arg in args)
+        runs_ops = any(
+            arg.startswith(("--njt-", "njt::")) and arg not in ("--njt-dynamo", "--njt-watch") for arg in args
+        )
         is_narrow = any(arg.startswith(("--njt-sample", "njt::", "cuda-host")) for arg in args)
         more = ["--collect-only", "-q"] if is_narrow else ONE_CASE if runs_ops else []
         assert njt.run(*args, *more, subprocess=bool(registers), report=False).ret == 0, args
