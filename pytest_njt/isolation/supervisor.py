@@ -102,9 +102,7 @@ class Supervisor:
         # Starting over after each death would be quadratic. So the steps that are known to be safe are skipped too,
         # until a run gets to the end; its result is of no use, but the next one can run them all and not die.
         safe: dict[str, Finding] = {}
-        doubted: dict[
-            str, Finding
-        ] = {}  # a crash in a child that had run other cases, and what it is unless it repeats
+        doubted: dict[str, Finding] = {}  # crashes in a child that had run other cases, which may not repeat
         short_of_memory: set[str] = set()  # steps that have run out of it once
         seconds_lost = 0.0
         while len(fatal) < _MAX_DEATHS:

@@ -120,7 +120,9 @@ def test_an_interrupt_while_the_report_is_written_waits_for_it(njt, monkeypatch)
 
 @pytest.mark.parametrize("call", ["fork", "kill"])
 def test_an_interrupt_as_a_child_starts_or_ends_leaves_no_process(monkeypatch, call):
-    def interrupted(*args, real=getattr(os, call)):
+    real = getattr(os, call)
+
+    def interrupted(*args):
         result = real(*args)
         if result != 0:  # not in the fork
             pids.append(result or args[0])
