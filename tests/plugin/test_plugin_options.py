@@ -231,7 +231,8 @@ def test_a_known_issue_with_an_empty_list_excuses_nothing_and_the_run_says_so(nj
     njt.plant("_foreach_neg", DROPPED_TAIL)
     njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK).replace(f'"{BLOCK}"', ""))
     run = njt.run(*ONE_CASE, "--njt-known=known.toml", "-Werror::opdb.known.loader.KnownIssueWarning")
-    run.assert_outcomes(failed=1, warnings=1)
+    run.assert_outcomes(failed=1)
+    assert run.output.count("selects nothing") == 1
     assert "known.toml: issue 'planted': samples = [] selects nothing" in run.output
 
 
