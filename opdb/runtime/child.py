@@ -86,6 +86,7 @@ class Child:
         """The child's reply, or a Death. `timeout` is per step. `on_wait` is told the step, ten times a second."""
         self._board.clear()
         os.ftruncate(self._descriptors.trail, 0)
+        os.lseek(self._descriptors.trail, 0, os.SEEK_SET)  # the child writes at the same position
         with contextlib.suppress(ConnectionError):  # it died while idle, which the wait will show
             self._connection.send(request)
         reply = self._wait(timeout, on_wait)

@@ -27,6 +27,7 @@ from opdb.engine import planning
 from opdb.engine.selection import samples_of
 from opdb.known import load
 from opdb.model.results import Case
+from opdb.runtime.child import Child
 from opdb.runtime.output import KEPT_BYTES
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="ops run in pytest's own process")
@@ -303,3 +304,15 @@ def test_tracing_has_a_child_of_its_own(njt):
     njt.plant("_foreach_neg", LOG_PROCESS + "return real(*args, **kwargs)")
     njt.run(*FORWARD, "--njt-check=meta", "--njt-dtype=float32").assert_outcomes(passed=2)
     assert len(processes(njt)) == 2
+
+
+@forks
+def test_the_trail_holds_the_last_requests_steps_and_no_more():
+    child = Child(lambda steps, board: [board.post_and_log(step) for step in steps])
+    try:
+        child.greeting(60)
+        for steps in (["first", "second"], ["third"], []):
+            child.ask(steps, 60)
+            assert child.read_trail() == steps
+    finally:
+        child.close()
