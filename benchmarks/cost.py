@@ -19,11 +19,11 @@ def start_pytest(checkout: Path, *arguments: str) -> int:
     return subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.DEVNULL).pid
 
 
-def cpu_seconds(process: int) -> float:
+def cpu_seconds(process: int, name: str = "a run") -> float:
     """Waits for it. Its children count too."""
     _, status, usage = os.wait4(process, 0)
     if status:
-        print(f"a run ended with status {os.waitstatus_to_exitcode(status)}", file=sys.stderr)
+        print(f"{name} ended with status {os.waitstatus_to_exitcode(status)}", file=sys.stderr)
     return usage.ru_utime + usage.ru_stime
 
 
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             start_pytest(checkout, f"--njt-level={options.level}", f"--njt-report={report}")
             for checkout, report in zip((Path(folder), ROOT), reports, strict=True)
         ]
-        then, now = map(cpu_seconds, started)
+        then, now = map(cpu_seconds, started, (options.commit[:7], "this checkout"))
     print(f"{options.level}: {now:.0f} CPU seconds, {now / then:.2f} times the {then:.0f} of {options.commit[:7]}")
 
 

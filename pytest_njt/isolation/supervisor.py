@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _START_SECONDS = 600.0
 _TRY_OUT_SECONDS = 120.0
+_SURE_TO_FORK_AGAIN = 1000  # cases
 _MAX_DEATHS = 5000  # per case; more than any case has samples
 _NOT_RUN = Finding("crash", "skipped on the way to the steps that have not been tried")
 _STEERED_BY_FINDINGS = ("compile", "fuzz")  # they bisect or shrink, so a skipped step would only make more of them
@@ -191,7 +192,7 @@ class Supervisor:
 
         if self._start_failure is not None:
             raise _NoChild(self._start_failure)
-        if self._fork and self._started_one:
+        if self._fork and (self._started_one or len(self._plan.cases) >= _SURE_TO_FORK_AGAIN):
             import_compiler()  # or every further fork would
         self._started_one = True
         self._usable_devices.clear()
