@@ -143,3 +143,13 @@ def test_a_packed_attention_kernel_gets_only_rows_of_heads(factor, expected):
         return torch.cat([torch.einsum("hqk,khd->qhd", weigh(q, k), v) for q, k, v in zip(*parts, strict=True)])
 
     assert kinds(run(["forward", "backward"])) == expected
+
+
+@pytest.mark.parametrize(("without", "expected"), [((), {"unexpected-error"}), ("condition=autocast", set())])
+def test_a_kernel_that_cannot_run_under_autocast_can_say_so(without, expected):
+    def attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
+        assert not torch.is_autocast_enabled("cpu")
+        return one_matrix()(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+
+    found = results(attention, "conditions", without=without)
+    assert kinds(found) == expected and found[0].compared
