@@ -17,7 +17,7 @@ from opdb.checks.trial import Trial
 from opdb.comparison.rounding import RoundingErrors
 from opdb.engine import planning
 from opdb.engine.levels import QUICK
-from opdb.known.matching import Judged, judge
+from opdb.known.matching import Judged, explaining_rule, judge
 from opdb.known.model import Rule
 from opdb.known.wrong_references import Model, with_models
 from opdb.model.findings import FATAL_KINDS, Finding, broken_reference
@@ -161,7 +161,19 @@ class Asker:
             message = f"{verdict.untracked.message}; the kernel has gradients for other samples"
             lost = check.attributed(replace(verdict.untracked, message=message), sample)
             verdict = Compared([*verdict.findings, lost])
-        return Answer(verdict, judge(verdict.findings, self.rules, partial(self._modelled, check, sample)))
+        judged = judge(verdict.findings, self.rules, partial(self._modelled, check, sample))
+        return Answer(
+            verdict, [(each, rule) if rule else self._by_chance(each, check, sample) for each, rule in judged]
+        )
+
+    def _by_chance(self, finding: Finding, check: Check, sample: Sample) -> Judged:
+        """A bug that touches stray memory can spare the simpler call, which its entry names, and strike this one."""
+        rules = [rule for rule in self.rules if rule.issue.corrupts_memory]
+        for simpler, simpler_sample in check.builds_on(self.op, sample) if rules else ():
+            blamed = simpler.attributed(replace(finding, check=""), simpler_sample)
+            if rule := explaining_rule(blamed, rules):
+                return blamed, rule
+        return finding, None
 
     def _is_differentiable(self, check: Check, sample: Sample) -> bool:
         """A backend's kernel needn't have gradients, but it can't have them for some calls and lose them for others."""

@@ -120,12 +120,14 @@ class Supervisor:
                 continue
             if isinstance(reply, CaseResult):
                 doubted = {step: finding for step, finding in doubted.items() if fatal.get(step, finding) is finding}
-                if any(step and step not in fatal for step in doubted):
+                # Such a bug shows by chance, so the step that died of it may not even be reached again.
+                culprit = self._corrupting_bug(reply)
+                if culprit is None and any(step and step not in fatal for step in doubted):
                     fatal |= doubted  # once more, so that it is counted and matched like any crash of its sample
                     seconds_lost += time.perf_counter() - start
                     continue
                 if not any(finding.aspect == UNREPEATED for finding in reply.findings):  # its step was no one sample
-                    reply.findings += [self._of_whole_case(case, finding) for finding in doubted.values()]
+                    reply.findings += [self._of_whole_case(case, each, culprit) for each in doubted.values()]
                 reply.seconds += seconds_lost
                 self._after_case(child, reply)
                 return Outcome(reply, fatal=fatal)
@@ -160,15 +162,18 @@ class Supervisor:
         self._history.add_findings(result)
         # Only a fork that has started no accelerator is cheap to replace.
         has_grown = self._fork and self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid)
-        if has_grown or any(finding.known in self._corrupting for finding in result.findings):
+        if has_grown or self._corrupting_bug(result):
             self.close()
 
-    def _of_whole_case(self, case: Case, finding: Finding) -> Finding:
+    def _corrupting_bug(self, result: CaseResult) -> str | None:
+        return next((finding.known for finding in result.findings if finding.known in self._corrupting), None)
+
+    def _of_whole_case(self, case: Case, finding: Finding, culprit: str | None) -> Finding:
         finding = replace(finding, check=case.check)
         rule = explaining_rule(
             finding, self._plan.known.rules(case, devices.torch_release(), self._plan.settings.backend)
         )
-        return replace(finding, known=None if rule is None else rule.issue.reported_id)
+        return replace(finding, known=culprit if rule is None else rule.issue.reported_id)
 
     def _index_for(self, device: str) -> int | None:
         return None if device == "cpu" or ":" in device else device_index(self._config, devices.count(device))

@@ -216,6 +216,36 @@ def test_the_child_is_replaced_after_a_known_bug_that_corrupts_memory(njt, key, 
     assert (run.cases[FLOAT32]["outcome"], run.cases[FLOAT64]["outcome"]) == ("xfailed", outcome)
 
 
+@pytest.mark.parametrize(("key", "outcome"), [("", "failed"), ("corrupts_memory = true", "xfailed")])
+def test_a_known_bug_that_corrupts_memory_explains_a_crash_in_its_case_that_does_not_repeat(njt, key, outcome):
+    njt.plant("_foreach_neg", on_empty("os.path.exists('once') or (open('once', 'w'), os.abort())", DROPPED_TAIL))
+    njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK, more=key))
+    case = njt.run(*THREE_CASES, "--njt-known=known.toml").cases[FLOAT32]
+    assert (case["outcome"], {finding["kind"] for finding in case["findings"]}) == (outcome, {"wrong-value", "crash"})
+
+
+def test_a_known_bug_that_corrupts_memory_explains_no_crash_that_repeats(njt):
+    njt.plant("_foreach_neg", on_empty("os.abort()", DROPPED_TAIL))
+    njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK, more="corrupts_memory = true"))
+    njt.run(*THREE_CASES, "--njt-known=known.toml").assert_outcomes(passed=2, failed=1)
+
+
+@pytest.mark.parametrize(
+    ("statement", "key", "outcome"),
+    [
+        ("os.abort()", "corrupts_memory = true", "xfailed"),
+        ("os.abort()", "", "failed"),
+        ("return list(args[0])", "corrupts_memory = true", "failed"),
+    ],
+)
+def test_a_known_bug_that_corrupts_memory_may_spare_the_simpler_call(njt, statement, key, outcome):
+    njt.plant("_foreach_neg", f"if torch.is_inference_mode_enabled():\n    {statement}\nreturn real(*args, **kwargs)")
+    njt.write("known.toml", known_file(kind="crash", sample="list*", more=key))
+    case = "njt::foreach.neg::conditions[cpu-float32]"
+    run = njt.run(case, "--njt-sample=list:sizes=2x3x4_37:condition=inference-mode", "--njt-known=known.toml")
+    assert run.cases[case]["outcome"] == outcome
+
+
 def test_a_known_crash_need_not_repeat(njt):
     njt.plant("_foreach_neg", on_empty("os.path.exists('once') or (open('once', 'w'), os.abort())"))
     njt.write("known.toml", known_file(kind="crash", sample=EMPTY))
