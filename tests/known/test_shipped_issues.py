@@ -109,3 +109,13 @@ def test_the_page_of_bugs_is_current():
 def test_the_readme_counts_the_silent_bugs_that_were_seen():
     seen = [bug for bug in BUGS if bug.effect == "silent" and not bug.duplicate_of and not bug.suspected]
     assert f"**{len(seen)} ways in which" in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+
+
+def test_unbinds_bug_is_known_where_pad_sequence_keeps_the_graph(njt):
+    """Only the `full` level has this sample."""
+    sample = (
+        "pad:shape=4d:cache=both:given=jagged:batch_first=True:padding=zero:padding_side=left:grad=all"
+        ":condition=graph-kept"
+    )
+    case = "njt::jagged.pad_sequence::conditions[cpu-float32]"
+    njt.run(case, "--njt-level=full", "--njt-sample", sample).assert_outcomes(xfailed=1)
