@@ -1,4 +1,4 @@
-"""The `pytest-njt` command. `merge` and `diff` import no torch."""
+"""The `pytest-njt` command. `emulate`, `merge` and `diff` import no torch."""
 
 import argparse
 import io
@@ -32,10 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pytest-njt",
-        description="Watches a program, lists the ops, and works on reports. To run the op cases: pytest --njt-ops",
+        description="Watches a program, emulates a GPU, lists the ops, and works on reports. "
+        "To run the op cases: pytest --njt-ops",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{watch,list,show,merge,diff}")
+    commands = parser.add_subparsers(required=True, metavar="{watch,emulate,list,show,merge,diff}")
 
     watch = commands.add_parser("watch", help="run a program, and name the lines that PyTorch gets wrong")
     watch.set_defaults(run=_watch)
@@ -46,6 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument("--html", metavar="FILE", help="write the HTML report")
     watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")
     watch.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script and its arguments")
+
+    emulate = commands.add_parser("emulate", help="run a command with an emulated GPU under torch's CUDA build")
+    emulate.set_defaults(run=_emulate)
+    emulate.add_argument("--devices", type=int, choices=range(1, 17), default=1, metavar="N", help="from 1 to 16")
+    emulate.add_argument(
+        "--strict-reads", action="store_true", help="stop a call that reads outside a tensor, as one that writes there"
+    )
+    emulate.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: pytest --njt-ops")
 
     listing = commands.add_parser("list", help="show the ops, an op's samples, or the known issues")
     listing.set_defaults(run=_list)
@@ -103,6 +112,16 @@ def _watch(arguments: argparse.Namespace) -> int:
     try:
         return watch_program(arguments)
     except UsageError as error:
+        return _refuse(error)
+
+
+def _emulate(arguments: argparse.Namespace) -> int:
+    from njt_toolchain import BuildError
+    from pytest_njt.emulator.command import run_emulated
+
+    try:
+        run_emulated(arguments.command, arguments.devices, strict_reads=arguments.strict_reads)
+    except BuildError as error:
         return _refuse(error)
 
 

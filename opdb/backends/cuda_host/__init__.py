@@ -77,7 +77,7 @@ def _register(op: Op, dtypes: tuple[str, ...], *accepted: Callable[[Sample], boo
 
 def load() -> None:
     """Registers what the headers hold. Nothing is compiled until a case needs it."""
-    build.compiler()
+    build.require_compiler()
     headers.stand_ins()
     for name, dtypes in _FOREACH.items():
         op = registry.get(f"foreach.{name}")

@@ -1,30 +1,23 @@
 """Compiles the kernels when they are first needed, and keeps them for as long as no header's content changes."""
 
-import hashlib
 import os
 import shlex
-import shutil
-import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
 import torch
-from filelock import FileLock
 
+from njt_toolchain import CACHE_VARIABLE, BuildError, Tell, Toolchain, digest, is_intact, publish
 from opdb.backends.cuda_host import headers
 from opdb.runtime.errors import UsageError
 
-CACHE_VARIABLE = "OPDB_CACHE"
+_TOOLCHAIN = Toolchain("cuda-host")
 _SOURCE = Path(__file__).parent / "source"
 _OPTIONAL_FUNCTORS = {"PointwiseOpScalar0dTensorFunctor": headers.FUNCTORS, "FusedAdamMathFunctorMP": headers.ADAM}
-_ERRORS_SHOWN = 3
-
-Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -42,11 +35,17 @@ class Unit:
         return _SOURCE / ("fused.cpp" if self.name.startswith("ada") else "foreach.cpp")
 
 
-def compiler() -> list[str]:
-    program, *options = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    if (path := shutil.which(program)) is None:
-        raise UsageError(f"cuda-host needs a C++20 compiler, and {program!r} was not found: install g++, or set CXX")
-    return [path, *options]
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        raise UsageError(str(error)) from None
+
+
+@_as_usage_error()
+def require_compiler() -> None:
+    _TOOLCHAIN.compiler()
 
 
 def _flags(unit: Unit) -> list[str]:
@@ -64,25 +63,11 @@ def _flags(unit: Unit) -> list[str]:
     ]
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
-
-
 def _library_path(folder: Path, included: list[str]) -> Path:
     """Named for the content of every file that went into it, and of any of the user's that would now come first."""
     own = [path for each in headers.include_folders()[:-1] for path in sorted((each / headers.FOLDER).glob("*.cuh"))]
     files = [path for path in (*map(Path, included), *own) if path.is_file()]
-    return folder / f"{_digest(path.read_bytes() for path in files)}.so"
-
-
-def _run(command: list[str], unit: Unit, log: Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
-        errors = [line for line in done.stderr.splitlines() if "error" in line] or done.stderr.splitlines()
-        where = headers.include_folders()[0]
-        lines = [f"cuda-host can't use the headers in {where}: {command[0]} failed on {unit}", *errors[:_ERRORS_SHOWN]]
-        raise UsageError("\n  ".join([*lines, f"all of its output is in {log}"]))
+    return folder / f"{digest(path.read_bytes() for path in files)}.so"
 
 
 def _compile(unit: Unit, folder: Path, stand_ins: dict[str, str]) -> Path:
@@ -92,39 +77,27 @@ def _compile(unit: Unit, folder: Path, stand_ins: dict[str, str]) -> Path:
             (work / path).parent.mkdir(parents=True, exist_ok=True)
             (work / path).write_text(text, encoding="utf-8")
         made, listing, library = (str(work / each) for each in ("unit.o", "unit.d", "unit.so"))
-        _run(
-            [*compiler(), f"-I{work}", *_flags(unit), "-MMD", "-MF", listing, "-c", str(unit.source), "-o", made],
-            unit,
-            log,
-        )
+        failure = f"cuda-host can't use the headers in {headers.include_folders()[0]}: the compiler failed on {unit}"
+        compiled = ["-MMD", "-MF", listing, "-c", str(unit.source), "-o", made]
+        _TOOLCHAIN.run([f"-I{work}", *_flags(unit), *compiled], log, failure)
         # A step of its own, so that the sanitizer's library isn't linked: request.h has the one handler that is needed.
         linked = [f"-L{lib}", f"-Wl,-rpath,{lib}", "-lc10", "-ltorch_cpu"]
-        _run([*compiler(), "-shared", made, "-o", library, *linked], unit, log)
+        _TOOLCHAIN.run(["-shared", made, "-o", library, *linked], log, failure)
         words = shlex.split(Path(listing).read_text().replace("\\\n", " ").replace("'", "\\'"))[1:]
         included = [each for each in words if not Path(each).is_relative_to(work)]
         (folder / "included.txt").write_text("\n".join(included))
-        return Path(library).replace(_library_path(folder, included))
+        return publish(Path(library), _library_path(folder, included))
 
 
+@_as_usage_error()
 def _cached_or_built(unit: Unit, tell: Tell) -> Path:
     stand_ins = headers.stand_ins()
-    version = subprocess.run([*compiler(), "--version"], capture_output=True).stdout
-    recipe = repr([compiler(), version, torch.__version__, _flags(unit), stand_ins])
-    cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("pytest-njt")).expanduser().resolve()
-    folder = cache / "cuda-host" / f"{unit.name}-{unit.cuda}-{_digest([recipe.encode()])}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            listing = folder / "included.txt"
-            if listing.exists() and (library := _library_path(folder, listing.read_text().splitlines())).exists():
-                return library
-            tell(f"cuda-host: building {unit}...")
-            started = time.perf_counter()
-            library = _compile(unit, folder, stand_ins)
-            tell(f"cuda-host: built {unit} in {time.perf_counter() - started:.0f} s")
+    with _TOOLCHAIN.folder(f"{unit.name}-{unit.cuda}", [torch.__version__, _flags(unit), stand_ins]) as folder:
+        listing = folder / "included.txt"
+        if listing.exists() and is_intact(library := _library_path(folder, listing.read_text().splitlines())):
             return library
-    except OSError as error:
-        raise UsageError(f"cuda-host can't build in {cache} ({CACHE_VARIABLE} can move it): {error}") from None
+        with _TOOLCHAIN.announcing(unit, tell):
+            return _compile(unit, folder, stand_ins)
 
 
 # By the unit and the user's settings. A process takes the headers as they were when it first looked.
