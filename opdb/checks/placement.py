@@ -7,7 +7,7 @@ from functools import partial
 from opdb.checks.trial import Trial
 from opdb.model.types import Result
 from opdb.model.verdicts import NoReference
-from opdb.runtime import devices, torch_private
+from opdb.runtime import devices, emulation, torch_private
 from opdb.tensors.builder import Operands
 
 
@@ -32,6 +32,8 @@ def _behind_other_work(device: str, call: Callable[[], Result], operands: Operan
 def on_a_side_stream(trial: Trial) -> Trial | NoReference:
     if trial.device == "cpu" or not hasattr(devices.module_of(trial.device), "Stream"):
         return NoReference(f"{trial.device} has no streams", by_design=True)
+    if emulation.is_emulated(trial.device):
+        return NoReference(emulation.NO_STREAMS, by_design=True, is_unemulated=True)
     return replace(trial, around=partial(_behind_other_work, trial.device))
 
 

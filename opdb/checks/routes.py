@@ -78,9 +78,9 @@ def predict(call: KernelCall, routing: Routing, device: str) -> tuple[str | None
 
 
 def _only_looks(operator: Any) -> bool:
-    """A fast kernel, too, may take views of its operands and allocate results like them."""
+    """A fast kernel, too, may take views of its operands, allocate results like them, and ask how they promote."""
     name = torch_private.operator_name(operator)
-    return bool(operator.is_view) or name.endswith("_like") or name.startswith("new_")
+    return bool(operator.is_view) or name.endswith("_like") or name.startswith(("new_", "result_type"))
 
 
 def observe(action: Callable[[], object], device: str) -> KernelCall | None:

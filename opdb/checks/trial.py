@@ -19,9 +19,9 @@ from opdb.model.sample import Sample
 from opdb.model.types import Argument, Result
 from opdb.model.verdicts import Verdict
 from opdb.ops import READ_ONLY
-from opdb.runtime import devices
+from opdb.runtime import devices, emulation
 from opdb.runtime.dtypes import DTYPES, INEXACT, is_inexact, widest
-from opdb.runtime.errors import BrokenReference
+from opdb.runtime.errors import BrokenReference, EmulatorGap
 from opdb.tensors.builder import Builder, NeedsGrad, Operands, Shift
 from opdb.tensors.reference_modes import ReferenceMode
 from reference_impls.inplace import store
@@ -60,6 +60,7 @@ class Trial:
     around: Callable[[Callable[[], Result], Operands], Result] | None = None  # makes the call
     gradients: Function | None = None  # takes the place of `torch.autograd.grad`
     elsewhere: str = "cpu"  # where a list that mixes devices has its odd tensors
+    stray_reads: list[emulation.StrayRead] = field(default_factory=list)  # those of the op's calls so far
     variant: str = field(init=False)
     written: tuple[int | str, ...] = field(init=False)  # the arguments that the call writes
 
@@ -142,9 +143,17 @@ class Trial:
 
     def attempt(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
         """Whatever the op under test raises is its answer."""
+        emulation.take_stray_reads(self.device)  # the earlier ones are not the op's
+        outcome = self._outcome(action, catch)
+        self.stray_reads += emulation.take_stray_reads(self.device)
+        return outcome
+
+    def _outcome(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
         try:
             value = action()
             devices.synchronize(self.device)
+        except EmulatorGap:
+            raise
         except catch as error:
             devices.raise_if_lost(self.device, error)
             return Outcome(error=error)
@@ -152,7 +161,7 @@ class Trial:
 
     def attempt_reference(self, action: Callable[[], Any]) -> Outcome:
         """A reference may only refuse. Anything else that it raises means that it is broken."""
-        outcome = self.attempt(action)
+        outcome = self._outcome(action)
         error = outcome.error
         if error is not None and (not isinstance(error, REFUSALS) or isinstance(error.__context__, ImportError)):
             raise BrokenReference from error

@@ -20,20 +20,25 @@ from opdb.engine.levels import QUICK
 from opdb.known.matching import Judged, explaining_rule, judge
 from opdb.known.model import Rule
 from opdb.known.wrong_references import Model, with_models
-from opdb.model.findings import FATAL_KINDS, Finding, broken_reference
+from opdb.model.findings import FATAL_KINDS, STRAY_READ, Finding, broken_reference, stray_read
 from opdb.model.op import Op
 from opdb.model.raised import Raised
 from opdb.model.recipes import Dense, TensorList
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
-from opdb.runtime import devices
-from opdb.runtime.errors import BrokenReference
+from opdb.runtime import devices, emulation
+from opdb.runtime.errors import BrokenReference, EmulatorGap
 
 
 class Answer(NamedTuple):
     verdict: Verdict
     judged: list[Judged]  # its findings, each with the rule that explains it
+
+    @property
+    def without_stray_reads(self) -> list[Judged]:
+        """A stray read leaves the call's result as good to go by as any other."""
+        return [each for each in self.judged if each[0].aspect != STRAY_READ]
 
 
 def _step_key(check: Check, samples: list[Sample]) -> str:
@@ -64,6 +69,13 @@ def _with_causes(check: Check, trial: Trial, verdict: Verdict) -> Verdict:
     return replace(
         verdict, findings=causes + [each for each in verdict.findings if goes_on and each.subject not in subjects]
     )
+
+
+def _with_stray_reads(trial: Trial, verdict: Verdict) -> Verdict:
+    if not trial.stray_reads:
+        return verdict
+    by_kernel = dict(reversed(trial.stray_reads))  # the first of each
+    return replace(verdict, findings=[*verdict.findings, *(stray_read(*each) for each in sorted(by_kernel.items()))])
 
 
 def _lacked_dtype(sample: Sample, device: str) -> str | None:
@@ -137,7 +149,10 @@ class Asker:
             verdict = NoReference(lack)
         else:
             try:
-                verdict = _with_causes(check, trial, check.run(trial))
+                with emulation.raising_gaps(self.device):
+                    verdict = _with_stray_reads(trial, _with_causes(check, trial, check.run(trial)))
+            except EmulatorGap as gap:
+                verdict = NoReference(str(gap), is_unemulated=True)
             except BrokenReference as broken:
                 error = Raised.of(broken.__cause__ or broken)
                 verdict = reference_refused(error, [broken_reference(error)])
@@ -191,9 +206,10 @@ class Asker:
 
     def _settled_by_simpler(self, check: Check, sample: Sample) -> Answer | None:
         for question in check.builds_on(self.op, sample):
-            verdict, judged = self.ask(*question)
-            if judged:
-                return Answer(NoReference(f"the {question[0].name} check has a finding", verdict.findings), judged)
+            answer = self.ask(*question)
+            if judged := answer.without_stray_reads:
+                why = f"the {question[0].name} check has a finding"
+                return Answer(NoReference(why, answer.verdict.findings), judged)
         return None
 
     def ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
@@ -213,9 +229,13 @@ class Asker:
     def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
         """Settles as many samples as possible at once, and halves what is left."""
         if groups and self._step(check, [sample for group in groups for sample in group]) is None:
+            trials = [list(map(self.trial, group)) for group in groups]
             try:
-                verdicts = batching.run([list(map(self.trial, group)) for group in groups])
-            except BrokenReference:  # each sample is then asked alone, and the one to blame says so
+                with emulation.raising_gaps(self.device):
+                    verdicts = batching.run(trials)
+            except (BrokenReference, EmulatorGap):  # each sample is then asked alone, and the one to blame says so
+                return
+            if any(trial.stray_reads for trial in chain.from_iterable(trials)):  # so it is for these
                 return
             for sample, verdict in verdicts.items():
                 self._verdicts[check.name, sample] = _attributed(verdict, check, sample)

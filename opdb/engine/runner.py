@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,7 @@ from opdb.model.op import Op
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult, Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import BothRefused, Compared, NoReference
-from opdb.runtime import devices
+from opdb.runtime import devices, emulation
 from opdb.runtime.devices import torch_release
 
 _WORST_FIRST = ("failed", "known", "unsupported", "passed")
@@ -88,7 +89,13 @@ class _Run:
 
     def conclude(self) -> None:
         result, case, answers = self.result, self.result.case, self.recorded.values()
-        if not answers:
+        verdicts = (answer.verdict for answer in answers)
+        unemulated = [each for each in verdicts if isinstance(each, NoReference) and each.is_unemulated]
+        result.unemulated = dict(Counter(each.why for each in unemulated))
+        gap = next((each.why for each in unemulated if not each.by_design), None)
+        if gap is not None and not (result.new_findings or result.stale):  # it is no pass, whatever the rest showed
+            result.skipped = gap
+        elif not answers:
             result.skipped = f"{case.op} has no {case.check} sample in {case.dtype}"
         elif not self.check.compares_results:
             excused = [each.verdict for each in answers if isinstance(each.verdict, NoReference)]
@@ -116,7 +123,11 @@ class _Run:
             self.result.findings.append(_listed(finding, explaining_rule(finding, self.asker.rules)))
 
     def _fails(self, sample: Sample) -> bool:
-        return bool(self.asker.ask(self.check, sample).judged)
+        return bool(self.asker.ask(self.check, sample).without_stray_reads)
+
+    def _reads_astray(self, sample: Sample) -> bool:
+        answer = self.asker.ask(self.check, sample)
+        return answer.judged != answer.without_stray_reads
 
     def _has_no_kernel(self, sample: Sample) -> bool:
         verdict = self.asker.ask(self.check, sample).verdict
@@ -138,19 +149,20 @@ class _Run:
         for rule in self.asker.rules:
             if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
-        failing = [sample for sample in samples if self._fails(sample) and not self._has_no_answer(sample)]
         for issue, rules in by_issue.items():
+            shows = self._reads_astray if all(rule.selector.is_of_stray_reads for rule in rules) else self._fails
+            failing = [sample for sample in samples if shows(sample) and not self._has_no_answer(sample)]
             if _selected(rules, check, failing) or any(each.known == issue for each in result.findings):
                 continue
             selected = [each for each in _selected(rules, check, samples) if not self._has_no_kernel(each)]
             if not any(rule.explains("missing-error") for rule in rules if rule.selector.kinds):
                 # A call that has no right answer can't show a wrong one.
                 selected = [sample for sample in selected if not self._has_no_answer(sample)]
-            if not selected or any(map(self._fails, selected)):
+            if not selected or any(map(shows, selected)):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.
             further = planning.thorough(self.asker.op, check, result.case.dtype, self.asker.settings.seed)
-            if not any(map(self._fails, _selected(rules, check, further))):
+            if not any(map(shows, _selected(rules, check, further))):
                 (result.stale if any(rule.listed for rule in rules) else result.fixed).append(issue)
 
 
@@ -207,6 +219,7 @@ def run_case(
     started = time.perf_counter()
     op, check = op_and_check(case, settings)
     result = CaseResult(case, skipped=op.missing(case.device) or devices.lacks_dtype(case.device, case.dtype))
+    result.emulated_devices = devices.count(case.device) if emulation.is_emulated(case.device) else 0
     if result.skipped is None:
         prepare(case, settings)
         rules = known.rules(case, torch_release(), settings.backend)

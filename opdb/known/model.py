@@ -1,20 +1,21 @@
 """Known issues as data, and which of them bear on a case."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, UNTESTED_KINDS, Finding
+from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNTESTED_KINDS, Finding
 from opdb.model.raised import Raised
 from opdb.model.results import Case
 from opdb.model.tags import has_tags
 from opdb.runtime.devices import type_of
+from opdb.runtime.emulation import EMULATOR, is_emulated
 
 Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
 
 # What a bug does to its victim, worst first.
-EFFECTS = ("silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "disputed")
+EFFECTS = ("silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "stray-read", "disputed")
 _RESULT_ASPECTS = ("values", "gradient", "type", "dtype", "shape", "device", "ragged-dim", "refusal")
 
 
@@ -59,6 +60,10 @@ class Selector:
     def is_pinned(self) -> bool:
         return bool(self.raises or self.aspects or self.behaves_like)
 
+    @property
+    def is_of_stray_reads(self) -> bool:
+        return bool(self.aspects) and all(each.startswith(STRAY_READ) for each in self.aspects)
+
     def needs_model(self, finding: Finding) -> bool:
         is_of_result = finding.aspect in _RESULT_ASPECTS or (finding.kind == "unexpected-error" and not self.raises)
         return bool(self.behaves_like) and is_of_result
@@ -68,6 +73,8 @@ class Selector:
 
     def shows_as(self, finding: Finding) -> bool:
         """Whether it is wrong in the pinned way, as far as that can be told without a model."""
+        if finding.aspect == STRAY_READ and self.is_pinned:
+            return self._has_aspect(finding)
         if self.raises and finding.kind == "unexpected-error":
             is_in_place = self._has_aspect(finding) or set(ERROR_ASPECTS).isdisjoint(self.aspects)
             return is_in_place and finding.error is not None and any(r.matches(finding.error) for r in self.raises)
@@ -104,7 +111,7 @@ class KnownIssue:
     repro: str = ""  # plain torch that raises or crashes while the bug is there
     backend: str | None = None  # whose issue it is; None is PyTorch's
     source: str = ""  # the file that it came from
-    # The releases that its file was measured on, per device type. Empty: it claims every release and device.
+    # The releases that its file was measured on, per device type and on the emulator. Empty: it claims them all.
     measured: Mapping[str, tuple[Release, ...]] = field(default_factory=dict, hash=False)
     effect: str | None = None  # one of EFFECTS
     workaround: str = ""  # what to write instead
@@ -114,19 +121,25 @@ class KnownIssue:
     measured_cases: tuple[Selector, ...] = ()
     suspected: bool = False  # read from the source, and not yet seen
     corrupts_memory: bool = False  # a process in which it has shown is unfit for another case
+    in_newer_source: str = ""  # what PyTorch's source says of the bug in releases where it couldn't be run
 
     @property
     def reported_id(self) -> str:
         return self.duplicate_of or self.id
 
     def was_measured(self, case: Case, release: Release) -> bool:
-        is_measured = release in self.measured.get(type_of(case.device), ())
+        is_measured = release in self.measured.get(measured_as(case.device), ())
         return is_measured and not self.suspected and not is_left_out(case, self.measured_cases)
+
+
+def measured_as(device: str) -> str:
+    """Its key in a `[measured]` table. What the emulator has shown is kept apart from what a GPU has."""
+    return EMULATOR if is_emulated(device) else type_of(device)
 
 
 def is_left_out(case: Case, measured_cases: Iterable[Selector]) -> bool:
     """Whether its device was measured in part, and without it."""
-    own = [each for each in measured_cases if type_of(case.device) in each.devices]
+    own = [each for each in measured_cases if measured_as(case.device) in each.devices]
     return bool(own) and not any(each.selects_case(case) for each in own)
 
 
@@ -183,11 +196,12 @@ class KnownIssues:
             self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
         device = type_of(case.device)
         return [
-            Rule(issue, _within(case, selector if backend else _as_worded(issue, selector, case, release)), listed)
+            Rule(issue, _within(case, selector), listed)
             for issue, selector in self._by_op[case.op]
             if _binds(issue, backend)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
+            and (not selector.is_of_stray_reads or is_emulated(case.device))
             and (listed := _is_listed(issue, selector, case, release)) is not None
         ]
 
@@ -197,27 +211,25 @@ def _within(case: Case, selector: Selector) -> Selector:
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
 
 
-def _as_worded(issue: KnownIssue, selector: Selector, case: Case, release: Release) -> Selector:
-    """Messages differ between releases and devices, so only the types count where nobody has read them."""
-    is_read = issue.was_measured(case, release) and type_of(case.device) in ("cpu", *selector.devices)
-    if is_read or not issue.measured:
-        return selector
-    return replace(selector, raises=tuple(Raises(each.type) for each in selector.raises))
-
-
 def _binds(issue: KnownIssue, backend: str | None) -> bool:
     # A backend may refuse what PyTorch refuses, but PyTorch's bugs don't excuse its own.
     return issue.backend == backend or (issue.backend is None and issue.type == "unsupported")
 
 
+def _was_seen_near(selector: Selector, release: Release, measured: Collection[Release]) -> bool:
+    below = max((each for each in measured if each <= release), default=None)
+    above = min((each for each in measured if each >= release), default=None)
+    return below in selector.versions or above in selector.versions
+
+
 def _is_listed(issue: KnownIssue, selector: Selector, case: Case, release: Release) -> bool | None:
     """True: seen here. False: not measured here, but seen nearby. None: it doesn't apply."""
     seen = not selector.versions or release in selector.versions
-    if not issue.measured or issue.was_measured(case, release):
-        return seen or None
     device = type_of(case.device)
-    devices = [device] if selector.devices and device in issue.measured else list(issue.measured)
-    measured = {each for name in devices for each in issue.measured[name]}
-    below = max((each for each in measured if each <= release), default=None)
-    above = min((each for each in measured if each >= release), default=None)
-    return False if seen or below in selector.versions or above in selector.versions else None
+    # A GPU has run less than the emulator has, so an entry for CUDA also applies near where the emulator showed it.
+    emulated = issue.measured.get(EMULATOR, ()) if "cuda" in selector.devices and device == "cuda" else ()
+    if not issue.measured or issue.was_measured(case, release):
+        return seen or (False if _was_seen_near(selector, release, emulated) else None)
+    places = [device] if selector.devices and device in issue.measured else list(issue.measured)
+    measured = {each for place in places for each in issue.measured[place]}
+    return False if seen or any(_was_seen_near(selector, release, each) for each in (measured, emulated)) else None

@@ -108,6 +108,7 @@ _ISSUE_FIELDS: dict[str, Callable[[Any], Any]] = {
     "effect": lambda value: values.choice("effect", value, EFFECTS),
     "workaround": lambda value: "" if value == "" else _code(value),
     "upstream": values.issue_numbers,
+    "in_newer_source": values.text,
     "duplicate_of": values.text,
     "suspected": values.flag,
     "corrupts_memory": values.flag,
@@ -195,4 +196,5 @@ def make_issue(
         measured_cases=tuple(cases),
         suspected=entry.fields.get("suspected", False),
         corrupts_memory=entry.fields.get("corrupts_memory", False),
+        in_newer_source=entry.fields.get("in_newer_source", ""),
     )

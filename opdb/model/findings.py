@@ -24,6 +24,8 @@ FATAL_KINDS = ("crash", "timeout")
 # The op went untested, so these are no known issue's to excuse.
 UNTESTED_KINDS = ("broken-reference", "nothing-compared")
 
+# The aspect of a read outside a tensor, which only the emulator sees. Its `argument` is the kernel's name.
+STRAY_READ = "stray-read"
 ERROR_ASPECTS = ("call", "backward")  # what raised
 # What is wrong, more finely than the kind says it.
 ASPECTS = (
@@ -31,7 +33,7 @@ ASPECTS = (
     *("type", "dtype", "shape", "device", "strides", "aliasing", "version-counter", "requires-grad", "sequence-number"),
     *("ragged-dim", "ragged-size", "offsets", "cached-length"),
     *("input", "input-offsets", "input-cache", "early-write", "output-gradient"),
-    *("unused-rows", "gaps", "outside"),
+    *("unused-rows", "gaps", "outside", STRAY_READ),
     *(*ERROR_ASPECTS, "refusal", "route", "recompile"),
 )
 UNREPEATED = "unrepeated"  # the aspect of a crash that a fresh process didn't have; no entry pins it
@@ -90,6 +92,10 @@ def wrong_metadata(aspect: str, path: Path, problem: str, got: Fact = None, expe
     """`problem` goes on from the tensor's name, and may hold `{got}` and `{expected}`."""
     message = f"{describe(path)} {problem.format(got=got, expected=expected)}"
     return Finding("wrong-metadata", message, aspect=aspect, path=path, got=got, expected=expected)
+
+
+def stray_read(kernel: str, message: str) -> Finding:
+    return Finding("out-of-bounds", message, aspect=STRAY_READ, argument=kernel)
 
 
 def unexpected(error: BaseException, doing: str = "", aspect: str = "call") -> Finding:

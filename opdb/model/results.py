@@ -60,6 +60,8 @@ class CaseResult:
     seconds: float = 0.0
     compared: int = 0  # samples whose results were held to an independent answer
     left_out: dict[str, int] = field(default_factory=dict)  # samples that a user's kernel doesn't take, by restriction
+    emulated_devices: int = 0  # how many devices the emulator had, if the case ran on it
+    unemulated: dict[str, int] = field(default_factory=dict)  # samples that the emulator can't ask, by reason
 
     @property
     def new_findings(self) -> list[Finding]:

@@ -37,6 +37,7 @@ class NoReference:
     by_design: bool = False
     # For a backend that needn't have gradients and has none here: the finding, should it have them elsewhere.
     untracked: Finding | None = None
+    is_unemulated: bool = False  # a GPU could have been asked, but the emulator can't be
 
 
 Verdict = Compared | BothRefused | NoReference

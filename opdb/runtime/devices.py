@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opdb.runtime import torch_private
+from opdb.runtime import emulation, torch_private
 from opdb.runtime.dtypes import DTYPES
 from opdb.runtime.errors import DEVICE_FAULT, DeviceLost
 from opdb.runtime.precision import full_precision
@@ -122,6 +122,9 @@ def comparable(device: str) -> Iterator[None]:
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch_private.set_deterministic(True, warn_only=True)
+        if emulation.is_emulated(device):  # it lacks cuDNN, and torch has convolutions of its own
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         for generator in generators(device):
             stack.push(partial(_restore, generator, generator.get_state()))
         yield

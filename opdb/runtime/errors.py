@@ -19,6 +19,10 @@ class DeviceLost(RuntimeError):
     """A fault on the device, or an out-of-memory error, left this process unfit to run another sample."""
 
 
+class EmulatorGap(Exception):
+    """The emulator lacks something that a call needs, so the call shows nothing. The message names what."""
+
+
 class BrokenReference(Exception):
     """A reference raised what is no refusal. That is its cause."""
 

@@ -48,6 +48,8 @@ def diff_reports(old: Report, new: Report) -> Diff:
     for record in after.values():
         _compare(before.get(record["id"]), record, diff)
     diff.notes += [f"{key} differs: {old[key]}, then {new[key]}" for key in ("seed", "backend") if old[key] != new[key]]
+    if old["selection"].get("emulated") != new["selection"].get("emulated"):
+        diff.notes.append(f"only the {'new' if new['selection'].get('emulated') else 'old'} run was on the emulator")
     if added := after.keys() - before.keys():
         diff.notes.append(f"{counted(len(added), 'case')} only in the new report, such as {min(added)}")
     was, now = _unchecked(old), _unchecked(new)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from opdb.model.results import CaseResult
+from opdb.runtime.emulation import is_emulated
 from opdb.runtime.errors import UsageError
 from opdb.runtime.interrupts import uninterrupted
 from pytest_njt.collection import Collection, take_census
@@ -111,6 +112,7 @@ class Recorder:
         selectors = ("ids", "ops", "checks", "devices", "dtypes", "samples")
         selection: Json = {name: sorted(getattr(options, name)) for name in selectors}
         selection |= {"tags": sorted(options.tags)} if options.tags else {}
+        selection |= {"emulated": True} if is_emulated("cuda") else {}  # so no merge mixes it with a GPU's shards
         return build_report(
             self._records.values(),
             torch_version=torch.__version__,

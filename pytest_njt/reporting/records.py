@@ -41,6 +41,8 @@ class FindingRecord(_Facts):
 class _Counted(TypedDict, total=False):
     compared: int  # the first release didn't count them
     left_out: dict[str, int]
+    emulated_devices: int  # only if it ran on the emulator
+    unemulated: dict[str, int]
     command: str  # of a watched program or test: what runs it again
 
 

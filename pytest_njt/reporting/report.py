@@ -71,7 +71,8 @@ def case_record(result: CaseResult) -> CaseRecord:
         "routes": dict(result.routes),
         "skipped": result.skipped,
     }
-    return record | {"left_out": dict(result.left_out)} if result.left_out else record
+    optional = {name: getattr(result, name) for name in ("left_out", "emulated_devices", "unemulated")}
+    return cast(CaseRecord, record | {name: value for name, value in optional.items() if value})
 
 
 def result_from_record(record: CaseRecord) -> CaseResult:
@@ -82,6 +83,8 @@ def result_from_record(record: CaseRecord) -> CaseResult:
         samples=dict(record["samples"]),
         compared=record.get("compared", 0),
         left_out=dict(record.get("left_out", {})),
+        emulated_devices=record.get("emulated_devices", 0),
+        unemulated=dict(record.get("unemulated", {})),
         findings=list(map(finding_from_record, record["findings"])),
         stale=list(record["stale"]),
         fixed=list(record["fixed"]),
@@ -223,6 +226,8 @@ def rerun_command(
     is_known = finding["known"] is not None if finding else record["outcome"] == "xfailed"
     if is_known and "--runxfail" not in words:  # or it would show nothing
         words.append("--runxfail")
+    if count := record.get("emulated_devices"):
+        words[:0] = ["pytest-njt", "emulate", *["--devices", str(count)] * (count > 1)]
     return shlex.join(words)
 
 

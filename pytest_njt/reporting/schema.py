@@ -125,11 +125,11 @@ _FINDING = _object(
 _CASE = _object(
     {
         **dict.fromkeys(("id", "op", "check", "device", "dtype", "command"), _TEXT),
-        **dict.fromkeys(("samples", "routes", "left_out"), _COUNTS),
+        **dict.fromkeys(("samples", "routes", "left_out", "unemulated"), _COUNTS),
         **dict.fromkeys(("stale", "fixed"), _TEXTS),
         "outcome": _value(f"one of {', '.join(OUTCOMES)}", lambda value: value in OUTCOMES),
         "seconds": _SECONDS,
-        "compared": _COUNT,
+        **dict.fromkeys(("compared", "emulated_devices"), _COUNT),
         "findings": _list_of(_FINDING, "finding"),
         "skipped": _TEXT_OR_NULL,
     },

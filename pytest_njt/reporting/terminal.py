@@ -80,11 +80,16 @@ def summary(records: Sequence[CaseRecord], plan: Plan, verbosity: int) -> Iterat
     if known and verbosity == 0:
         yield _known_by_effect(known, plan), "yellow"
     yield from ((line, None) for line in _skipped(records, verbosity))
+    yield from ((line, None) for line in _about_cuda(records, plan))
+
+
+def _about_cuda(records: Sequence[CaseRecord], plan: Plan) -> Iterator[str]:
     if plan.settings.backend is None and not devices.count("cuda"):
-        yield (
-            "CUDA was not tested: there is no GPU. --njt-backend cuda-host runs its foreach kernels without one.",
-            None,
-        )
+        yield "CUDA was not tested: there is no GPU. `pytest-njt emulate` and --njt-backend cuda-host need none."
+    if emulated := [record for record in records if record.get("emulated_devices")]:
+        yield f"CUDA ran on the emulator, and not on a GPU: {counted(len(emulated), 'case')}"
+        for reason, count in sum((Counter(each.get("unemulated", {})) for each in emulated), Counter[str]()).items():
+            yield f"  skipped {counted(count, 'sample')}: {reason}"
 
 
 def _known_by_effect(known: Sequence[Cause], plan: Plan) -> str:
@@ -99,6 +104,8 @@ def _skipped(records: Sequence[CaseRecord], verbosity: int) -> Iterator[str]:
     def cause(reason: str) -> str:
         if reason.startswith("nothing was compared"):
             return "nothing could be compared"
+        if reason.startswith("the emulator"):
+            return "the emulator lacks something"
         return "torch lacks the op" if reason.startswith("torch ") else "no sample or no gradient"
 
     reasons = Counter(cause(record["skipped"]) for record in records if record["skipped"] is not None)

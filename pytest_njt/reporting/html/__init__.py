@@ -75,6 +75,7 @@ def _page_data(report: Report) -> Json:
         "seed": str(report["seed"]),  # JavaScript would round a long one
         "selected": None if report["shard"] else report["selection"].get("cases"),
         "issues": {key: {**each, "upstream": list(map(str, each.get("upstream", ())))} for key, each in issues.items()},
+        "emulated": any(record.get("emulated_devices") for record in report["cases"]),
         "spellings": report.get("spellings", {}),
         "watch": report.get("watch"),
         "onlyWatch": watched.is_only_a_watch(report),

@@ -9,7 +9,8 @@ const DTYPES = new Map(Object.entries({
 }));
 // Worst first. "new" and "unsorted" stand for no known issue, and for one that states no effect.
 const EFFECTS = [
-  "new", "silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "disputed", "unsorted",
+  "new", "silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "stray-read", "disputed",
+  "unsorted",
 ];
 
 const titles = new Map(Object.entries(report.titles));

@@ -92,7 +92,9 @@ function drawHeader() {
     report.shard && `shard ${report.shard.join("/")}`,
     `${count(samples, "sample")} in ${count(cases.length, "case")}${compared}`,
   ];
-  byId("run").textContent = dotted([`torch ${report.torch}`, ...(onlyWatch ? [] : ofOps)]);
+  byId("run").textContent = dotted([
+    `torch ${report.torch}`, ...(onlyWatch ? [] : ofOps), ...(report.emulated ? ["CUDA on the emulator, not a GPU"] : []),
+  ]);
   byId("watched").textContent = !watch ? "" : dotted([
     `Watched: ${count(watch.compared, "call")} compared`,
     watch.in_part && `${number(watch.in_part)} of them in part`,
