@@ -1,4 +1,4 @@
-"""What the suite knows of the emulator that `pytest-njt emulate` preloads: that it is there, and what it has noticed."""
+"""What the suite knows of the emulator that `pytest-njt emulate` preloads: that it is there, and what it noticed."""
 
 import ctypes
 import os
