@@ -11,33 +11,46 @@ void update(Warp& warp, const Instruction& instruction, Mask lanes) {
     locate_lanes<sizeof(T)>(warp, instruction, lanes, Access::write, places);
     for (unsigned lane : LanesOf{lanes}) {
         T &cell = *reinterpret_cast<T*>(places[lane]), old = cell;
-        cell = F{}(old, T(warp.row<Lane<T>>(instruction.slots[2])[lane]), T(warp.row<Lane<T>>(instruction.slots[3])[lane]));
+        cell = F{}(old, T(warp.row<Lane<T>>(instruction.slots[2])[lane]),
+                   T(warp.row<Lane<T>>(instruction.slots[3])[lane]));
         warp.row<Lane<T>>(instruction.slots[1])[lane] = old;
     }
 }
 
 template <class Format>
-uint32_t half_sum(uint16_t a, uint16_t b) { return Format::nearest(Format::widened(a) + Format::widened(b)); }
+uint32_t half_sum(uint16_t a, uint16_t b) {
+    return Format::nearest(Format::widened(a) + Format::widened(b));
+}
 
 template <bool RETURNS>
 void atomic(Decoder& d) {
-    auto type = d.take_type(), operation = d.take_one_of({"add", "cas", "exch", "min", "max", "and", "or", "xor", "inc", "dec"});
+    auto type = d.take_type(),
+         operation = d.take_one_of({"add", "cas", "exch", "min", "max", "and", "or", "xor", "inc", "dec"});
     Space space = d.take_space();
     ignore_ordering(d);
     auto emit = [&]<class T, class F>(T, F) {
         constexpr bool IS_WIDE = sizeof(T) == 8;
-        Slot operand = d.source(d.value(RETURNS + 1), IS_WIDE), second = operation == "cas" ? d.source(d.value(RETURNS + 2), IS_WIDE) : operand;
-        d.emit_access(update<T, F>, space, d.operand(RETURNS), {d.destination(RETURNS ? d.value(0) : Value{}, IS_WIDE), operand, second});
+        Slot operand = d.source(d.value(RETURNS + 1), IS_WIDE),
+             second = operation == "cas" ? d.source(d.value(RETURNS + 2), IS_WIDE) : operand;
+        d.emit_access(update<T, F>, space, d.operand(RETURNS),
+                      {d.destination(RETURNS ? d.value(0) : Value{}, IS_WIDE), operand, second});
     };
     if (operation == "add" && d.take("noftz")) {
         return d.with_type<Float16, BFloat16>(type, [&]<class Format>() {
-            if (type.ends_with("x2")) emit(uint32_t(), [](uint32_t a, uint32_t b, uint32_t) { return half_sum<Format>(a, b) | half_sum<Format>(a >> 16, b >> 16) << 16; });
+            if (type.ends_with("x2"))
+                emit(uint32_t(), [](uint32_t a, uint32_t b, uint32_t) {
+                    return half_sum<Format>(a, b) | half_sum<Format>(a >> 16, b >> 16) << 16;
+                });
             else emit(uint16_t(), [](uint16_t a, uint16_t b, uint16_t) { return half_sum<Format>(a, b); });
         });
     }
     // Outside shared memory, a float32 sum flushes subnormal numbers.
-    if (operation == "add" && type == "f32" && space == Space::shared) return emit(float(), [](float a, float b, float) { return canonical(a + b); });
-    if (operation == "add" && type == "f32") return emit(float(), [](float a, float b, float) { return canonical(flushed<true>(flushed<true>(a) + flushed<true>(b))); });
+    if (operation == "add" && type == "f32" && space == Space::shared)
+        return emit(float(), [](float a, float b, float) { return canonical(a + b); });
+    if (operation == "add" && type == "f32")
+        return emit(float(), [](float a, float b, float) {
+            return canonical(flushed<true>(flushed<true>(a) + flushed<true>(b)));
+        });
     if (operation == "add" && type == "f64") return emit(double(), [](double a, double b, double) { return a + b; });
     d.program().compares_and_swaps |= operation == "cas";
     d.with_type<uint16_t, uint32_t, int32_t, uint64_t, int64_t>(type, [&]<class T>() {
@@ -55,6 +68,10 @@ void atomic(Decoder& d) {
     });
 }
 
-const Definitions ATOMICS(Definitions::any, {{"atom", atomic<true>}, {"red", atomic<false>}});
+const Definitions::Entry ENTRIES[] = {
+    {"atom", atomic<true>},
+    {"red", atomic<false>},
+};
+const Definitions ATOMICS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -10,7 +10,9 @@ constexpr uint32_t WIDTH = 8 * sizeof(T);
 
 // The lowest `count` bits.
 template <class T>
-T low_bits(uint32_t count) { return count >= WIDTH<T> ? ~T(0) : (T(1) << count) - 1; }
+T low_bits(uint32_t count) {
+    return count >= WIDTH<T> ? ~T(0) : (T(1) << count) - 1;
+}
 
 template <class F>
 void logic(Decoder& d, F) {
@@ -43,7 +45,8 @@ void shift(Decoder& d) {
     d.with_integer(d.take_type(), [&]<class T>() {
         if constexpr (sizeof(T) == 8) {
             if (Value count = d.value(2); count.kind == Value::integer && count.bits < WIDTH<T>) {
-                d.emit(shift_by_number<T, LEFT>, {d.destination(d.value(0), true), d.source(d.value(1), true)}).number = count.bits;
+                d.emit(shift_by_number<T, LEFT>, {d.destination(d.value(0), true), d.source(d.value(1), true)}).number =
+                    count.bits;
                 return;
             }
         }
@@ -72,10 +75,14 @@ void shf(Decoder& d) {
 }
 
 template <class F>
-void with_word(Decoder& d, F f) { d.with_type<uint32_t, uint64_t>(d.take_type(), f); }
+void with_word(Decoder& d, F f) {
+    d.with_type<uint32_t, uint64_t>(d.take_type(), f);
+}
 
 template <class F>
-void with_signed_word(Decoder& d, F f) { d.with_type<uint32_t, uint64_t, int32_t, int64_t>(d.take_type(), f); }
+void with_signed_word(Decoder& d, F f) {
+    d.with_type<uint32_t, uint64_t, int32_t, int64_t>(d.take_type(), f);
+}
 
 void bfe(Decoder& d) {
     with_signed_word(d, [&]<class T>() {
@@ -139,12 +146,13 @@ void lop3(Decoder& d) {
     if (d.take_type() != "b32") d.lack();
     d.map([](uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
         uint32_t result = 0;
-        for (unsigned row = 0; row < 8; row++) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c) & -(table >> row & 1);
+        for (unsigned row = 0; row < 8; row++)
+            result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c) & -(table >> row & 1);
         return result;
     });
 }
 
-const Definitions BITS(Definitions::any, {
+const Definitions::Entry ENTRIES[] = {
     {"and", [](Decoder& d) { logic(d, std::bit_and{}); }},
     {"or", [](Decoder& d) { logic(d, std::bit_or{}); }},
     {"xor", [](Decoder& d) { logic(d, std::bit_xor{}); }},
@@ -160,6 +168,7 @@ const Definitions BITS(Definitions::any, {
     {"bfi", bfi},
     {"prmt", prmt},
     {"lop3", lop3},
-});
+};
+const Definitions BITS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -19,7 +19,9 @@ struct Caller {
     }
 
     template <class T>
-    T& passed(size_t index, Access access = Access::read) const { return at<T>(Space::local, warp.row<uint32_t>(instruction.list[index])[lane], access); }
+    T& passed(size_t index, Access access = Access::read) const {
+        return at<T>(Space::local, warp.row<uint32_t>(instruction.list[index])[lane], access);
+    }
 
     std::string string_at(uint64_t address) const {
         std::string read;
@@ -32,7 +34,8 @@ void assert_fail(Warp& warp, const Instruction& instruction, Mask lanes) {
     Caller caller{warp, instruction, unsigned(std::countr_zero(lanes))};
     auto condition = caller.string_at(caller.passed<uint64_t>(0)), file = caller.string_at(caller.passed<uint64_t>(1));
     file.erase(0, file.rfind('/') + 1);
-    throw Error(Status::assertion, text("device-side assert triggered in ", warp.block->kernel, ": ", file, ":", caller.passed<uint32_t>(2), ": ", condition));
+    throw Error(Status::assertion, text("device-side assert triggered in ", warp.block->kernel, ": ", file, ":",
+                                        caller.passed<uint32_t>(2), ": ", condition));
 }
 
 // The arguments lie one after the other in memory, each at a multiple of its size.
@@ -53,7 +56,8 @@ void print_lane(const Caller& caller) {
         }
         std::string field = format.substr(at, end + 1 - at);
         if (format[end] == '%') putchar('%');
-        else if (format[end] == 's' && field.find('l') == field.npos) printf(field.c_str(), caller.string_at(take(uint64_t())).c_str());
+        else if (format[end] == 's' && field.find('l') == field.npos)
+            printf(field.c_str(), caller.string_at(take(uint64_t())).c_str());
         else if (strchr("eEfFgGaA", format[end])) printf(field.c_str(), take(double()));
         else if (!strchr("cdiouxXp", format[end])) lacks("the format ", field, " of printf");
         else if (field.find_first_of("lzp") != field.npos) printf(field.c_str(), take(uint64_t()));
@@ -76,10 +80,11 @@ void external(Decoder& d) {
     d.emit(RUN, {}).list = d.keep(std::move(slots));
 }
 
-const Definitions CALLS(Definitions::any, {
+const Definitions::Entry ENTRIES[] = {
     {"__assertfail", external<assert_fail, 5>},
     {"vprintf", external<print, 3>},
     {"call", [](Decoder&) { lacks("recursion that goes this deep"); }},
-});
+};
+const Definitions CALLS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -16,7 +16,10 @@ void shuffle(Warp& warp, const Instruction& instruction, Mask lanes) {
     for (int lane = 0; lane < int(LANES); lane++) {
         int pick = picks[lane] & 31, segment = bounds[lane] >> 8 & 31;
         int first = lane & segment, limit = first | (bounds[lane] & 31 & ~segment);
-        int source = MODE == Shuffle::up ? lane - pick : MODE == Shuffle::down ? lane + pick : MODE == Shuffle::bfly ? lane ^ pick : first | (pick & ~segment);
+        int source = MODE == Shuffle::up     ? lane - pick
+                     : MODE == Shuffle::down ? lane + pick
+                     : MODE == Shuffle::bfly ? lane ^ pick
+                                             : first | (pick & ~segment);
         bool is_valid = MODE == Shuffle::up ? source >= limit : source <= limit;
         in_range[lane] = to_lane(is_valid);
         results[lane] = is_valid ? source : lane;
@@ -29,11 +32,15 @@ void shuffle(Warp& warp, const Instruction& instruction, Mask lanes) {
 void shfl(Decoder& d) {
     auto mode = d.take_one_of({"down", "bfly", "idx", "up"});
     if (!d.take("sync") || !d.take("b32") || mode.empty()) d.lack();
-    Handler run = mode == "up" ? shuffle<Shuffle::up> : mode == "down" ? shuffle<Shuffle::down> : mode == "bfly" ? shuffle<Shuffle::bfly> : shuffle<Shuffle::idx>;
+    Handler run = mode == "up"     ? shuffle<Shuffle::up>
+                  : mode == "down" ? shuffle<Shuffle::down>
+                  : mode == "bfly" ? shuffle<Shuffle::bfly>
+                                   : shuffle<Shuffle::idx>;
     auto results = d.items(0);
     results.resize(2);
     auto in = [&](size_t index) { return d.source(d.value(index), false); };
-    d.emit(run, {in(4), d.destination(results[0], false), d.destination(results[1], false), in(1), in(2), in(3)}, Flow::collective);
+    d.emit(run, {in(4), d.destination(results[0], false), d.destination(results[1], false), in(1), in(2), in(3)},
+           Flow::collective);
 }
 
 // Gives each lane `F(row, row as a predicate, members, lane)`, where `members` are those of its mask that take part.
@@ -42,23 +49,31 @@ void among_members(Warp& warp, const Instruction& instruction, Mask lanes) {
     alignas(32) uint32_t results[LANES];
     const Mask* masks = warp.row<Mask>(instruction.slots[0]);
     Mask truths = warp.truths(instruction.slots[2]);
-    for (unsigned lane : LanesOf{lanes}) results[lane] = F{}(warp.row<uint32_t>(instruction.slots[2]), truths, masks[lane] & lanes, lane);
+    for (unsigned lane : LanesOf{lanes})
+        results[lane] = F{}(warp.row<uint32_t>(instruction.slots[2]), truths, masks[lane] & lanes, lane);
     merge_lanes(warp.row<uint32_t>(instruction.slots[1]), results, lanes);
 }
 
 template <class F>
 void collective(Decoder& d, F) {
     if (!d.take("sync")) d.lack();
-    d.emit(among_members<F>, {d.source(d.value(2), false), d.destination(d.value(0), false), d.source(d.value(1), false)}, Flow::collective);
+    d.emit(among_members<F>,
+           {d.source(d.value(2), false), d.destination(d.value(0), false), d.source(d.value(1), false)},
+           Flow::collective);
 }
 
 void vote(Decoder& d) {
     auto mode = d.take_one_of({"ballot", "all", "any", "uni"});
     d.take_type();
     if (mode == "ballot") collective(d, [](auto, Mask truths, Mask members, auto) { return truths & members; });
-    else if (mode == "all") collective(d, [](auto, Mask truths, Mask members, auto) { return to_lane(!(members & ~truths)); });
-    else if (mode == "any") collective(d, [](auto, Mask truths, Mask members, auto) { return to_lane(bool(members & truths)); });
-    else if (mode == "uni") collective(d, [](auto, Mask truths, Mask members, auto) { return to_lane(!(members & truths) || !(members & ~truths)); });
+    else if (mode == "all")
+        collective(d, [](auto, Mask truths, Mask members, auto) { return to_lane(!(members & ~truths)); });
+    else if (mode == "any")
+        collective(d, [](auto, Mask truths, Mask members, auto) { return to_lane(bool(members & truths)); });
+    else if (mode == "uni")
+        collective(d, [](auto, Mask truths, Mask members, auto) {
+            return to_lane(!(members & truths) || !(members & ~truths));
+        });
     else d.lack();
 }
 
@@ -101,6 +116,9 @@ void activemask(Decoder& d) {
     d.emit(run, {d.destination(d.value(0), false)});
 }
 
-const Definitions COLLECTIVES(Definitions::any, {{"shfl", shfl}, {"vote", vote}, {"match", match}, {"redux", redux}, {"activemask", activemask}});
+const Definitions::Entry ENTRIES[] = {
+    {"shfl", shfl}, {"vote", vote}, {"match", match}, {"redux", redux}, {"activemask", activemask},
+};
+const Definitions COLLECTIVES(Definitions::any, ENTRIES);
 
 }  // namespace

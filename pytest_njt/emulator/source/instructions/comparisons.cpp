@@ -9,9 +9,12 @@ void relate(Decoder& d, std::string_view relation, Value result, Value a, Value 
     if (relation.starts_with('g') || relation.starts_with('h')) std::swap(a, b);
     std::initializer_list<Value> values = {result, a, b};
     if (relation == "eq") d.map([](T a, T b) { return a == b; }, values);
-    else if (relation == "lt" || relation == "gt" || relation == "lo" || relation == "hi") d.map([](T a, T b) { return a < b; }, values);
-    else if (relation == "le" || relation == "ge" || relation == "ls" || relation == "hs") d.map([](T a, T b) { return a <= b; }, values);
-    else if (relation == "ne") d.map([](T a, T b) { return std::is_integral_v<T> ? a != b : bool((a < b) | (b < a)); }, values);
+    else if (relation == "lt" || relation == "gt" || relation == "lo" || relation == "hi")
+        d.map([](T a, T b) { return a < b; }, values);
+    else if (relation == "le" || relation == "ge" || relation == "ls" || relation == "hs")
+        d.map([](T a, T b) { return a <= b; }, values);
+    else if (relation == "ne")
+        d.map([](T a, T b) { return std::is_integral_v<T> ? a != b : bool((a < b) | (b < a)); }, values);
     else if constexpr (std::is_integral_v<T>) d.lack();
     // Those that end in "u" are also true where an operand is NaN.
     else if (relation == "equ") d.map([](T a, T b) { return !((a < b) | (b < a)); }, values);
@@ -27,9 +30,12 @@ void relate(Decoder& d, std::string_view relation, Value result, Value a, Value 
 class Comparison {
 public:
     Comparison(Decoder& d, std::string_view type)
-        : d_(d), type_(type),
-          relation_(d.take_one_of({"eq", "lt", "ge", "ne", "gt", "le", "equ", "neu", "ltu", "leu", "gtu", "geu", "num", "nan", "lo", "ls", "hi", "hs"})),
-          combination_(d.take_one_of({"and", "or", "xor"})), flushes_(type == "f32" && d.take("ftz")) {
+        : d_(d),
+          type_(type),
+          relation_(d.take_one_of({"eq", "lt", "ge", "ne", "gt", "le", "equ", "neu", "ltu", "leu", "gtu", "geu", "num",
+                                   "nan", "lo", "ls", "hi", "hs"})),
+          combination_(d.take_one_of({"and", "or", "xor"})),
+          flushes_(type == "f32" && d.take("ftz")) {
         if (d.operand_count() != (combination_.empty() ? 3 : 4)) d.lack();
     }
 
@@ -38,7 +44,8 @@ public:
 
     // `half` is which number of a pair is compared.
     void compare(Value result, unsigned half = 0) {
-        if (type_.find("f16") != type_.npos || flushes_) return relate<float>(d_, relation_, result, as_float(1, half), as_float(2, half));
+        if (type_.find("f16") != type_.npos || flushes_)
+            return relate<float>(d_, relation_, result, as_float(1, half), as_float(2, half));
         d_.with_type<int32_t, uint32_t, float, int64_t, uint64_t, double, int16_t, uint16_t>(
             type_, [&]<class T>() { relate<T>(d_, relation_, result, d_.value(1), d_.value(2)); });
     }
@@ -46,7 +53,8 @@ public:
     // Joins an outcome with the statement's fourth operand, if it has one.
     void combine(Value result, Value outcome) {
         if (combination_ == "and") d_.map([](bool a, bool b) { return bool(a & b); }, {result, outcome, d_.value(3)});
-        else if (combination_ == "or") d_.map([](bool a, bool b) { return bool(a | b); }, {result, outcome, d_.value(3)});
+        else if (combination_ == "or")
+            d_.map([](bool a, bool b) { return bool(a | b); }, {result, outcome, d_.value(3)});
         else if (combination_ == "xor") d_.map([](bool a, bool b) { return a != b; }, {result, outcome, d_.value(3)});
         else d_.map([](bool a) { return a; }, {result, outcome});
     }
@@ -55,9 +63,11 @@ private:
     Value as_float(size_t operand, unsigned half) {
         Value wide = d_.temporary();
         if (flushes_) d_.map<Style::flushing>([](float a) { return a; }, {wide, d_.value(operand)});
-        else d_.with_type<Float16, BFloat16>(type_, [&]<class Format>() {
-            d_.map([](uint32_t a, uint32_t shift) { return Format::widened(a >> shift); }, {wide, d_.value(operand), Value::number(16 * half)});
-        });
+        else
+            d_.with_type<Float16, BFloat16>(type_, [&]<class Format>() {
+                d_.map([](uint32_t a, uint32_t shift) { return Format::widened(a >> shift); },
+                       {wide, d_.value(operand), Value::number(16 * half)});
+            });
         return wide;
     }
 
@@ -84,13 +94,17 @@ void setp(Decoder& d) {
 void set(Decoder& d) {
     auto result_type = d.take_type();
     Comparison comparison(d, d.take_type());
-    uint32_t truth = result_type == "f32" ? 0x3f800000 : result_type.starts_with("f16") ? 0x3c003c00 : result_type.starts_with("bf16") ? 0x3f803f80 : ~0u;
+    uint32_t truth = result_type == "f32"              ? 0x3f800000
+                     : result_type.starts_with("f16")  ? 0x3c003c00
+                     : result_type.starts_with("bf16") ? 0x3f803f80
+                                                       : ~0u;
     Value low = d.temporary(), high = comparison.is_of_pairs() ? d.temporary() : low;
     for (unsigned half = 0; half <= comparison.is_of_pairs(); half++) {
         comparison.compare(half ? high : low, half);
         comparison.combine(half ? high : low, half ? high : low);
     }
-    d.map([](uint32_t low, uint32_t high, uint32_t truth) { return ((low & 0xffff) | high << 16) & truth; }, {d.value(0), low, high, Value::number(truth)});
+    d.map([](uint32_t low, uint32_t high, uint32_t truth) { return ((low & 0xffff) | high << 16) & truth; },
+          {d.value(0), low, high, Value::number(truth)});
 }
 
 void selp(Decoder& d) {
@@ -98,6 +112,11 @@ void selp(Decoder& d) {
     else d.map([](uint32_t a, uint32_t b, bool first) { return first ? a : b; });
 }
 
-const Definitions COMPARISONS(Definitions::any, {{"setp", setp}, {"set", set}, {"selp", selp}});
+const Definitions::Entry ENTRIES[] = {
+    {"setp", setp},
+    {"set", set},
+    {"selp", selp},
+};
+const Definitions COMPARISONS(Definitions::any, ENTRIES);
 
 }  // namespace

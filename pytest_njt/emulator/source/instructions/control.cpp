@@ -6,11 +6,14 @@ namespace {
 // The slots after the barrier and its count are the predicate and the result.
 template <class F>
 void reduce_votes(Warp& warp, const Instruction& instruction, Mask lanes) {
-    for (unsigned lane : LanesOf{lanes}) warp.row<uint32_t>(instruction.slots[3])[lane] = to_lane(F{}(warp.block->true_votes, warp.block->voters));
+    for (unsigned lane : LanesOf{lanes})
+        warp.row<uint32_t>(instruction.slots[3])[lane] = to_lane(F{}(warp.block->true_votes, warp.block->voters));
 }
 
 template <class F>
-Handler reducer(F) { return reduce_votes<F>; }
+Handler reducer(F) {
+    return reduce_votes<F>;
+}
 
 void arrive(Warp& warp, const Instruction& instruction, Mask lanes) {
     warp.block->arrived[warp.row<uint32_t>(instruction.slots[1])[std::countr_zero(lanes)] % BARRIERS] += LANES;
@@ -40,10 +43,12 @@ void bar(Decoder& d) {
 }
 
 void trap(Decoder& d) {
-    d.emit([](Warp& warp, const Instruction&, Mask) { throw Error(Status::launch_failure, text("unspecified launch failure: ", warp.block->kernel, " trapped")); }, {});
+    d.emit([](Warp& warp, const Instruction&, Mask) {
+        throw Error(Status::launch_failure, text("unspecified launch failure: ", warp.block->kernel, " trapped"));
+    }, {});
 }
 
-const Definitions CONTROL(Definitions::any, {
+const Definitions::Entry ENTRIES[] = {
     {"bra", [](Decoder& d) { d.emit(nullptr, {}, Flow::branch).number = d.value(0).bits; }},
     {"exit", [](Decoder& d) { d.emit(nullptr, {}, Flow::exit); }},
     {"bar", bar},
@@ -54,6 +59,7 @@ const Definitions CONTROL(Definitions::any, {
     {"nanosleep", [](Decoder& d) { d.take_type(); }},
     // Launches never overlap, so there is nothing to wait for.
     {"griddepcontrol", [](Decoder& d) { d.take_one_of({"wait", "launch_dependents"}); }},
-});
+};
+const Definitions CONTROL(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -36,9 +36,11 @@ void round_to_whole(Decoder& d, std::string_view type, std::string_view mode, Va
 void to_half(Decoder& d, std::string_view to, std::string_view from, Rounding rounding, Value result, Value source) {
     d.with_type<Float16, BFloat16>(to, [&]<class Format>() {
         auto in_general = [&]<class T>() {
-            d.map<Style::active_only>([](T a, uint32_t mode) { return narrowed<Format>(a, Rounding(mode)); }, {result, source, Value::number(int(rounding))});
+            d.map<Style::active_only>([](T a, uint32_t mode) { return narrowed<Format>(a, Rounding(mode)); },
+                                      {result, source, Value::number(int(rounding))});
         };
-        if (from == "f32" && rounding == Rounding::nearest) d.map([](float a) { return Format::nearest(a); }, {result, source});
+        if (from == "f32" && rounding == Rounding::nearest)
+            d.map([](float a) { return Format::nearest(a); }, {result, source});
         else if (is_float(from)) d.with_type<float, double>(from, in_general);
         else with_any_integer(d, from, in_general);
     });
@@ -66,9 +68,12 @@ void to_tf32(Decoder& d, Increment) {
     d.map([](uint32_t a) { return (a & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (a + Increment{}(a)) & 0xffffe000; });
 }
 
-void to_float(Decoder& d, std::string_view to, std::string_view from, std::optional<Rounding> rounding, Value result, Value source) {
+void to_float(Decoder& d, std::string_view to, std::string_view from, std::optional<Rounding> rounding, Value result,
+              Value source) {
     d.with_type<float, double>(to, [&]<class To>() {
-        auto convert = [&]<class From>() { Decoder::round(d.map([](From a) { return To(a); }, {result, source}), rounding); };
+        auto convert = [&]<class From>() {
+            Decoder::round(d.map([](From a) { return To(a); }, {result, source}), rounding);
+        };
         if (is_float(from)) d.with_type<float, double>(from, convert);
         else with_any_integer(d, from, convert);
     });
@@ -76,7 +81,9 @@ void to_float(Decoder& d, std::string_view to, std::string_view from, std::optio
 
 void to_integer(Decoder& d, std::string_view to, std::string_view from, Value result, Value source) {
     with_any_integer(d, to, [&]<class To>() {
-        if (is_float(from)) d.with_type<float, double>(from, [&]<class From>() { d.map([](From a) { return truncated<To>(a); }, {result, source}); });
+        if (is_float(from))
+            d.with_type<float, double>(
+                from, [&]<class From>() { d.map([](From a) { return truncated<To>(a); }, {result, source}); });
         else with_any_integer(d, from, [&]<class From>() { d.map([](From a) { return To(a); }, {result, source}); });
     });
 }
@@ -96,7 +103,8 @@ void cvt(Decoder& d) {
     bool flushes = (from == "f32" || to == "f32") && d.take("ftz");
     if (is_half(from)) {
         Value wide = to == "f32" ? result : d.temporary();
-        d.with_type<Float16, BFloat16>(from, [&]<class Format>() { d.map([](uint16_t a) { return Format::widened(a); }, {wide, source}); });
+        d.with_type<Float16, BFloat16>(
+            from, [&]<class Format>() { d.map([](uint16_t a) { return Format::widened(a); }, {wide, source}); });
         source = wide, from = "f32";
     }
     if (flushes && from == "f32") {
@@ -112,7 +120,8 @@ void cvt(Decoder& d) {
     }
 
     if (is_half(to)) {
-        to_half(d, to, from, rounding.value_or(Rounding::nearest), result, rectified(d, from == "f32" && d.take("relu"), source));
+        to_half(d, to, from, rounding.value_or(Rounding::nearest), result,
+                rectified(d, from == "f32" && d.take("relu"), source));
     } else if (is_to_integer) {
         if (is_float(from)) d.take("sat");  // it always does
         to_integer(d, to, from, result, source);
@@ -120,10 +129,15 @@ void cvt(Decoder& d) {
         bool is_done = to == from && source.kind == Value::reg && source.bits == result.bits;
         if (!is_done) to_float(d, to, from, rounding, result, source);
         if (flushes && to == "f32") d.map<Style::flushing>([](float a) { return a; }, {result, result});
-        if (d.take("sat")) d.with_type<float, double>(to, [&]<class T>() { d.map([](T a) { return saturated(a); }, {result, result}); });
+        if (d.take("sat"))
+            d.with_type<float, double>(to,
+                                       [&]<class T>() { d.map([](T a) { return saturated(a); }, {result, result}); });
     }
 }
 
-const Definitions CONVERSIONS(Definitions::any, {{"cvt", cvt}});
+const Definitions::Entry ENTRIES[] = {
+    {"cvt", cvt},
+};
+const Definitions CONVERSIONS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -31,7 +31,7 @@ void run_rounded(Warp& warp, const Instruction& instruction, Mask lanes) {
 
 }  // namespace
 
-Definitions::Definitions(Types types, std::initializer_list<std::pair<std::string_view, Define>> definitions) {
+Definitions::Definitions(Types types, std::span<const Entry> definitions) {
     for (auto [opcode, define] : definitions) opcodes()[opcode][types] = define;
 }
 
@@ -51,9 +51,12 @@ Program decode(Function function) {
 }
 
 Decoder::Decoder(const Function& function, Program& program)
-    : function_(function), program_(program), frame_(allocate_registers(function, TEMPORARIES * (row_bytes(false) + row_bytes(true)))) {
+    : function_(function),
+      program_(program),
+      frame_(allocate_registers(function, TEMPORARIES * (row_bytes(false) + row_bytes(true)))) {
     program.frame_bytes = frame_.bytes;
-    for (uint32_t index = 0, offset = 0; index < 2 * TEMPORARIES; offset += row_bytes(index++ >= TEMPORARIES)) frame_.offsets.push_back(offset);
+    for (uint32_t index = 0, offset = 0; index < 2 * TEMPORARIES; offset += row_bytes(index++ >= TEMPORARIES))
+        frame_.offsets.push_back(offset);
 }
 
 void Decoder::add(const Statement& statement) {
@@ -86,7 +89,9 @@ void Decoder::translate() {
         if (bytes_of_type(modifiers_.back())) types = types_of(modifiers_.back());
     }
     auto found = opcodes().find(statement_->opcode());
-    Definitions::Define define = found == opcodes().end() ? nullptr : found->second[types] ? found->second[types] : found->second[Definitions::any];
+    Definitions::Define define = found == opcodes().end() ? nullptr
+                                 : found->second[types]   ? found->second[types]
+                                                          : found->second[Definitions::any];
     if (!define) lack();
     define(*this);
     if (!modifiers_.empty()) lack();
@@ -129,9 +134,13 @@ std::optional<Rounding> Decoder::take_rounding() {
 }
 
 Space Decoder::take_space() {
-    auto name = take_one_of({"param", "global", "shared", "local", "const", "shared::cta", "param::entry", "param::func"});
+    auto name =
+        take_one_of({"param", "global", "shared", "local", "const", "shared::cta", "param::entry", "param::func"});
     if (name.empty()) return Space::generic;
-    return name.starts_with("param") ? Space::param : name.starts_with("shared") ? Space::shared : name == "local" ? Space::local : Space::global;
+    return name.starts_with("param")    ? Space::param
+           : name.starts_with("shared") ? Space::shared
+           : name == "local"            ? Space::local
+                                        : Space::global;
 }
 
 const Operand& Decoder::operand(size_t index) const {
@@ -180,12 +189,16 @@ Slot Decoder::source(Value value, bool is_wide) {
     }
     if (value.kind == Value::integer) return constant(value.bits, is_wide);
     if (value.kind == Value::float32)
-        return constant(is_wide ? std::bit_cast<uint64_t>(double(std::bit_cast<float>(uint32_t(value.bits)))) : value.bits, is_wide);
+        return constant(
+            is_wide ? std::bit_cast<uint64_t>(double(std::bit_cast<float>(uint32_t(value.bits)))) : value.bits,
+            is_wide);
     if (value.kind == Value::float64)
-        return constant(is_wide ? value.bits : std::bit_cast<uint32_t>(float(std::bit_cast<double>(value.bits))), is_wide);
+        return constant(is_wide ? value.bits : std::bit_cast<uint32_t>(float(std::bit_cast<double>(value.bits))),
+                        is_wide);
     if (value.kind == Value::special && !is_wide) {
         bool is_per_thread = value.bits < THREAD_REGISTERS;
-        return {is_per_thread ? Slot::thread : Slot::block, uint32_t((value.bits - (is_per_thread ? 0 : THREAD_REGISTERS)) * sizeof(Row))};
+        return {is_per_thread ? Slot::thread : Slot::block,
+                uint32_t((value.bits - (is_per_thread ? 0 : THREAD_REGISTERS)) * sizeof(Row))};
     }
     if (value.kind != Value::reg || (is_wide && bytes_of(value) < 8)) lack();
     if (!is_wide && bytes_of(value) == 8) {

@@ -6,6 +6,7 @@
 #include <array>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
 #include "errors.h"
@@ -32,7 +33,7 @@ public:
     // Operands.
     size_t operand_count() const { return statement_->operands.size(); }
     const Operand& operand(size_t index) const;
-    Value value(size_t index) const;  // one that is neither an address nor a vector
+    Value value(size_t index) const;               // one that is neither an address nor a vector
     std::vector<Value> items(size_t index) const;  // of a vector or a pair; a single value is a vector of one
     bool is_predicate(Value value) const { return value.kind == Value::reg && !bytes_of(value); }
 
@@ -50,7 +51,9 @@ public:
 
     // Adds `result = f(arguments...)` for each lane. `values` are the result and then the arguments.
     template <Style STYLE = Style::plain, class F>
-    Instruction& map(F, std::initializer_list<Value> values) { return bind<F, STYLE>(&F::operator(), values.begin(), values.size()); }
+    Instruction& map(F, std::initializer_list<Value> values) {
+        return bind<F, STYLE>(&F::operator(), values.begin(), values.size());
+    }
 
     // The same, on the statement's own operands.
     template <Style STYLE = Style::plain, class F>
@@ -71,14 +74,18 @@ public:
     }
 
     template <class F>
-    void with_integer(std::string_view type, F f) { with_type<int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>(type, f); }
+    void with_integer(std::string_view type, F f) {
+        with_type<int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>(type, f);
+    }
 
 private:
     template <class T>
     static bool is_named(std::string_view type) {
         if constexpr (std::is_class_v<T>) return type.starts_with(std::is_same_v<T, Float16> ? "f16" : "bf16");
         else if constexpr (std::is_floating_point_v<T>) return type == (sizeof(T) == 4 ? "f32" : "f64");
-        else return type.size() > 1 && (std::is_signed_v<T> ? type[0] == 's' : type[0] == 'u' || type[0] == 'b') && type[1] != 'f' && bytes_of_type(type) == sizeof(T);
+        else
+            return type.size() > 1 && (std::is_signed_v<T> ? type[0] == 's' : type[0] == 'u' || type[0] == 'b') &&
+                   type[1] != 'f' && bytes_of_type(type) == sizeof(T);
     }
 
     template <class F, Style STYLE, class Result, class... Arguments>
@@ -110,9 +117,12 @@ private:
 };
 
 // Registers definitions by opcode, as a file's static objects are constructed. Several files may define one opcode:
-// that of `halves.cpp` gets the statements with a 16-bit float type, that of `floats.cpp` those with another float type.
+// that of `halves.cpp` gets the statements with a 16-bit float type, that of `floats.cpp` those with another float
+// type.
 struct Definitions {
     enum Types { any, floats, halves };
     using Define = void (*)(Decoder&);
-    Definitions(Types types, std::initializer_list<std::pair<std::string_view, Define>> definitions);
+    using Entry = std::pair<std::string_view, Define>;
+
+    Definitions(Types types, std::span<const Entry> definitions);
 };

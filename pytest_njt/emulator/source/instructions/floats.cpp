@@ -17,16 +17,24 @@ void arithmetic(Decoder& d, F f) {
 }
 
 template <class F>
-void with_float(Decoder& d, F f) { d.with_type<float, double>(d.take_type(), f); }
+void with_float(Decoder& d, F f) {
+    d.with_type<float, double>(d.take_type(), f);
+}
 
 template <class F>
-void unary(Decoder& d, F) { with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a) { return F{}(a); }); }); }
+void unary(Decoder& d, F) {
+    with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a) { return F{}(a); }); });
+}
 
 template <class F>
-void binary(Decoder& d, F) { with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a, T b) { return canonical(F{}(a, b)); }); }); }
+void binary(Decoder& d, F) {
+    with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a, T b) { return canonical(F{}(a, b)); }); });
+}
 
 template <class F>
-void ternary(Decoder& d, F) { with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a, T b, T c) { return canonical(F{}(a, b, c)); }); }); }
+void ternary(Decoder& d, F) {
+    with_float(d, [&]<class T>() { arithmetic<T>(d, [](T a, T b, T c) { return canonical(F{}(a, b, c)); }); });
+}
 
 // An instruction on `.f32x2`: two float32 in one wide register. Any other type is passed on.
 template <unsigned ARITY, class F>
@@ -36,17 +44,21 @@ void pairs_or_one(Decoder& d, F f) {
         else return ternary(d, f);
     }
     auto rounding = d.take_rounding();
-    Decoder::round(d.map([](uint64_t a, uint64_t b, uint64_t c) {
+    Decoder::round(d.map(
+                       [](uint64_t a, uint64_t b, uint64_t c) {
         auto half = [&](unsigned shift) -> uint64_t {
             auto of = [&](uint64_t bits) { return std::bit_cast<float>(uint32_t(bits >> shift)); };
             if constexpr (ARITY == 2) return std::bit_cast<uint32_t>(canonical(F{}(of(a), of(b))));
             else return std::bit_cast<uint32_t>(canonical(F{}(of(a), of(b), of(c))));
         };
         return half(0) | half(32) << 32;
-    }, {d.value(0), d.value(1), d.value(2), d.value(ARITY)}), rounding);
+    }, {d.value(0), d.value(1), d.value(2), d.value(ARITY)}),
+                   rounding);
 }
 
-void fma(Decoder& d) { pairs_or_one<3>(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); }); }
+void fma(Decoder& d) {
+    pairs_or_one<3>(d, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
+}
 
 // What `fuse_multiplications` makes.
 void fused(Decoder& d) {
@@ -86,16 +98,18 @@ void extremes(Decoder& d) {
 template <float (*FUNCTION)(float)>
 void from_math_library(Decoder& d) {
     if (!d.take("approx") || d.take_type() != "f32") d.lack();
-    if (d.take("ftz")) d.map<Style::active_only>([](float a) { return flushed<true>(canonical(FUNCTION(flushed<true>(a)))); });
+    if (d.take("ftz"))
+        d.map<Style::active_only>([](float a) { return flushed<true>(canonical(FUNCTION(flushed<true>(a)))); });
     else d.map<Style::active_only>([](float a) { return canonical(FUNCTION(a)); });
 }
 
-void ex2(Decoder& d) {
+template <class F>
+void approximate(Decoder& d, F f) {
     if (!d.take("approx") || d.take_type() != "f32") d.lack();
-    arithmetic<float>(d, [](float a) { return power_of_two(a); });
+    arithmetic<float>(d, f);
 }
 
-const Definitions FLOATS(Definitions::floats, {
+const Definitions::Entry ENTRIES[] = {
     {"add", [](Decoder& d) { pairs_or_one<2>(d, std::plus{}); }},
     {"sub", [](Decoder& d) { pairs_or_one<2>(d, std::minus{}); }},
     {"mul", [](Decoder& d) { pairs_or_one<2>(d, std::multiplies{}); }},
@@ -107,15 +121,17 @@ const Definitions FLOATS(Definitions::floats, {
     {"abs", [](Decoder& d) { unary(d, [](auto a) { return std::fabs(a); }); }},
     {"min", extremes<false>},
     {"max", extremes<true>},
-    {"copysign", [](Decoder& d) { with_float(d, [&]<class T>() { d.map([](T sign, T a) { return std::copysign(a, sign); }); }); }},
+    {"copysign",
+     [](Decoder& d) { with_float(d, [&]<class T>() { d.map([](T sign, T a) { return std::copysign(a, sign); }); }); }},
     {"sqrt", [](Decoder& d) { d.take("approx"), unary(d, [](auto a) { return canonical(std::sqrt(a)); }); }},
     {"rcp", [](Decoder& d) { reciprocal(d, [](auto a) { return 1 / a; }); }},
     {"rsqrt", [](Decoder& d) { reciprocal(d, [](auto a) { return decltype(a)(1 / std::sqrt(double(a))); }); }},
-    {"ex2", ex2},
+    {"ex2", [](Decoder& d) { approximate(d, [](float a) { return power_of_two(a); }); }},
     {"lg2", from_math_library<log2f>},
-    {"sin", from_math_library<sinf>},
-    {"cos", from_math_library<cosf>},
+    {"sin", [](Decoder& d) { approximate(d, [](float a) { return sine<0>(a); }); }},
+    {"cos", [](Decoder& d) { approximate(d, [](float a) { return sine<1>(a); }); }},
     {"tanh", from_math_library<tanhf>},
-});
+};
+const Definitions FLOATS(Definitions::floats, ENTRIES);
 
 }  // namespace

@@ -13,7 +13,8 @@ void on_halves(Decoder& d, F) {
     d.with_type<Float16, BFloat16>(d.take_type(), [&]<class Format>() {
         d.map([](uint32_t a, uint32_t b, uint32_t c) {
             auto half = [&](unsigned shift) -> uint32_t {
-                return Format::nearest(F{}(Format::widened(a >> shift), Format::widened(b >> shift), Format::widened(c >> shift)));
+                return Format::nearest(
+                    F{}(Format::widened(a >> shift), Format::widened(b >> shift), Format::widened(c >> shift)));
             };
             return half(0) | half(16) << 16;
         }, {d.value(0), d.value(1), d.value(std::min(2u, ARITY)), d.value(ARITY)});
@@ -37,7 +38,7 @@ void extremes(Decoder& d) {
     else on_halves<2>(d, [](float a, float b, float) { return extreme<IS_MAX, false>(a, b); });
 }
 
-const Definitions HALVES(Definitions::halves, {
+const Definitions::Entry ENTRIES[] = {
     {"add", [](Decoder& d) { on_halves<2>(d, [](float a, float b, float) { return a + b; }); }},
     {"sub", [](Decoder& d) { on_halves<2>(d, [](float a, float b, float) { return a - b; }); }},
     {"mul", [](Decoder& d) { on_halves<2>(d, [](float a, float b, float) { return a * b; }); }},
@@ -46,6 +47,7 @@ const Definitions HALVES(Definitions::halves, {
     {"abs", [](Decoder& d) { on_halves<1>(d, [](float a, float, float) { return std::fabs(a); }); }},
     {"min", extremes<false>},
     {"max", extremes<true>},
-});
+};
+const Definitions HALVES(Definitions::halves, ENTRIES);
 
 }  // namespace

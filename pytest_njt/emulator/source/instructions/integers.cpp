@@ -8,7 +8,8 @@ namespace {
 // The type of twice the width, and the same sign.
 template <class T>
 using Doubled = std::conditional_t<
-    std::is_signed_v<T>, std::conditional_t<sizeof(T) == 2, int32_t, std::conditional_t<sizeof(T) == 4, int64_t, __int128>>,
+    std::is_signed_v<T>,
+    std::conditional_t<sizeof(T) == 2, int32_t, std::conditional_t<sizeof(T) == 4, int64_t, __int128>>,
     std::conditional_t<sizeof(T) == 2, uint32_t, std::conditional_t<sizeof(T) == 4, uint64_t, unsigned __int128>>>;
 
 // Where the sign makes no difference to the bits, only the width matters.
@@ -35,9 +36,11 @@ void sum(Decoder& d, bool is_wide, bool reads_carry, Value result, Value a, Valu
     bool writes_carry = d.take("cc");
     if (reads_carry || writes_carry) {
         Handler run = is_wide ? add_with_carry<uint64_t, SUBTRACTS> : add_with_carry<uint32_t, SUBTRACTS>;
-        d.emit(run, {d.destination(result, is_wide), d.source(a, is_wide), d.source(b, is_wide)}).number = reads_carry + 2 * writes_carry;
+        d.emit(run, {d.destination(result, is_wide), d.source(a, is_wide), d.source(b, is_wide)}).number =
+            reads_carry + 2 * writes_carry;
     } else {
-        with_width(d, is_wide ? "u64" : "u32", [&]<class T>() { d.map([](T a, T b) { return SUBTRACTS ? a - b : a + b; }, {result, a, b}); });
+        with_width(d, is_wide ? "u64" : "u32",
+                   [&]<class T>() { d.map([](T a, T b) { return SUBTRACTS ? a - b : a + b; }, {result, a, b}); });
     }
 }
 
@@ -45,18 +48,39 @@ template <bool SUBTRACTS, bool READS_CARRY>
 void add(Decoder& d) {
     auto type = d.take_type();
     if (type == "s32" && d.take("sat")) {
-        d.map([](int32_t a, int32_t b) { return int32_t(std::clamp<int64_t>(SUBTRACTS ? int64_t(a) - b : int64_t(a) + b, INT32_MIN, INT32_MAX)); });
+        d.map([](int32_t a, int32_t b) {
+            return int32_t(std::clamp<int64_t>(SUBTRACTS ? int64_t(a) - b : int64_t(a) + b, INT32_MIN, INT32_MAX));
+        });
     } else {
         if (d.operand_count() != 3 || type.ends_with("x2")) d.lack();
         sum<SUBTRACTS>(d, bytes_of_type(type) == 8, READS_CARRY, d.value(0), d.value(1), d.value(2));
     }
 }
 
+// Random numbers and divisions by a constant are made of this, and compilers vectorize it poorly.
+void high_product_u32(Warp& warp, const Instruction& instruction, Mask lanes) {
+    const __m256i *a = warp.row<__m256i>(instruction.slots[1]), *b = warp.row<__m256i>(instruction.slots[2]);
+    __m256i results[LANES / 8];
+    for (unsigned part = 0; part < LANES / 8; part++) {
+        __m256i even = _mm256_mul_epu32(a[part], b[part]);
+        __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(a[part], 32), _mm256_srli_epi64(b[part], 32));
+        results[part] = _mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0b10101010);
+    }
+    merge_lanes(warp.row<uint32_t>(instruction.slots[0]), reinterpret_cast<uint32_t*>(results), lanes);
+}
+
 void product(Decoder& d, std::string_view type, std::string_view part, Value result) {
     std::initializer_list<Value> values = {result, d.value(1), d.value(2)};
     if (part == "lo") with_width(d, type, [&]<class T>() { d.map([](T a, T b) { return a * b; }, values); });
-    else if (part == "hi") d.with_integer(type, [&]<class T>() { d.map([](T a, T b) { return T(Doubled<T>(a) * b >> 8 * sizeof(T)); }, values); });
-    else if (part == "wide") d.with_type<int16_t, uint16_t, int32_t, uint32_t>(type, [&]<class T>() { d.map([](T a, T b) { return Doubled<T>(a) * b; }, values); });
+    else if (part == "hi" && type == "u32")
+        d.emit(high_product_u32,
+               {d.destination(result, false), d.source(d.value(1), false), d.source(d.value(2), false)});
+    else if (part == "hi")
+        d.with_integer(
+            type, [&]<class T>() { d.map([](T a, T b) { return T(Doubled<T>(a) * b >> 8 * sizeof(T)); }, values); });
+    else if (part == "wide")
+        d.with_type<int16_t, uint16_t, int32_t, uint32_t>(
+            type, [&]<class T>() { d.map([](T a, T b) { return Doubled<T>(a) * b; }, values); });
     else d.lack();
 }
 
@@ -87,7 +111,8 @@ void divide(Decoder& d) {
 template <class A, class B, unsigned FIRST>
 void dot_product(Decoder& d) {
     d.map([](uint32_t a, uint32_t b, uint32_t c) {
-        for (unsigned field = 0; field < 4 / sizeof(A); field++) c += A(a >> 8 * sizeof(A) * field) * B(b >> 8 * (FIRST + field));
+        for (unsigned field = 0; field < 4 / sizeof(A); field++)
+            c += A(a >> 8 * sizeof(A) * field) * B(b >> 8 * (FIRST + field));
         return c;
     });
 }
@@ -100,7 +125,7 @@ void dot(Decoder& d) {
     else b_is_signed ? dot_product<Unsigned, int8_t, FIRST>(d) : dot_product<Unsigned, uint8_t, FIRST>(d);
 }
 
-const Definitions INTEGERS(Definitions::any, {
+const Definitions::Entry ENTRIES[] = {
     {"add", add<false, false>},
     {"addc", add<false, true>},
     {"sub", add<true, false>},
@@ -111,11 +136,22 @@ const Definitions INTEGERS(Definitions::any, {
     {"div", divide<false>},
     {"rem", divide<true>},
     {"neg", [](Decoder& d) { with_width(d, d.take_type(), [&]<class T>() { d.map([](T a) { return -a; }); }); }},
-    {"abs", [](Decoder& d) { d.with_type<int16_t, int32_t, int64_t>(d.take_type(), [&]<class T>() { d.map([](T a) { return T(a < 0 ? -a : a); }); }); }},
-    {"min", [](Decoder& d) { d.with_integer(d.take_type(), [&]<class T>() { d.map([](T a, T b) { return a < b ? a : b; }); }); }},
-    {"max", [](Decoder& d) { d.with_integer(d.take_type(), [&]<class T>() { d.map([](T a, T b) { return a > b ? a : b; }); }); }},
+    {"abs",
+     [](Decoder& d) {
+    d.with_type<int16_t, int32_t, int64_t>(d.take_type(),
+                                           [&]<class T>() { d.map([](T a) { return T(a < 0 ? -a : a); }); });
+}},
+    {"min",
+     [](Decoder& d) {
+    d.with_integer(d.take_type(), [&]<class T>() { d.map([](T a, T b) { return a < b ? a : b; }); });
+}},
+    {"max",
+     [](Decoder& d) {
+    d.with_integer(d.take_type(), [&]<class T>() { d.map([](T a, T b) { return a > b ? a : b; }); });
+}},
     {"dp4a", dot<int8_t, 0>},
     {"dp2a", [](Decoder& d) { d.take_one_of({"lo", "hi"}) == "hi" ? dot<int16_t, 2>(d) : dot<int16_t, 0>(d); }},
-});
+};
+const Definitions INTEGERS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -38,7 +38,9 @@ inline void map_lanes(Warp& warp, const Instruction& instruction, Mask lanes, st
     constexpr bool FLUSH = STYLE == Style::flushing;
     auto* target = warp.row<Lane<Result>>(instruction.slots[0]);
     [&](const Lane<Arguments>*... rows) {
-        auto result = [&](unsigned lane) { return to_lane(flushed<FLUSH>(F{}(flushed<FLUSH>(Arguments(rows[lane]))...))); };
+        auto result = [&](unsigned lane) {
+            return to_lane(flushed<FLUSH>(F{}(flushed<FLUSH>(Arguments(rows[lane]))...)));
+        };
         if constexpr (STYLE == Style::active_only) {
             for (unsigned lane : LanesOf{lanes}) target[lane] = result(lane);
         } else {

@@ -16,12 +16,16 @@ void load(Warp& warp, const Instruction& instruction, Mask lanes) {
     for (unsigned item = 0; item < COUNT; item++) rows[item] = warp.row<Lane<T>>(slots[item]);
     if (is_in_line) {
         const T* values = reinterpret_cast<const T*>(places[0]);
+        // The next warp will want what follows, and comes too late for the processor to see the pattern.
+        for (unsigned line = 0; line < LANES * COUNT; line += 64 / sizeof(T))
+            __builtin_prefetch(values + LANES * COUNT + line, 0, 2);
 #pragma GCC ivdep
         for (unsigned lane = 0; lane < LANES; lane++)
             for (unsigned item = 0; item < COUNT; item++) rows[item][lane] = values[lane * COUNT + item];
     } else {
         for (unsigned lane : LanesOf{lanes})
-            for (unsigned item = 0; item < COUNT; item++) rows[item][lane] = reinterpret_cast<const T*>(places[lane])[item];
+            for (unsigned item = 0; item < COUNT; item++)
+                rows[item][lane] = reinterpret_cast<const T*>(places[lane])[item];
     }
 }
 
@@ -67,7 +71,8 @@ std::string_view moved_type(std::string_view type) {
     return type == "s8" || type == "s16" ? type : bytes == 1 ? "u8" : bytes == 2 ? "u16" : bytes == 4 ? "u32" : "u64";
 }
 
-void emit_transfer(Decoder& d, const std::array<Handler, 4>& by_count, Space space, const Operand& address, std::vector<Slot> slots) {
+void emit_transfer(Decoder& d, const std::array<Handler, 4>& by_count, Space space, const Operand& address,
+                   std::vector<Slot> slots) {
     Instruction& instruction = d.emit_access(by_count[std::countr_zero(slots.size())], space, address, {slots[0]});
     if (slots.size() > 1) instruction.list = d.keep(std::move(slots));
 }
@@ -82,10 +87,13 @@ void ld(Decoder& d) {
         std::vector<Slot> slots;
         for (Value item : items) slots.push_back(d.destination(item, sizeof(T) == 8, type[0] == 's'));
         uint64_t offset = address.value.bits + address.offset, size = d.program().signature.parameter_bytes;
-        if (address.value.space == Space::param && offset % sizeof(T) == 0 && offset < size && items.size() * sizeof(T) <= size - offset) {
-            for (size_t item = 0; item < slots.size(); item++) d.emit(load_parameter<T>, {slots[item]}).number = offset + item * sizeof(T);
+        if (address.value.space == Space::param && offset % sizeof(T) == 0 && offset < size &&
+            items.size() * sizeof(T) <= size - offset) {
+            for (size_t item = 0; item < slots.size(); item++)
+                d.emit(load_parameter<T>, {slots[item]}).number = offset + item * sizeof(T);
         } else {
-            emit_transfer(d, {load<T, 1>, load<T, 2>, load<T, 4>, load<T, 32 / std::max<unsigned>(sizeof(T), 4)>}, space, address, slots);
+            emit_transfer(d, {load<T, 1>, load<T, 2>, load<T, 4>, load<T, 32 / std::max<unsigned>(sizeof(T), 4)>},
+                          space, address, slots);
         }
     });
 }
@@ -96,8 +104,13 @@ void st(Decoder& d) {
     std::vector<Slot> slots;
     for (Value item : vector_operand(d, 1, bytes)) slots.push_back(d.source(item, bytes == 8));
     ignore_ordering(d);
-    d.with_type<uint32_t, uint64_t, uint16_t, uint8_t>(bytes == 1 ? "u8" : bytes == 2 ? "u16" : bytes == 4 ? "u32" : "u64", [&]<class T>() {
-        emit_transfer(d, {store<T, 1>, store<T, 2>, store<T, 4>, store<T, 32 / std::max<unsigned>(sizeof(T), 4)>}, space, d.operand(0), slots);
+    d.with_type<uint32_t, uint64_t, uint16_t, uint8_t>(bytes == 1   ? "u8"
+                                                       : bytes == 2 ? "u16"
+                                                       : bytes == 4 ? "u32"
+                                                                    : "u64",
+                                                       [&]<class T>() {
+        emit_transfer(d, {store<T, 1>, store<T, 2>, store<T, 4>, store<T, 32 / std::max<unsigned>(sizeof(T), 4)>},
+                      space, d.operand(0), slots);
     });
 }
 
@@ -114,7 +127,8 @@ void copy_to_shared(Warp& warp, const Instruction& instruction, Mask lanes) {
     for (unsigned lane : LanesOf{lanes & whole}) memcpy(targets[lane], sources[lane], BYTES);
     for (unsigned lane : LanesOf{lanes & ~whole}) {
         memset(targets[lane], 0, BYTES);
-        for (unsigned byte = 0; byte < sizes[lane]; byte++) targets[lane][byte] = *locate(warp, Space::global, addresses[lane] + byte, lane, 1, Access::read);
+        for (unsigned byte = 0; byte < sizes[lane]; byte++)
+            targets[lane][byte] = *locate(warp, Space::global, addresses[lane] + byte, lane, 1, Access::read);
     }
 }
 
@@ -130,7 +144,8 @@ void cp(Decoder& d) {
         Value ignores = std::exchange(size, d.temporary());
         d.map([](uint32_t bytes, bool ignores) { return ignores ? 0 : bytes; }, {size, d.value(2), ignores});
     }
-    d.map([](uint64_t base, uint64_t offset) { return base + offset; }, {address, d.operand(1).value, Value::number(d.operand(1).offset)});
+    d.map([](uint64_t base, uint64_t offset) { return base + offset; },
+          {address, d.operand(1).value, Value::number(d.operand(1).offset)});
     Handler run = bytes == 16 ? copy_to_shared<16> : bytes == 8 ? copy_to_shared<8> : copy_to_shared<4>;
     d.emit_access(run, Space::shared, d.operand(0), {d.source(address, true), d.source(size, false)});
 }
@@ -146,7 +161,7 @@ void createpolicy(Decoder& d) {
     d.map([](uint64_t zero) { return zero; }, {d.value(0), Value::number(0)});
 }
 
-const Definitions LOADS(Definitions::any, {
+const Definitions::Entry ENTRIES[] = {
     {"ld", ld},
     {"ldu", ld},
     {"st", st},
@@ -155,6 +170,7 @@ const Definitions LOADS(Definitions::any, {
     {"createpolicy", createpolicy},
     {"membar", ignore_ordering},
     {"fence", ignore_ordering},
-});
+};
+const Definitions LOADS(Definitions::any, ENTRIES);
 
 }  // namespace

@@ -33,7 +33,8 @@ struct Matrix {
     template <class T>
     T* checked(int64_t batch, int64_t rows, int64_t columns, Access access) const {
         T* first = static_cast<T*>(const_cast<void*>(start)) + batch * batch_step;
-        if (rows && columns) check_range("cuBLAS", first, sizeof(T) * ((rows - 1) * row_step + (columns - 1) * column_step + 1), access);
+        if (rows && columns)
+            check_range("cuBLAS", first, sizeof(T) * ((rows - 1) * row_step + (columns - 1) * column_step + 1), access);
         return first;
     }
 };
@@ -43,7 +44,9 @@ Matrix column_major(const void* start, int64_t leading, int operation = PLAIN, i
 }
 
 template <class T>
-T times(T a, T b) { return a * b; }
+T times(T a, T b) {
+    return a * b;
+}
 
 // Without C's rescue of infinite products, as on a GPU.
 template <class T>
@@ -74,7 +77,9 @@ struct Product {
             check_usable();
             for (int64_t batch = 0; batch < batches && m && n; batch++) one<Sum, In, Out>(batch, alpha, beta);
         });
-        if (status) throw std::runtime_error(text("CUDA error: ", message_of(status)));  // cuBLAS has no status that could say why
+        if (status)
+            throw std::runtime_error(
+                text("CUDA error: ", message_of(status)));  // cuBLAS has no status that could say why
         return 0;
     }
 
@@ -102,36 +107,57 @@ struct Product {
 };
 
 // The arguments of a `gemm` that don't depend on its types. Empty if cuBLAS would refuse them.
-std::optional<Product> gemm(int op_a, int op_b, int m, int n, int k, const void* a, int lda, int64_t step_a, const void* b, int ldb,
-                            int64_t step_b, void* c, int ldc, int64_t step_c, int batches) {
-    if (m < 0 || n < 0 || k < 0 || batches < 0 || lda < std::max(1, op_a ? k : m) || ldb < std::max(1, op_b ? n : k) || ldc < std::max(1, m)) return {};
-    return Product{m, n, k, batches, column_major(a, lda, op_a, step_a), column_major(b, ldb, op_b, step_b), column_major(c, ldc, PLAIN, step_c)};
+std::optional<Product> gemm(int op_a, int op_b, int m, int n, int k, const void* a, int lda, int64_t step_a,
+                            const void* b, int ldb, int64_t step_b, void* c, int ldc, int64_t step_c, int batches) {
+    if (m < 0 || n < 0 || k < 0 || batches < 0 || lda < std::max(1, op_a ? k : m) || ldb < std::max(1, op_b ? n : k) ||
+        ldc < std::max(1, m))
+        return {};
+    return Product{m,
+                   n,
+                   k,
+                   batches,
+                   column_major(a, lda, op_a, step_a),
+                   column_major(b, ldb, op_b, step_b),
+                   column_major(c, ldc, PLAIN, step_c)};
 }
 
 template <class T>
-int run(const std::optional<Product>& product, const T* alpha, const T* beta) { return product ? product->run<T>(*alpha, *beta) : INVALID_VALUE; }
+int run(const std::optional<Product>& product, const T* alpha, const T* beta) {
+    return product ? product->run<T>(*alpha, *beta) : INVALID_VALUE;
+}
 
 template <class T>
-int gemv(int op, int m, int n, const T* alpha, const T* a, int lda, const T* x, int step_x, const T* beta, T* y, int step_y) {
+int gemv(int op, int m, int n, const T* alpha, const T* a, int lda, const T* x, int step_x, const T* beta, T* y,
+         int step_y) {
     if (m < 0 || n < 0 || lda < std::max(1, m) || step_x <= 0 || step_y <= 0) return INVALID_VALUE;
     if (!m || !n) return 0;
-    return Product{op ? n : m, 1, op ? m : n, 1, column_major(a, lda, op), {x, step_x}, {y, step_y}}.run<T>(*alpha, *beta);
+    return Product{op ? n : m, 1, op ? m : n, 1, column_major(a, lda, op), {x, step_x}, {y, step_y}}.run<T>(*alpha,
+                                                                                                            *beta);
 }
 
 template <class Sum, class T = Sum>
-int dot(Handle* handle, int n, const void* x, int step_x, const void* y, int step_y, void* result, bool conjugates = false) {
-    if (!handle->pointer_mode || step_x < 0 || step_y < 0) lacks_in_library("cuBLAS's dot products with a result on the host, or with a negative step");
+int dot(Handle* handle, int n, const void* x, int step_x, const void* y, int step_y, void* result,
+        bool conjugates = false) {
+    if (!handle->pointer_mode || step_x < 0 || step_y < 0)
+        lacks_in_library("cuBLAS's dot products with a result on the host, or with a negative step");
     return Product{1, 1, n, 1, {x, 0, step_x, 0, conjugates}, {y, step_y}, {result}}.run<Sum, T>(1, 0);
 }
 
-int run_mixed(const std::optional<Product>& product, int type_a, int type_b, int type_c, int compute, const void* alpha, const void* beta) {
+int run_mixed(const std::optional<Product>& product, int type_a, int type_b, int type_c, int compute, const void* alpha,
+              const void* beta) {
     if (!product || type_a != type_b) return INVALID_VALUE;
-    auto factor = [&](const void* given) { return compute == COMPUTE_16F ? Float16::widened(*static_cast<const uint16_t*>(given)) : *static_cast<const float*>(given); };
+    auto factor = [&](const void* given) {
+        return compute == COMPUTE_16F ? Float16::widened(*static_cast<const uint16_t*>(given))
+                                      : *static_cast<const float*>(given);
+    };
     if (type_a == FLOAT32 && type_c == FLOAT32) return product->run<float>(factor(alpha), factor(beta));
     if (type_a == FLOAT16 && type_c == FLOAT16) return product->run<float, Half<Float16>>(factor(alpha), factor(beta));
-    if (type_a == FLOAT16 && type_c == FLOAT32) return product->run<float, Half<Float16>, float>(factor(alpha), factor(beta));
-    if (type_a == BFLOAT16 && type_c == BFLOAT16) return product->run<float, Half<BFloat16>>(factor(alpha), factor(beta));
-    if (type_a == BFLOAT16 && type_c == FLOAT32) return product->run<float, Half<BFloat16>, float>(factor(alpha), factor(beta));
+    if (type_a == FLOAT16 && type_c == FLOAT32)
+        return product->run<float, Half<Float16>, float>(factor(alpha), factor(beta));
+    if (type_a == BFLOAT16 && type_c == BFLOAT16)
+        return product->run<float, Half<BFloat16>>(factor(alpha), factor(beta));
+    if (type_a == BFLOAT16 && type_c == FLOAT32)
+        return product->run<float, Half<BFloat16>, float>(factor(alpha), factor(beta));
     lacks_in_library(text("cuBLAS's products of the data type number ", type_a));
 }
 
@@ -146,24 +172,24 @@ EXPORT int cublasGetMathMode(Handle* handle, int* mode) { return *mode = handle-
 EXPORT int cublasSetPointerMode_v2(Handle* handle, int mode) { return handle->pointer_mode = mode, 0; }
 EXPORT int cublasGetPointerMode_v2(Handle* handle, int* mode) { return *mode = handle->pointer_mode, 0; }
 
-#define PRODUCTS(LETTER, T) \
-    EXPORT int cublas##LETTER##gemm_v2(Handle*, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a, int lda, const T* b, \
-                                       int ldb, const T* beta, T* c, int ldc) { \
-        return run(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), alpha, beta); \
-    } \
-    EXPORT int cublas##LETTER##gemmStridedBatched(Handle*, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a, int lda, \
-                                                  int64_t step_a, const T* b, int ldb, int64_t step_b, const T* beta, T* c, int ldc, \
-                                                  int64_t step_c, int batches) { \
-        return run(gemm(op_a, op_b, m, n, k, a, lda, step_a, b, ldb, step_b, c, ldc, step_c, batches), alpha, beta); \
-    } \
-    EXPORT int cublas##LETTER##gemv_v2(Handle*, int op, int m, int n, const T* alpha, const T* a, int lda, const T* x, int step_x, \
-                                       const T* beta, T* y, int step_y) { \
-        return gemv(op, m, n, alpha, a, lda, x, step_x, beta, y, step_y); \
+#define PRODUCTS(LETTER, T)                                                                                            \
+    EXPORT int cublas##LETTER##gemm_v2(Handle*, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a,   \
+                                       int lda, const T* b, int ldb, const T* beta, T* c, int ldc) {                   \
+        return run(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), alpha, beta);                        \
+    }                                                                                                                  \
+    EXPORT int cublas##LETTER##gemmStridedBatched(                                                                     \
+        Handle*, int op_a, int op_b, int m, int n, int k, const T* alpha, const T* a, int lda, int64_t step_a,         \
+        const T* b, int ldb, int64_t step_b, const T* beta, T* c, int ldc, int64_t step_c, int batches) {              \
+        return run(gemm(op_a, op_b, m, n, k, a, lda, step_a, b, ldb, step_b, c, ldc, step_c, batches), alpha, beta);   \
+    }                                                                                                                  \
+    EXPORT int cublas##LETTER##gemv_v2(Handle*, int op, int m, int n, const T* alpha, const T* a, int lda, const T* x, \
+                                       int step_x, const T* beta, T* y, int step_y) {                                  \
+        return gemv(op, m, n, alpha, a, lda, x, step_x, beta, y, step_y);                                              \
     }
 
-#define DOT(NAME, T, CONJUGATES) \
+#define DOT(NAME, T, CONJUGATES)                                                                                     \
     EXPORT int cublas##NAME##_v2(Handle* handle, int n, const T* x, int step_x, const T* y, int step_y, T* result) { \
-        return dot<T>(handle, n, x, step_x, y, step_y, result, CONJUGATES); \
+        return dot<T>(handle, n, x, step_x, y, step_y, result, CONJUGATES);                                          \
     }
 
 PRODUCTS(S, float)
@@ -177,24 +203,31 @@ DOT(Cdotc, std::complex<float>, true)
 DOT(Zdotu, std::complex<double>, false)
 DOT(Zdotc, std::complex<double>, true)
 
-EXPORT int cublasDotEx(Handle* handle, int n, const void* x, int type, int step_x, const void* y, int, int step_y, void* result, int, int) {
+EXPORT int cublasDotEx(Handle* handle, int n, const void* x, int type, int step_x, const void* y, int, int step_y,
+                       void* result, int, int) {
     if (type == FLOAT16) return dot<float, Half<Float16>>(handle, n, x, step_x, y, step_y, result);
     if (type == BFLOAT16) return dot<float, Half<BFloat16>>(handle, n, x, step_x, y, step_y, result);
     lacks_in_library(text("cublasDotEx for the data type number ", type));
 }
 
-EXPORT int cublasSgemmEx(Handle*, int op_a, int op_b, int m, int n, int k, const float* alpha, const void* a, int type_a, int lda,
-                         const void* b, int type_b, int ldb, const float* beta, void* c, int type_c, int ldc) {
-    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), type_a, type_b, type_c, 0, alpha, beta);
+EXPORT int cublasSgemmEx(Handle*, int op_a, int op_b, int m, int n, int k, const float* alpha, const void* a,
+                         int type_a, int lda, const void* b, int type_b, int ldb, const float* beta, void* c,
+                         int type_c, int ldc) {
+    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), type_a, type_b, type_c, 0, alpha,
+                     beta);
 }
 
-EXPORT int cublasGemmEx(Handle*, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int type_a, int lda,
-                        const void* b, int type_b, int ldb, const void* beta, void* c, int type_c, int ldc, int compute, int) {
-    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), type_a, type_b, type_c, compute, alpha, beta);
+EXPORT int cublasGemmEx(Handle*, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int type_a,
+                        int lda, const void* b, int type_b, int ldb, const void* beta, void* c, int type_c, int ldc,
+                        int compute, int) {
+    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, 0, b, ldb, 0, c, ldc, 0, 1), type_a, type_b, type_c, compute,
+                     alpha, beta);
 }
 
-EXPORT int cublasGemmStridedBatchedEx(Handle*, int op_a, int op_b, int m, int n, int k, const void* alpha, const void* a, int type_a,
-                                      int lda, int64_t step_a, const void* b, int type_b, int ldb, int64_t step_b, const void* beta,
-                                      void* c, int type_c, int ldc, int64_t step_c, int batches, int compute, int) {
-    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, step_a, b, ldb, step_b, c, ldc, step_c, batches), type_a, type_b, type_c, compute, alpha, beta);
+EXPORT int cublasGemmStridedBatchedEx(Handle*, int op_a, int op_b, int m, int n, int k, const void* alpha,
+                                      const void* a, int type_a, int lda, int64_t step_a, const void* b, int type_b,
+                                      int ldb, int64_t step_b, const void* beta, void* c, int type_c, int ldc,
+                                      int64_t step_c, int batches, int compute, int) {
+    return run_mixed(gemm(op_a, op_b, m, n, k, a, lda, step_a, b, ldb, step_b, c, ldc, step_c, batches), type_a, type_b,
+                     type_c, compute, alpha, beta);
 }

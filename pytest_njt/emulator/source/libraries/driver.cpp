@@ -21,16 +21,24 @@ struct LaunchConfiguration {
     unsigned attribute_count;
 };
 
-int load(Module** module, const void* image) { return guarded([&] { *module = load_module(image, false); }); }
+int load(Module** module, const void* image) {
+    return guarded([&] { *module = load_module(image, false); });
+}
 
 }  // namespace
 
-EXPORT int cuInit(unsigned) { return guarded([] { check_device(0); }); }
+EXPORT int cuInit(unsigned) {
+    return guarded([] { check_device(0); });
+}
 EXPORT int cuDriverGetVersion(int* version) { return *version = settings().cuda_version, 0; }
 EXPORT int cuGetErrorString(int status, const char** message) { return *message = message_of(status), 0; }
-EXPORT int cuDeviceGet(int* device, int index) { return guarded([&] { check_device(*device = index); }); }
+EXPORT int cuDeviceGet(int* device, int index) {
+    return guarded([&] { check_device(*device = index); });
+}
 EXPORT int cuDeviceGetCount(int* count) { return *count = settings().visible_devices, 0; }
-EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) { return guarded([&] { *value = device_attribute(attribute, device); }); }
+EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    return guarded([&] { *value = device_attribute(attribute, device); });
+}
 
 EXPORT int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* is_active) { return *flags = 0, *is_active = 1, 0; }
 EXPORT int cuDevicePrimaryCtxRetain(Context* context, int device) { return *context = device + 1, 0; }
@@ -65,11 +73,14 @@ EXPORT int cuFuncGetAttribute(int* value, int attribute, Kernel* kernel) {
 }
 EXPORT int cuFuncSetAttribute(Kernel*, int, int) { return 0; }
 EXPORT int cuFuncSetCacheConfig(Kernel*, int) { return 0; }
-EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel*, int threads, size_t) { return *blocks = resident_blocks(threads), 0; }
+EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel*, int threads, size_t) {
+    return *blocks = resident_blocks(threads), 0;
+}
 
-EXPORT int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                          unsigned block_z, unsigned shared_bytes, void*, void** arguments, void**) {
-    return guarded([&] { kernel->launch({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, arguments); });
+EXPORT int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned shared_bytes, void*, void** arguments, void**) {
+    return guarded(
+        [&] { kernel->launch({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, arguments); });
 }
 
 EXPORT int cuLaunchKernelEx(const LaunchConfiguration* launch, Kernel* kernel, void** arguments, void**) {

@@ -3,10 +3,14 @@
 #include "libraries/session.h"
 #include "ptx/fatbin.h"
 
-void lacks_in_library(const std::string& what) { throw std::runtime_error(message_of(guarded([&] { lacks(what); }))); }
+void lacks_in_library(const std::string& what) {
+    throw std::runtime_error(message_of(guarded([&] { lacks(what); })));
+}
 
 // The stubs for the entry points that have no stand-in call one of these two. See `stubs.py`.
-EXPORT int njt_lacks_entry_point(const char* name) { return runtime_call([&] { lacks(name); }); }
+EXPORT int njt_lacks_entry_point(const char* name) {
+    return runtime_call([&] { lacks(name); });
+}
 EXPORT int njt_lacks_library(const char* what) { lacks_in_library(what); }
 
 // See `take_incidents`. The text lasts until this thread's next call.

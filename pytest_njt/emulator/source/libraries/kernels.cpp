@@ -45,7 +45,11 @@ std::string unqualified(const char* name) {
 }  // namespace
 
 Module* load_module(const void* image, bool is_lasting) {
-    if (!strncmp(static_cast<const char*>(image), "\x7f" "ELF", 4)) lacks("machine code, which is what this module is: it runs only PTX");
+    if (!strncmp(static_cast<const char*>(image),
+                 "\x7f"
+                 "ELF",
+                 4))
+        lacks("machine code, which is what this module is: it runs only PTX");
     if (!is_fatbin(image)) return new Module([ptx = std::string(static_cast<const char*>(image))] { return ptx; });
     if (is_lasting) return new Module([image] { return ptx_of_fatbin(fatbin_at(image), settings().capability); });
     return new Module([ptx = ptx_of_fatbin(fatbin_at(image), settings().capability)] { return ptx; });

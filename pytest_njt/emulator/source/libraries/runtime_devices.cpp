@@ -38,21 +38,31 @@ EXPORT int cudaSetDevice(int device) {
         current_device() = device;
     });
 }
-EXPORT int cudaGetDeviceProperties_v2(char* properties, int device) { return runtime_call([&] { describe_device(properties, device, false); }); }
-EXPORT int cudaGetDeviceProperties(char* properties, int device) { return runtime_call([&] { describe_device(properties, device, true); }); }
-EXPORT int cudaDeviceGetAttribute(int* value, int attribute, int device) { return runtime_call([&] { *value = device_attribute(attribute, device); }); }
+EXPORT int cudaGetDeviceProperties_v2(char* properties, int device) {
+    return runtime_call([&] { describe_device(properties, device, false); });
+}
+EXPORT int cudaGetDeviceProperties(char* properties, int device) {
+    return runtime_call([&] { describe_device(properties, device, true); });
+}
+EXPORT int cudaDeviceGetAttribute(int* value, int attribute, int device) {
+    return runtime_call([&] { *value = device_attribute(attribute, device); });
+}
 // With no peer access, a kernel that touches another device's memory faults.
 EXPORT int cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, 0; }
 EXPORT int cudaDeviceSynchronize() { return usable(); }
 EXPORT int cudaDeviceReset() { return guarded(forget_errors); }
 
 EXPORT int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -5, 0; }
-EXPORT int cudaStreamCreateWithPriority(Stream** stream, unsigned, int priority) { return *stream = new Stream{priority}, 0; }
+EXPORT int cudaStreamCreateWithPriority(Stream** stream, unsigned, int priority) {
+    return *stream = new Stream{priority}, 0;
+}
 EXPORT int cudaStreamCreateWithFlags(Stream** stream, unsigned) { return *stream = new Stream{0}, 0; }
 EXPORT int cudaStreamCreate(Stream** stream) { return *stream = new Stream{0}, 0; }
 EXPORT int cudaStreamDestroy(Stream* stream) { return delete stream, 0; }
 // The handles 0, 1 and 2 are the default streams.
-EXPORT int cudaStreamGetPriority(Stream* stream, int* priority) { return *priority = uintptr_t(stream) > 2 ? stream->priority : 0, 0; }
+EXPORT int cudaStreamGetPriority(Stream* stream, int* priority) {
+    return *priority = uintptr_t(stream) > 2 ? stream->priority : 0, 0;
+}
 EXPORT int cudaStreamSynchronize(Stream*) { return usable(); }
 EXPORT int cudaStreamQuery(Stream*) { return usable(); }
 EXPORT int cudaStreamWaitEvent(Stream*, void*, unsigned) { return 0; }

@@ -37,13 +37,15 @@ thread_local std::vector<Configuration> configurations;
 
 Kernel& kernel_of(const void* stub) {
     auto found = kernels().find(stub);
-    if (found == kernels().end()) lacks("this kernel, which wasn't registered with it: link CUDA's runtime as a shared library");
+    if (found == kernels().end())
+        lacks("this kernel, which wasn't registered with it: link CUDA's runtime as a shared library");
     return found->second;
 }
 
 char* address_of(const void* symbol) {
     auto found = variables().find(symbol);
-    auto address = found == variables().end() ? std::nullopt : found->second.module->global_variable(found->second.name);
+    auto address =
+        found == variables().end() ? std::nullopt : found->second.module->global_variable(found->second.name);
     if (!address) lacks("this device variable, which isn't in its module's PTX");
     return reinterpret_cast<char*>(*address);
 }
@@ -97,22 +99,34 @@ EXPORT int cudaFuncGetAttributes(FunctionAttributes* attributes, const void* stu
     return runtime_call([&] {
         const Signature& signature = kernel_of(stub).signature();
         int capability = settings().capability;
-        *attributes = {signature.shared_bytes, 0, signature.local_bytes, int(signature.most_threads), 32, capability, capability, 0, int(MOST_SHARED_BYTES - signature.shared_bytes)};
+        *attributes = {signature.shared_bytes,
+                       0,
+                       signature.local_bytes,
+                       int(signature.most_threads),
+                       32,
+                       capability,
+                       capability,
+                       0,
+                       int(MOST_SHARED_BYTES - signature.shared_bytes)};
     });
 }
 
 EXPORT int cudaFuncSetAttribute(const void*, int attribute, int value) {
     constexpr int DYNAMIC_SHARED_BYTES = 8;
     return runtime_call([&] {
-        if (attribute == DYNAMIC_SHARED_BYTES && uint64_t(value) > MOST_SHARED_BYTES) throw Error(Status::invalid_value, "invalid argument");
+        if (attribute == DYNAMIC_SHARED_BYTES && uint64_t(value) > MOST_SHARED_BYTES)
+            throw Error(Status::invalid_value, "invalid argument");
     });
 }
 
-EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int threads, size_t, unsigned) {
+EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int threads, size_t,
+                                                                  unsigned) {
     return *blocks = resident_blocks(threads), 0;
 }
 
-EXPORT int cudaGetSymbolAddress(void** address, const void* symbol) { return runtime_call([&] { *address = address_of(symbol); }); }
+EXPORT int cudaGetSymbolAddress(void** address, const void* symbol) {
+    return runtime_call([&] { *address = address_of(symbol); });
+}
 
 EXPORT int cudaMemcpyToSymbol(const void* symbol, const void* source, size_t bytes, size_t offset, int) {
     return runtime_call([&] {

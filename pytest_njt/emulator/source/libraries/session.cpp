@@ -59,7 +59,8 @@ const Settings& settings() {
     static const Settings read = [] {
         int devices = number_in("PYTEST_NJT_EMULATED_DEVICES", 1);
         stray_reads_fault = number_in("PYTEST_NJT_STRAY_READS_FAULT", 0);
-        return Settings{devices, count_visible(devices), number_in("PYTEST_NJT_EMULATED_CAPABILITY", 120), number_in("PYTEST_NJT_EMULATED_CUDA", 12090)};
+        return Settings{devices, count_visible(devices), number_in("PYTEST_NJT_EMULATED_CAPABILITY", 120),
+                        number_in("PYTEST_NJT_EMULATED_CUDA", 12090)};
     }();
     return read;
 }
@@ -71,7 +72,8 @@ int& current_device() {
 
 void check_device(int device) {
     if (!settings().visible_devices) throw Error(Status::no_device, "no CUDA-capable device is detected");
-    if (device < 0 || device >= settings().visible_devices) throw Error(Status::invalid_device, "invalid device ordinal");
+    if (device < 0 || device >= settings().visible_devices)
+        throw Error(Status::invalid_device, "invalid device ordinal");
 }
 
 int guarded(const std::function<void()>& action) {
@@ -94,7 +96,8 @@ int runtime_call(const std::function<void()>& action) {
 
 void check_usable() {
     if (fault()) throw *fault();
-    if (thread_error == Status::not_supported || thread_error == Status::invalid_ptx) throw Error(thread_error, message_of(int(thread_error)));
+    if (thread_error == Status::not_supported || thread_error == Status::invalid_ptx)
+        throw Error(thread_error, message_of(int(thread_error)));
 }
 
 int last_error(bool clear) {

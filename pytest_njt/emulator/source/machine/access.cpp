@@ -28,7 +28,8 @@ std::string act(std::string_view actor, Access access, uint64_t bytes) {
 std::string how_far_outside(uint64_t address, uint64_t bytes, uint64_t start, uint64_t size, const char* what) {
     bool is_before = int64_t(address - start) < 0;
     uint64_t distance = is_before ? start - address : address + bytes - (start + size);
-    return text("up to ", distance, is_before ? " before the start of " : " past the end of ", what, " of ", size, " bytes");
+    return text("up to ", distance, is_before ? " before the start of " : " past the end of ", what, " of ", size,
+                " bytes");
 }
 
 // Why a global address has no span.
@@ -51,36 +52,47 @@ Span span_near(const Warp& warp, Space space, uint64_t address) {
     }
     const Signature& signature = block.program.signature;
     uint64_t window = space == Space::generic ? window_of(actual) : 0;
-    if (actual == Space::local) return {window, signature.local_bytes, reinterpret_cast<uint64_t>(warp.local), warp.local_stride};
-    if (actual == Space::param) return {window, signature.parameter_bytes, reinterpret_cast<uint64_t>(block.parameters)};
+    if (actual == Space::local)
+        return {window, signature.local_bytes, reinterpret_cast<uint64_t>(warp.local), warp.local_stride};
+    if (actual == Space::param)
+        return {window, signature.parameter_bytes, reinterpret_cast<uint64_t>(block.parameters)};
     bool is_dynamic = address - window >= DYNAMIC_SHARED_START - STATIC_SHARED_START;
     uint64_t start = is_dynamic ? DYNAMIC_SHARED_START : STATIC_SHARED_START;
-    return {window + start, is_dynamic ? block.dynamic_shared_bytes : signature.shared_bytes, reinterpret_cast<uint64_t>(block.shared) + start};
+    return {window + start, is_dynamic ? block.dynamic_shared_bytes : signature.shared_bytes,
+            reinterpret_cast<uint64_t>(block.shared) + start};
 }
 
 char* locate(Warp& warp, Space space, uint64_t address, unsigned lane, unsigned bytes, Access access) {
     Block& block = *warp.block;
     if (address % bytes)
-        throw Error(Status::misaligned, text("misaligned address: ", act(block.kernel, access, bytes), "at ", address % bytes, " past a multiple of ", bytes));
+        throw Error(Status::misaligned, text("misaligned address: ", act(block.kernel, access, bytes), "at ",
+                                             address % bytes, " past a multiple of ", bytes));
     Span span = span_near(warp, space, address);
     if (span.holds(address, bytes)) return span.at(address, lane);
 
     Space actual = space_of(space, address);
-    if (actual == Space::global && !span.bytes) illegal(act(block.kernel, access, bytes) + where_astray(block, address));
+    if (actual == Space::global && !span.bytes)
+        illegal(act(block.kernel, access, bytes) + where_astray(block, address));
     // An atomic on one or two bytes reads and swaps the whole word around them, which is no fault at a tensor's end.
-    if (actual == Space::global && block.program.compares_and_swaps && bytes == 4 && span.holds(address, 1)) return span.at(address, lane);
+    if (actual == Space::global && block.program.compares_and_swaps && bytes == 4 && span.holds(address, 1))
+        return span.at(address, lane);
 
     bool is_fault = access == Access::write || stray_reads_fault;
     if (is_fault || !block.has_read_astray) {
-        const char* what = actual == Space::global ? "an allocation" : actual == Space::shared ? "shared memory" : actual == Space::local ? "local memory" : "parameters";
-        std::string message = act(block.kernel, access, bytes) + how_far_outside(address, bytes, span.start, span.bytes, what);
+        const char* what = actual == Space::global   ? "an allocation"
+                           : actual == Space::shared ? "shared memory"
+                           : actual == Space::local  ? "local memory"
+                                                     : "parameters";
+        std::string message =
+            act(block.kernel, access, bytes) + how_far_outside(address, bytes, span.start, span.bytes, what);
         if (is_fault) illegal(message);
         note_stray_read(block.kernel, message);
         block.has_read_astray = true;
     }
     // All bits set is NaN in every float format, so a kernel that uses what it shouldn't have read gives itself away.
     alignas(WIDEST_ACCESS) static char substitutes[LANES][WIDEST_ACCESS];
-    for (unsigned byte = 0; byte < bytes; byte++) substitutes[lane][byte] = span.holds(address + byte, 1) ? *span.at(address + byte, lane) : char(0xff);
+    for (unsigned byte = 0; byte < bytes; byte++)
+        substitutes[lane][byte] = span.holds(address + byte, 1) ? *span.at(address + byte, lane) : char(0xff);
     return substitutes[lane];
 }
 
@@ -89,5 +101,7 @@ void check_range(const char* function, const void* start, uint64_t bytes, Access
     const Allocation* near = allocation_near(address);
     if (!bytes || (near && Span{near->start, near->bytes}.holds(address, bytes))) return;
     bool is_beside = near && near->bytes;
-    illegal(act(function, access, bytes) + (is_beside ? how_far_outside(address, bytes, near->start, near->bytes, "an allocation") : "outside any allocation"));
+    illegal(act(function, access, bytes) +
+            (is_beside ? how_far_outside(address, bytes, near->start, near->bytes, "an allocation")
+                       : "outside any allocation"));
 }

@@ -15,8 +15,12 @@ struct Span {
     uint64_t host = 0;
     uint64_t lane_stride = 0;  // in local memory, each lane has a copy of its own
 
-    bool holds(uint64_t address, uint64_t size) const { return address - start < bytes && size <= bytes - (address - start); }
-    char* at(uint64_t address, unsigned lane) const { return reinterpret_cast<char*>(host + (address - start) + lane * lane_stride); }
+    bool holds(uint64_t address, uint64_t size) const {
+        return address - start < bytes && size <= bytes - (address - start);
+    }
+    char* at(uint64_t address, unsigned lane) const {
+        return reinterpret_cast<char*>(host + (address - start) + lane * lane_stride);
+    }
 };
 
 // The span that `address` lies in or beside. It is empty if there is none.
@@ -31,7 +35,8 @@ void check_range(const char* function, const void* start, uint64_t bytes, Access
 // Sets `places` for each of `lanes`, from the address `base + offset`. Returns whether all 32 lanes access one
 // unbroken range, in order.
 template <unsigned BYTES, class Address>
-inline bool locate_lanes(Warp& warp, Space space, const Address* base, int64_t offset, Mask lanes, Access access, char** places) {
+inline bool locate_lanes(Warp& warp, Space space, const Address* base, int64_t offset, Mask lanes, Access access,
+                         char** places) {
     uint64_t first = Address(base[std::countr_zero(lanes)] + offset);
     Span span = span_near(warp, space, first);
     uint64_t limit = span.bytes - BYTES;
@@ -56,9 +61,12 @@ inline bool locate_lanes(Warp& warp, Space space, const Address* base, int64_t o
 
 // The same, for the address of an instruction.
 template <unsigned BYTES>
-[[gnu::noinline]] bool locate_lanes(Warp& warp, const Instruction& instruction, Mask lanes, Access access, char** places) {
+[[gnu::noinline]] bool locate_lanes(Warp& warp, const Instruction& instruction, Mask lanes, Access access,
+                                    char** places) {
     Slot base = instruction.slots[0];
     if (instruction.has_wide_address)
-        return locate_lanes<BYTES>(warp, instruction.space, warp.row<uint64_t>(base), instruction.number, lanes, access, places);
-    return locate_lanes<BYTES>(warp, instruction.space, warp.row<uint32_t>(base), instruction.number, lanes, access, places);
+        return locate_lanes<BYTES>(warp, instruction.space, warp.row<uint64_t>(base), instruction.number, lanes, access,
+                                   places);
+    return locate_lanes<BYTES>(warp, instruction.space, warp.row<uint32_t>(base), instruction.number, lanes, access,
+                               places);
 }

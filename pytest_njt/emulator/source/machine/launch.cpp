@@ -33,8 +33,10 @@ void number_threads(Dim3 shape) {
     Dim3 id{0, 0, 0};
     for (unsigned thread = 0; thread < shape.volume(); thread++) {
         unsigned warp = thread / LANES, lane = thread % LANES, own = 1u << lane, below = own - 1;
-        const uint32_t values[THREAD_REGISTERS] = {id.x, id.y, id.z, warp, lane, own, below | own, below, ~below, ~(below | own)};
-        for (unsigned index = 0; index < THREAD_REGISTERS; index++) thread_tables[warp][index].lanes[lane] = values[index];
+        const uint32_t values[THREAD_REGISTERS] = {id.x, id.y,        id.z,  warp,   lane,
+                                                   own,  below | own, below, ~below, ~(below | own)};
+        for (unsigned index = 0; index < THREAD_REGISTERS; index++)
+            thread_tables[warp][index].lanes[lane] = values[index];
         if (++id.x < shape.x) continue;
         id.x = 0;
         if (++id.y == shape.y) id.y = 0, id.z++;

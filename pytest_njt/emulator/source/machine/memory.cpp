@@ -29,7 +29,8 @@ uint64_t base = 0;
 [[noreturn]] void out_of_memory() { throw Error(Status::out_of_memory, "out of memory"); }
 
 void reserve_addresses() {
-    void* range = mmap(nullptr, uint64_t(AREAS) << AREA_BITS, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* range =
+        mmap(nullptr, uint64_t(AREAS) << AREA_BITS, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (range == MAP_FAILED) lacks("address space for device memory: lift the limit of `ulimit -v`");
     base = reinterpret_cast<uint64_t>(range);
 }
@@ -45,7 +46,8 @@ char* allocate(uint64_t bytes, int device) {
     Area& area = areas[area_index];
     if (area.vacant.empty()) {
         uint64_t index = area.plots.size(), plot = base + (area_index << AREA_BITS) + index * plot_bytes;
-        if (index >> (AREA_BITS - plot_bits) || mprotect(reinterpret_cast<void*>(plot), plot_bytes, PROT_READ | PROT_WRITE))
+        if (index >> (AREA_BITS - plot_bits) ||
+            mprotect(reinterpret_cast<void*>(plot), plot_bytes, PROT_READ | PROT_WRITE))
             out_of_memory();
         // Staggered, or the starts of all tensors would compete for the same lines of the processor's cache.
         area.plots.push_back({.start = plot + plot_bytes / 4 + index % 8 * ALIGNMENT});
@@ -65,7 +67,8 @@ void release(void* start) {
     auto* allocation = const_cast<Allocation*>(allocation_near(address));
     if (!allocation || allocation->start != address || !allocation->bytes)
         throw Error(Status::invalid_value, "invalid argument: what is freed is no allocation");
-    if (allocation->bytes > LARGEST_KEPT) madvise(reinterpret_cast<void*>(address & -4096), allocation->bytes, MADV_DONTNEED);
+    if (allocation->bytes > LARGEST_KEPT)
+        madvise(reinterpret_cast<void*>(address & -4096), allocation->bytes, MADV_DONTNEED);
     bytes_by_device[allocation->device] -= allocation->bytes;
     allocation->bytes = 0;
     Area& area = areas[(address - base) >> AREA_BITS];

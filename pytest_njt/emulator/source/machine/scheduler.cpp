@@ -22,7 +22,8 @@ template <class Visit>
 void each_at_barrier(std::span<ScheduledWarp> warps, unsigned barrier, Visit visit) {
     for (ScheduledWarp& warp : warps)
         for (Group& group : std::span(warp.groups, warp.group_count))
-            if (group.state == Group::at_barrier && barrier_operand(warp, group, 0) % BARRIERS == barrier) visit(warp, group);
+            if (group.state == Group::at_barrier && barrier_operand(warp, group, 0) % BARRIERS == barrier)
+                visit(warp, group);
 }
 
 }  // namespace
@@ -80,7 +81,11 @@ void ScheduledWarp::run_group(const Instruction* next, Mask active, const Instru
             }
             next = code + instruction.number;
         } else if (instruction.flow == Flow::collective) {
-            if (members_of(*this, instruction, lanes) & alive & ~active) return park(&instruction, active, Group::awaiting_lanes);
+            if (members_of(*this, instruction, lanes) & alive & ~active) {
+                // Lanes that came by a backward branch have not merged with those that are here already.
+                bool has_company = std::ranges::count(groups, groups + group_count, &instruction, &Group::next);
+                return park(&instruction, active, has_company ? Group::ready : Group::awaiting_lanes);
+            }
             if (instruction.run) instruction.run(*this, instruction, lanes);
         } else if (instruction.flow == Flow::barrier) {
             park(&instruction, lanes, Group::at_barrier);

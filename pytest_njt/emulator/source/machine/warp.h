@@ -30,9 +30,9 @@ constexpr uint64_t window_of(Space space) { return space <= Space::global ? 0 : 
 
 // The first `THREAD_REGISTERS` of these differ between the threads of a block.
 inline constexpr std::string_view SPECIAL_REGISTERS[] = {
-    "%tid.x",    "%tid.y",    "%tid.z",    "%warpid",  "%laneid",  "%lanemask_eq", "%lanemask_le",
-    "%lanemask_lt", "%lanemask_ge", "%lanemask_gt", "%ctaid.x", "%ctaid.y", "%ctaid.z", "%ntid.x",
-    "%ntid.y",   "%ntid.z",   "%nctaid.x", "%nctaid.y", "%nctaid.z", "%dynamic_smem_size",
+    "%tid.x",       "%tid.y",       "%tid.z",       "%warpid",   "%laneid",   "%lanemask_eq",       "%lanemask_le",
+    "%lanemask_lt", "%lanemask_ge", "%lanemask_gt", "%ctaid.x",  "%ctaid.y",  "%ctaid.z",           "%ntid.x",
+    "%ntid.y",      "%ntid.z",      "%nctaid.x",    "%nctaid.y", "%nctaid.z", "%dynamic_smem_size",
 };
 constexpr unsigned THREAD_REGISTERS = 10, BLOCK_REGISTERS = std::size(SPECIAL_REGISTERS) - THREAD_REGISTERS;
 
@@ -54,7 +54,7 @@ using Handler = void (*)(Warp&, const Instruction&, Mask);
 // What the scheduler has to do about an instruction.
 enum class Flow : uint8_t {
     plain,
-    branch,      // to the instruction `number`
+    branch,  // to the instruction `number`
     exit,
     collective,  // it runs once the lanes that the mask in `slots[0]` names have all come to it
     barrier,     // `slots[0]` is the barrier, and `slots[1]` how many threads it waits for; 0 is all
@@ -110,11 +110,14 @@ struct Warp {
     Mask alive, carry;
 
     template <class T>
-    T* row(Slot slot) const { return reinterpret_cast<T*>(tables[slot.table()] + slot.offset()); }
+    T* row(Slot slot) const {
+        return reinterpret_cast<T*>(tables[slot.table()] + slot.offset());
+    }
 
     Mask truths(Slot predicate) const {
         Mask mask = 0;
-        for (unsigned part = 0; part < LANES; part += 8) mask |= Mask(_mm256_movemask_ps(_mm256_load_ps(row<float>(predicate) + part))) << part;
+        for (unsigned part = 0; part < LANES; part += 8)
+            mask |= Mask(_mm256_movemask_ps(_mm256_load_ps(row<float>(predicate) + part))) << part;
         return mask;
     }
 };
@@ -136,7 +139,8 @@ inline void merge_lanes(T* target, const T* source, Mask mask) {
     auto* to = reinterpret_cast<float*>(target);
     auto* from = reinterpret_cast<const float*>(source);
     // Shifts that bring each lane's bit to the sign of its word, or of both of its words.
-    __m256i shifts = sizeof(T) == 4 ? _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24) : _mm256_setr_epi32(31, 31, 30, 30, 29, 29, 28, 28);
+    __m256i shifts = sizeof(T) == 4 ? _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24)
+                                    : _mm256_setr_epi32(31, 31, 30, 30, 29, 29, 28, 28);
     __m256i bits = _mm256_set1_epi32(mask);
     for (unsigned word = 0; word < LANES * sizeof(T) / 4; word += 8, bits = _mm256_srli_epi32(bits, 32 / sizeof(T))) {
         __m256 chosen = _mm256_castsi256_ps(_mm256_sllv_epi32(bits, shifts));

@@ -26,7 +26,8 @@ Result real(const char* name, Arguments... arguments) {
 EXPORT int nvrtcCompileProgram(void* program, int count, const char* const* given) {
     std::vector<std::string> options(given, given + count);
     for (std::string& option : options)
-        if (option.starts_with("--gpu-architecture=sm_") || option.starts_with("-arch=sm_")) option.replace(option.find("sm_"), 2, "compute");
+        if (option.starts_with("--gpu-architecture=sm_") || option.starts_with("-arch=sm_"))
+            option.replace(option.find("sm_"), 2, "compute");
     // From 12.9 on, NVRTC keeps a cache through the driver's private interface, which the emulator lacks.
     int major = 0, minor = 0;
     real("nvrtcVersion", &major, &minor);
@@ -41,7 +42,8 @@ EXPORT int nvrtcGetCUBIN(void* program, char* code) { return real("nvrtcGetPTX",
 
 EXPORT int nvrtcVersion(int* major, int* minor) { return real(__func__, major, minor); }
 EXPORT const char* nvrtcGetErrorString(int status) { return real<const char*>(__func__, status); }
-EXPORT int nvrtcCreateProgram(void** program, const char* source, const char* name, int count, const char** headers, const char** names) {
+EXPORT int nvrtcCreateProgram(void** program, const char* source, const char* name, int count, const char** headers,
+                              const char** names) {
     return real(__func__, program, source, name, count, headers, names);
 }
 EXPORT int nvrtcDestroyProgram(void** program) { return real(__func__, program); }
@@ -50,4 +52,6 @@ EXPORT int nvrtcGetPTX(void* program, char* code) { return real(__func__, progra
 EXPORT int nvrtcGetProgramLogSize(void* program, size_t* bytes) { return real(__func__, program, bytes); }
 EXPORT int nvrtcGetProgramLog(void* program, char* log) { return real(__func__, program, log); }
 EXPORT int nvrtcAddNameExpression(void* program, const char* expression) { return real(__func__, program, expression); }
-EXPORT int nvrtcGetLoweredName(void* program, const char* expression, const char** name) { return real(__func__, program, expression, name); }
+EXPORT int nvrtcGetLoweredName(void* program, const char* expression, const char** name) {
+    return real(__func__, program, expression, name);
+}

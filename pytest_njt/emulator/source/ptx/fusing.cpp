@@ -35,7 +35,8 @@ void fuse_multiplications(Function& function) {
     // The `mul` that gave `term`, if nothing else uses its product and its factors are still as they were.
     auto multiplication = [&](const Value& term, std::string_view type) -> Statement* {
         size_t at = term.kind == Value::reg && mentions[term.bits] == 2 ? last_write[term.bits] : NOWHERE;
-        if (at == NOWHERE || at < block_start || code[at].opcode() != "mul" || fusable_type(code[at]) != type) return nullptr;
+        if (at == NOWHERE || at < block_start || code[at].opcode() != "mul" || fusable_type(code[at]) != type)
+            return nullptr;
         bool is_intact = true;
         code[at].each_register([&](size_t reg, bool is_written) {
             is_intact &= is_written || last_write[reg] == NOWHERE || last_write[reg] < at;

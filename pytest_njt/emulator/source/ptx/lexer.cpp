@@ -66,7 +66,10 @@ void Lexer::skip_space() {
 void Lexer::advance() {
     taken_up_to_ = rest_.data();
     skip_space();
-    size_t length = rest_.empty() ? 0 : in_word(rest_[0]) ? word_length(rest_) : rest_[0] == '"' ? string_length(rest_) : 1;
+    size_t length = rest_.empty()       ? 0
+                    : in_word(rest_[0]) ? word_length(rest_)
+                    : rest_[0] == '"'   ? string_length(rest_)
+                                        : 1;
     token_ = rest_.substr(0, length);
     rest_.remove_prefix(length);
 }

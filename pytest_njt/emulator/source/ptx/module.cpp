@@ -50,7 +50,8 @@ void Module::make_index() {
         if (word == ".entry" || word == ".func") {
             if (lexer.accept("(")) skip_past(lexer, ")");
             auto name = lexer.next();
-            while (lexer.peek() != "{" && lexer.peek() != ";") lexer.next() == ".pragma" ? skip_past(lexer, ";") : void();
+            while (lexer.peek() != "{" && lexer.peek() != ";")
+                lexer.next() == ".pragma" ? skip_past(lexer, ";") : void();
             if (lexer.accept(";")) continue;  // only declared
             lexer.skip_block();
             add(name, Kind::function);

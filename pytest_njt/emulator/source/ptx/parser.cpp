@@ -56,7 +56,8 @@ public:
         });
         body();
         code_.push_back({.mnemonic = "exit"});
-        if (signature.local_bytes > MOST_LOCAL_BYTES) lacks("room for ", signature.local_bytes, " bytes of local memory");
+        if (signature.local_bytes > MOST_LOCAL_BYTES)
+            lacks("room for ", signature.local_bytes, " bytes of local memory");
         if (signature.shared_bytes > MOST_STATIC_SHARED_BYTES) malformed("it declares too much shared memory");
     }
 
@@ -135,7 +136,8 @@ private:
             // A call's parameters are private to each thread, just as local memory is.
             Declaration declared = read_declaration(lexer_);
             auto& local_bytes = unit_.function.signature.local_bytes;
-            Value place = word == ".shared" ? shared(declared) : Value::number(reserve(local_bytes, declared), Space::local);
+            Value place =
+                word == ".shared" ? shared(declared) : Value::number(reserve(local_bytes, declared), Space::local);
             names_.push_back({declared.name, place});
         } else {
             lacks("the directive ", word.substr(0, 80));
@@ -162,7 +164,8 @@ private:
 
     Value shared(const Declaration& declared) {
         if (!declared.bytes) return Value::number(DYNAMIC_SHARED_START, Space::shared);
-        return Value::number(STATIC_SHARED_START + reserve(unit_.function.signature.shared_bytes, declared), Space::shared);
+        return Value::number(STATIC_SHARED_START + reserve(unit_.function.signature.shared_bytes, declared),
+                             Space::shared);
     }
 
     void statement(std::string_view mnemonic, Value guard) {
@@ -177,9 +180,8 @@ private:
             returns_.push_back(branch(guard));
         } else {
             read.operands.reserve(4);
-            if (lexer_.peek() != ";") do
-                    read.operands.push_back(operand());
-                while (lexer_.accept(","));
+            for (bool has_more = lexer_.peek() != ";"; has_more; has_more = lexer_.accept(","))
+                read.operands.push_back(operand());
             code_.push_back(std::move(read));
         }
         lexer_.expect(";");
@@ -250,7 +252,8 @@ private:
         std::from_chars(word.begin() + stem, word.end(), number);
         for (auto name = names_.rbegin(); name != names_.rend(); ++name) {
             if (!name->count && name->text == word) return name->value;
-            if (number < name->count && name->text == word.substr(0, stem)) return Value::in_register(name->value.bits + number);
+            if (number < name->count && name->text == word.substr(0, stem))
+                return Value::in_register(name->value.bits + number);
         }
         auto known = unit_.module_names.find(word);
         return known != unit_.module_names.end() ? known->second : unit_.module_names[word] = outside_function(word);

@@ -38,7 +38,8 @@ void extend_over_loops(const Function& function, std::vector<Life>& lives) {
         if (statement.is_branch()) start = std::min<int>(start, statement.operands[0].value.bits);
         loop_end[at] = end;
     }
-    for (int at = 0; at < count; at++) loop_start[at] = at && loop_end[at - 1] == loop_end[at] ? loop_start[at - 1] : at;
+    for (int at = 0; at < count; at++)
+        loop_start[at] = at && loop_end[at - 1] == loop_end[at] ? loop_start[at - 1] : at;
     for (Life& life : lives)
         if (life.first >= 0 && !life.is_temporary) life = {loop_start[life.first], loop_end[life.last]};
 }
@@ -52,7 +53,8 @@ Frame allocate_registers(const Function& function, uint32_t reserved_bytes) {
     // At one statement, registers are born (even times) before others die (odd times).
     std::vector<std::pair<int, uint32_t>> events;
     for (uint32_t reg = 0; reg < lives.size(); reg++)
-        if (lives[reg].first >= 0) events.insert(events.end(), {{2 * lives[reg].first, reg}, {2 * lives[reg].last + 1, reg}});
+        if (lives[reg].first >= 0)
+            events.insert(events.end(), {{2 * lives[reg].first, reg}, {2 * lives[reg].last + 1, reg}});
     std::ranges::sort(events);
 
     // Lanes that have diverged use one place for different registers at once. That is safe only if those have the
