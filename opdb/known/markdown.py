@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from opdb.known.model import EFFECTS, KnownIssue
+from opdb.known.model import EFFECTS, KnownIssue, Release
 from opdb.known.wording import dtypes_in_words, releases_in_words
+from opdb.runtime.emulation import EMULATOR
 
 _INTRODUCTION = """\
 # PyTorch bugs that pytest-njt finds
@@ -23,9 +24,11 @@ _HEADINGS = {
     "missing-feature": "Missing features",
     "metadata": "Wrong metadata",
     "accepts-invalid": "Invalid calls that are accepted",
+    "stray-read": "Reads outside a tensor that change no result",
     "disputed": "Disputed",
     None: "Bugs",
 }
+_PLACES = {"cpu": "the CPU", "cuda": "a GPU", EMULATOR: "the emulator"}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -37,7 +40,8 @@ def render_markdown(issues: Iterable[KnownIssue]) -> str:
     parts = [_INTRODUCTION]
     if measured := {device: releases for issue in ordered for device, releases in issue.measured.items()}:
         where = "; ".join(
-            f"{_name(device)} with torch {releases_in_words(releases)}" for device, releases in measured.items()
+            f"{_PLACES.get(place) or _name(place)} with torch {releases_in_words(releases)}"
+            for place, releases in measured.items()
         )
         parts.append(f"Measured on {where}.")
     for effect in (*EFFECTS, None):
@@ -85,6 +89,7 @@ def _section(bug: KnownIssue, duplicates: list[KnownIssue]) -> str:
         "Devices": _name(", ".join(_union(bug, "devices"))) or "any",
         "Dtypes": dtypes_in_words(_union(bug, "dtypes")),
         "Shows as": ", ".join(_union(bug, "kinds")),
+        "In newer source": _text(bug.in_newer_source),
         "Backend": _name(bug.backend or ""),
         "Upstream": ", ".join(f"[#{n}](https://github.com/pytorch/pytorch/issues/{n})" for n in bug.upstream),
     }
@@ -131,9 +136,15 @@ def _versions(issue: KnownIssue) -> str:
     if issue.suspected:
         return "not yet seen"
     named = _union(issue, "versions")
-    devices = [device for device in _union(issue, "devices") if device in issue.measured] or issue.measured
-    measured = sorted({release for device in devices for release in issue.measured[device]})
-    seen = [release for release in measured if not named or release in named]
+    devices = _union(issue, "devices")
+
+    def seen_on(places: Iterable[str]) -> list[Release]:
+        measured = sorted({release for place in places for release in issue.measured.get(place, ())})
+        return [release for release in measured if not named or release in named]
+
+    if devices == ["cuda"] and (places := [each for each in ("cuda", EMULATOR) if seen_on([each])]):
+        return "; ".join(f"{releases_in_words(seen_on([each]))} on {_PLACES[each]}" for each in places)
+    seen = seen_on([device for device in devices if device in issue.measured] or issue.measured)
     return releases_in_words(seen or named) or "any"
 
 
