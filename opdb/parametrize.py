@@ -33,6 +33,7 @@ class SampleCase:
     sample: Sample
     device: str
     check: str
+    xfails_pytorch_bugs: bool = False  # the test is one of PyTorch's op, so the shipped entries excuse it
 
     @property
     def id(self) -> str:
@@ -55,6 +56,7 @@ class SampleCase:
         return library.expected(self.op, self.sample, self.device)
 
     def known_issues(self, known: KnownIssues) -> list[Rule]:
+        """The rules that select the sample, shipped ones too."""
         case = Case(self.op.name, self.check, self.device, self.sample.dtype)
         rules = known.rules(case, torch_release(), self.op.backend)
         return [rule for rule in rules if rule.selector.selects_sample(self.check, self.sample.name, self.sample.tags)]
@@ -66,6 +68,13 @@ class SampleCases(list[SampleCase]):
     def __call__(self, test: F) -> F:
         setattr(test, ATTRIBUTE, [*self, *getattr(test, ATTRIBUTE, ())])
         return test
+
+    def xfail_pytorch_bugs(self) -> "SampleCases":
+        """Return the same cases for a test of PyTorch's own op: a sample that a shipped entry selects is an xfail.
+
+        Any failure on such a sample is then excused, so this is not for a test of your own code.
+        """
+        return SampleCases(replace(case, xfails_pytorch_bugs=True) for case in self)
 
 
 def cases(

@@ -13,10 +13,19 @@ from pytest_njt.reporting import watched
 from pytest_njt.reporting.diff import diff_reports, format_diff
 from pytest_njt.reporting.html import write_html
 from pytest_njt.reporting.merge import check_whole, merge_shards, read_shards
-from pytest_njt.reporting.report import OUTCOMES, ReportError, check_writable, printable, read_report, write_report
+from pytest_njt.reporting.report import (
+    OUTCOMES,
+    ReportError,
+    check_writable,
+    is_all_skipped,
+    printable,
+    read_report,
+    write_report,
+)
 
 SOMETHING_BROKE = 1
 BAD_INPUT = 2
+NOTHING_TESTED = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -172,7 +181,9 @@ def _merge(arguments: argparse.Namespace) -> int:
     outcomes = ", ".join(f"{tally[outcome]} {outcome}" for outcome in OUTCOMES)
     lines = watched.totals_in_words(report["watch"], "--all or --njt-watch-all") if "watch" in report else ()
     _show("\n".join([*lines, f"{'partial: ' * report['partial']}{outcomes}; wrote {written}"]))
-    return 0
+    # No single shard fails for having skipped all of its cases, so the whole has to.
+    is_of_shards = len(shards) > 1 and not watched.is_only_a_watch(report)
+    return NOTHING_TESTED if is_of_shards and is_all_skipped(report["cases"]) else 0
 
 
 def _diff(arguments: argparse.Namespace) -> int:

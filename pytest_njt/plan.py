@@ -43,6 +43,7 @@ def make_plan(config: pytest.Config, options: Options) -> Plan:
         backend=options.backend,
         samples=options.samples,
         tags=options.tags,
+        drafting=options.update_known is not None,
     )
     try:
         cases = _select(options, settings)

@@ -9,6 +9,9 @@ from pytest_njt import options
 
 _ARGUMENT = "case"
 _FATAL = {"crash", "timeout"}
+_NOT_EXCUSED = (
+    "PyTorch has known issues on this sample. They excuse a test only with opdb.cases(...).xfail_pytorch_bugs():"
+)
 
 
 def _is_case(value: object) -> bool:
@@ -45,8 +48,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     for item, case in found:
-        if rules := case.known_issues(issues):
-            fatal = [rule for rule in rules if not _FATAL.isdisjoint(rule.selector.kinds)]
-            issue = (fatal or rules)[0].issue
+        rules = case.known_issues(issues)
+        if excusing := [rule for rule in rules if case.xfails_pytorch_bugs or not rule.issue.shipped]:
+            fatal = [rule for rule in excusing if not _FATAL.isdisjoint(rule.selector.kinds)]
+            issue = (fatal or excusing)[0].issue
             # Not strict: an entry selects samples that may fail, and the test may not ask what makes them.
             item.add_marker(pytest.mark.xfail(reason=f"{issue.id}: {issue.title}", run=not fatal, strict=False))
+        elif rules:  # pytest shows a section only if the test fails
+            lines = dict.fromkeys(f"{rule.issue.id}: {rule.issue.title}" for rule in rules)
+            item.add_report_section("setup", "njt", "\n".join([_NOT_EXCUSED, *lines]))

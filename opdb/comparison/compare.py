@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opdb.comparison import tolerance
 from opdb.comparison.rounding import RoundingErrors, is_half_precision
+from opdb.comparison.spans import wrong_spans
 from opdb.comparison.structure import Malformed, Pairs, in_common_dtypes, leaves, pair_up
 from opdb.comparison.tolerance import Mask, Precision
 from opdb.model.findings import Finding, wrong_element
@@ -90,14 +91,15 @@ class Group:
         got = self._narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
-        place = worst if self.only is None else int(np.flatnonzero(self.only)[worst])
-        return wrong_element(
-            *self.pairs.locate(place, self.indices),
+        places = np.arange(len(bad)) if self.only is None else np.flatnonzero(self.only)
+        finding = wrong_element(
+            *self.pairs.locate(int(places[worst]), self.indices),
             got[worst].item(),
             expected[worst].item(),
             None if allowed is None else float(allowed[worst]),
             f"{int(bad.sum())} of {self.got.numel()} elements are wrong{remark}",
         )
+        return replace(finding, spans=wrong_spans(self.pairs, self.indices, places[bad]))
 
 
 def following(findings: Sequence[Finding]) -> list[Finding]:

@@ -15,7 +15,7 @@ from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
 from opdb.engine.asking import Answer, Asker
 from opdb.engine.refusals import Refusals
 from opdb.engine.selection import op_and_check
-from opdb.known.matching import explaining_rule
+from opdb.known.matching import explaining_rule, near_entries
 from opdb.known.model import KnownIssues, Rule
 from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding
@@ -29,16 +29,18 @@ from opdb.runtime.devices import torch_release
 _WORST_FIRST = ("failed", "known", "unsupported", "passed")
 
 
-def _listed(finding: Finding, rule: Rule | None) -> Finding:
-    return finding if rule is None else replace(finding, known=rule.issue.reported_id)
-
-
 @dataclass
 class _Run:
     asker: Asker
     check: Check
     result: CaseResult
     recorded: dict[Question, Answer] = field(default_factory=dict)
+
+    def _listed(self, finding: Finding, rule: Rule | None) -> Finding:
+        """Return `finding` with the entry that explains it or, if it is new, with those that nearly do."""
+        if rule is None:
+            return replace(finding, near=near_entries(finding, self.asker.rules))
+        return replace(finding, known=rule.issue.reported_id)
 
     def record(self, check: Check, sample: Sample) -> Answer:
         verdicts = {"passed"}
@@ -49,7 +51,7 @@ class _Run:
                 raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
             verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
             verdicts.add(verdict)
-            listed = _listed(finding, rule)
+            listed = self._listed(finding, rule)
             # Several samples can be blamed on one eager call.
             is_repeat = finding.check != check.name and listed in self.result.findings
             if verdict != "unsupported" and not is_repeat:
@@ -81,11 +83,20 @@ class _Run:
             drawn[check, sample] = any(rule is None for _, rule in self.asker.ask(check, sample).judged)
             return drawn[check, sample]
 
+        def record_and_go_on(check: Check, sample: Sample) -> bool:
+            if (check, sample) not in self.recorded:
+                self.record(check, sample)
+            return False
+
         drawn: dict[Question, bool] = {}
-        smallest = fuzzing.search(self.asker.op, self.result.case, self.asker.settings, fails)
+        search = partial(fuzzing.search, self.asker.op, self.result.case, self.asker.settings)
+        smallest = search(fails)
         for question, has_failed in drawn.items():
             if question == smallest or not has_failed:
                 self.record(*question)
+        if smallest is not None and self.asker.settings.drafting:
+            # A search that no finding stops draws just what the next run will, once the drafts excuse these.
+            search(record_and_go_on)
 
     def conclude(self) -> None:
         result, case, answers = self.result, self.result.case, self.recorded.values()
@@ -120,7 +131,7 @@ class _Run:
         noted = {each: self.asker.rounding.get((self.check.name, each)) for each in agreed}
         for found in rounding.leaning({sample: errors for sample, errors in noted.items() if errors is not None}):
             finding = replace(found, check=self.check.name)
-            self.result.findings.append(_listed(finding, explaining_rule(finding, self.asker.rules)))
+            self.result.findings.append(self._listed(finding, explaining_rule(finding, self.asker.rules)))
 
     def _fails(self, sample: Sample) -> bool:
         return bool(self.asker.ask(self.check, sample).without_stray_reads)

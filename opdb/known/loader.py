@@ -51,7 +51,7 @@ def load(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = ()) 
 
 @functools.cache
 def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
-    """The issues of files that share one `[measured]` table, and may add `where` blocks to each other's entries."""
+    """The shipped issues. Their files share one `[measured]` table, and may add blocks to each other's entries."""
     files = [_read(path) for path in sorted(folder.glob("*.toml"))]
     measured = {device: releases for file in files for device, releases in file.measured.items()}
     cases = [each for file in files for each in file.measured_cases]
@@ -64,7 +64,7 @@ def load_folder(folder: Path) -> tuple[KnownIssue, ...]:
         for addition in additions:
             if repeated := sorted(addition.fields.keys() - {"id", "where", *addition.selector_fields}):
                 raise UsageError(f"{addition.place}: {main.path} defines it, so leave out {', '.join(repeated)} here")
-        issues.append(make_issue(main, measured, cases, additions))
+        issues.append(replace(make_issue(main, measured, cases, additions), shipped=True))
     return tuple(issues)
 
 

@@ -19,6 +19,15 @@ def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
     return next((rule for rule in rules if rule.covers(finding) and not rule.selector.needs_model(finding)), None)
 
 
+def near_entries(finding: Finding, rules: Iterable[Rule]) -> tuple[tuple[str, str], ...]:
+    """Return the id and the expected error of each entry that would explain `finding` but for its message."""
+    if (error := finding.error) is None:
+        return ()
+    near = (rule for rule in rules if rule.differs_only_in_message(finding))
+    pairs = ((rule.issue.id, str(each)) for rule in near for each in rule.selector.raises if each.type in error.types)
+    return tuple(dict.fromkeys(pairs))
+
+
 def _matched(findings: Sequence[Finding], rules: Sequence[Rule]) -> list[Judged]:
     judged = [(finding, explaining_rule(finding, rules)) for finding in findings if not finding.incidental]
     # An entry that doesn't say how its bug shows takes what lies behind wrong metadata for a part of it.

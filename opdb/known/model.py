@@ -1,14 +1,16 @@
 """Known issues as data, and which of them bear on a case."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNTESTED_KINDS, Finding
+from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNREPEATED, UNTESTED_KINDS, Finding
 from opdb.model.raised import Raised
 from opdb.model.results import Case
 from opdb.model.tags import has_tags
+from opdb.ops import ALL
 from opdb.runtime.devices import type_of
 from opdb.runtime.emulation import EMULATOR, is_emulated
 
@@ -17,6 +19,7 @@ Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
 # What a bug does to its victim, worst first.
 EFFECTS = ("silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "stray-read", "disputed")
 _RESULT_ASPECTS = ("values", "gradient", "type", "dtype", "shape", "device", "ragged-dim", "refusal")
+PYTORCHS_OPS = frozenset(op.name for op in ALL)  # any other op is a user's own, whatever its namespace
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:
@@ -78,7 +81,7 @@ class Selector:
         if self.raises and finding.kind == "unexpected-error":
             is_in_place = self._has_aspect(finding) or set(ERROR_ASPECTS).isdisjoint(self.aspects)
             return is_in_place and finding.error is not None and any(r.matches(finding.error) for r in self.raises)
-        if self.aspects and finding.kind not in FATAL_KINDS:
+        if self.aspects and (finding.kind not in FATAL_KINDS or UNREPEATED in self.aspects):
             return self._has_aspect(finding)
         return not self.is_pinned or finding.kind in self.kinds or self.needs_model(finding)
 
@@ -122,6 +125,7 @@ class KnownIssue:
     suspected: bool = False  # read from the source, and not yet seen
     corrupts_memory: bool = False  # a process in which it has shown is unfit for another case
     in_newer_source: str = ""  # what PyTorch's source says of the bug in releases where it couldn't be run
+    shipped: bool = False  # it comes with pytest-njt, so it is about PyTorch's code
 
     @property
     def reported_id(self) -> str:
@@ -168,6 +172,11 @@ class Rule:
         error = finding.error
         return error is not None and (error.is_refusal or (bool(self.selector.raises) and not error.is_accident))
 
+    def differs_only_in_message(self, finding: Finding) -> bool:
+        """Whether `finding` is an error that the entry would cover, if only the types in its `raises` counted."""
+        any_message = replace(self.selector, raises=tuple(Raises(each.type) for each in self.selector.raises))
+        return not self.covers(finding) and replace(self, selector=any_message).covers(finding)
+
 
 @dataclass(frozen=True)
 class DynamoMark:
@@ -188,6 +197,16 @@ class KnownIssues:
         default_factory=dict, init=False, repr=False, compare=False
     )
 
+    @property
+    def digest(self) -> str:
+        """A short hash of what the entries excuse. Their order, their prose and their files' paths don't count."""
+        entries = sorted(
+            repr((each.id, each.type, each.backend, each.duplicate_of, each.suspected, each.corrupts_memory))
+            + repr((each.selectors, sorted(each.measured.items()), each.measured_cases))
+            for each in self.issues
+        )
+        return hashlib.sha256("\n".join(entries).encode()).hexdigest()[:16]
+
     def without_bugs(self) -> "KnownIssues":
         return replace(self, issues=tuple(issue for issue in self.issues if issue.type != "bug"))
 
@@ -198,7 +217,7 @@ class KnownIssues:
         return [
             Rule(issue, _within(case, selector), listed)
             for issue, selector in self._by_op[case.op]
-            if _binds(issue, backend)
+            if _binds(issue, selector, case.op, backend)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
             and (not selector.is_of_stray_reads or is_emulated(case.device))
@@ -211,8 +230,12 @@ def _within(case: Case, selector: Selector) -> Selector:
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
 
 
-def _binds(issue: KnownIssue, backend: str | None) -> bool:
-    # A backend may refuse what PyTorch refuses, but PyTorch's bugs don't excuse its own.
+def _binds(issue: KnownIssue, selector: Selector, op: str, backend: str | None) -> bool:
+    """Whether the entry belongs to the code under test. PyTorch's bugs excuse no one else's."""
+    if issue.shipped and op not in PYTORCHS_OPS:
+        # A user's op inherits nothing by its name. It only meets what PyTorch refuses around any op at all.
+        return issue.type == "unsupported" and issue.backend is None and selector.ops in ((), ("*",))
+    # A backend may refuse what PyTorch refuses.
     return issue.backend == backend or (issue.backend is None and issue.type == "unsupported")
 
 

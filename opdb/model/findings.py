@@ -1,7 +1,7 @@
 """A finding: one thing that went wrong, with its facts as fields and a message that is made from them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opdb.model.raised import Raised, printable
 from opdb.model.types import Number
@@ -27,6 +27,7 @@ UNTESTED_KINDS = ("broken-reference", "nothing-compared")
 # The aspect of a read outside a tensor, which only the emulator sees. Its `argument` is the kernel's name.
 STRAY_READ = "stray-read"
 ERROR_ASPECTS = ("call", "backward")  # what raised
+UNREPEATED = "unrepeated"  # the aspect of a crash that a fresh process didn't have
 # What is wrong, more finely than the kind says it.
 ASPECTS = (
     *("values", "gradient", "bias", "truncation"),
@@ -34,9 +35,18 @@ ASPECTS = (
     *("ragged-dim", "ragged-size", "offsets", "cached-length"),
     *("input", "input-offsets", "input-cache", "early-write", "output-gradient"),
     *("unused-rows", "gaps", "outside", STRAY_READ),
-    *(*ERROR_ASPECTS, "refusal", "route", "recompile"),
+    *(*ERROR_ASPECTS, "refusal", "route", "recompile", UNREPEATED),
 )
-UNREPEATED = "unrepeated"  # the aspect of a crash that a fresh process didn't have; no entry pins it
+
+
+class Span(NamedTuple):
+    """How far the wrong elements of a result reach, counted in one unit."""
+
+    unit: str  # "tensor" of a list or "component"; within a tensor, "element", "row" or "column"
+    first: int  # the lowest position that has a wrong element
+    last: int  # the highest
+    from_end: int  # all are among the last so many
+    size: int  # the most positions that there are, in a list or tensor that has a wrong element
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,9 @@ class Finding:
     follows: bool = field(default=False, compare=False)  # it may be a mere effect of the sample's wrong metadata
     incidental: bool = field(default=False, compare=False)  # the true gradient of a wrong result: no second bug
     second_batch: bool = field(default=False, compare=False)  # it took a second call of a compiled function
+    spans: tuple[Span, ...] = field(default=(), compare=False)  # where all of the wrong elements lie
+    # The entries that would explain this error but for its message: the id of each, and what it expects.
+    near: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", printable(self.message))

@@ -40,6 +40,7 @@ class Settings:
     samples: tuple[str, ...] = ()  # globs over sample names; a whole name also builds a sample that no level lists
     debug: bool = False  # raise at the first new finding, from the frames that hold its tensors
     tags: tuple[str, ...] = ()  # those that a sample needs; "a|b" is either
+    drafting: bool = False  # a fuzz case lists every sample that fails, and not only the smallest, for a draft to name
 
     @property
     def selects_samples(self) -> bool:

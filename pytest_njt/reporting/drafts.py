@@ -1,7 +1,7 @@
 """Draft entries for a run's new findings.
 
 A draft names the very samples that failed and how they did, so it explains that run and hides nothing else. Widening it
-to the bug's real cause takes a person. Only a fuzz case, whose samples have no end, is excused on all of them.
+to the bug's real cause takes a person.
 Drafts are appended, which leaves every byte that the file had as it was.
 """
 
@@ -10,11 +10,13 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from filelock import SoftFileLock, Timeout
 
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues, Raises
@@ -29,25 +31,60 @@ from pytest_njt.reporting.atomic import write_atomically
 
 Sighting = tuple[Case, Finding]
 
+_LOCK_SECONDS = 60
+_PATTERN_PIECES = 80  # of an error's message; its end is more likely to hold a path or an address
+_PIECE = re.compile(r"(?P<sizes>(?<=[(\[])[-\d, ]+(?=[)\]]))|(?P<number>-?\d+)|(?P<ascii>[ -~])|.")
+
+
+class _Symptom(NamedTuple):
+    """What the findings of one draft share. An entry with two aspects would excuse each on the other's samples."""
+
+    op: str
+    check: str  # the one that got the wrong answer, so never "fuzz"
+    kind: str
+    aspect: str  # with its argument, as in "gradient:1"; empty for a finding that has none, such as a crash
+
 
 def update_known(
     path: str | os.PathLike[str], results: Iterable[CaseResult], backend: str | None, *, seed: int = DEFAULT_SEED
 ) -> list[str]:
-    """Adds an entry to the file for each new op, check and kind of finding. Returns notes for the terminal."""
+    """Adds an entry to the file for each new op, check, kind and aspect of finding. Returns notes for the terminal."""
     path = Path(path).expanduser()
     results = sorted(results, key=lambda result: result.case.id)
+    try:
+        with _lock(path):
+            ids = _append_drafts(path, results, backend, seed)
+    except Timeout as error:
+        advice = f"if no other run is drafting into it, delete {error.lock_file}"
+        raise UsageError(f"{path}: still locked after {_LOCK_SECONDS} seconds; {advice}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: can't write the known-issues file: {error.strerror}") from None
+    notes = [f"{path}: drafted {each}" for each in ids] or [f"{path}: no new findings to draft"]
+    return notes + _absence_notes(results)
+
+
+def _lock(path: Path) -> AbstractContextManager[object]:
+    """Held from reading the file to replacing it, or the later of two runs would write over the other's drafts."""
+    if path.exists() and not path.is_file():  # /dev/null
+        return nullcontext()
+    target = Path(os.path.realpath(path))
+    # A soft lock works between machines that share the folder, and leaves no file in the user's project.
+    return SoftFileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS)
+
+
+def _append_drafts(path: Path, results: list[CaseResult], backend: str | None, seed: int) -> list[str]:
+    """Returns their ids."""
     saved = read_text(path) if path.exists() else SavedText()
     present = _issues(saved, path)
-    groups = _group([(each.case, finding) for each in results for finding in _unexplained(each, present, backend)])
+    groups: dict[_Symptom, list[Sighting]] = {}
+    for result in results:
+        for finding in _unexplained(result, present, backend):
+            groups.setdefault(_symptom(result.case, finding), []).append((result.case, finding))
     taken = {issue.id for issue in present.issues}
-    drafts = [_draft(*key, sightings, backend, seed, taken) for key, sightings in sorted(groups.items())]
+    drafts = [_draft(symptom, sightings, backend, seed, taken) for symptom, sightings in sorted(groups.items())]
     if drafts or not path.exists():
-        try:
-            write_atomically(path, _with_drafts(saved, drafts, path))
-        except OSError as error:
-            raise UsageError(f"{path}: can't write the known-issues file: {error.strerror}") from None
-    notes = [f"{path}: drafted {draft['id']}" for draft in drafts] or [f"{path}: no new findings to draft"]
-    return notes + _absence_notes(results)
+        write_atomically(path, _with_drafts(saved, drafts, path))
+    return [draft["id"] for draft in drafts]
 
 
 def _issues(saved: SavedText, path: Path) -> KnownIssues:
@@ -67,28 +104,20 @@ def _unexplained(result: CaseResult, present: KnownIssues, backend: str | None) 
     ]
 
 
-def _group(sightings: list[Sighting]) -> dict[tuple[str, str, str], list[Sighting]]:
-    """By op, check and kind."""
-    groups: dict[tuple[str, str, str], list[Sighting]] = {}
-    fuzzed = {case for case, _ in sightings if case.check == "fuzz"}
-    for case, finding in sightings:
-        if case.check != "fuzz":
-            groups.setdefault((case.op, finding.check or case.check, finding.kind), []).append((case, finding))
-        # Excused one sample, the fuzzer goes on to the next with the same bug, and to the bug's other symptoms.
-        if (fuzz_case := replace(case, check="fuzz")) in fuzzed and finding.sample:
-            groups.setdefault((case.op, "fuzz", finding.kind), []).append((fuzz_case, finding))
-    return groups
+def _symptom(case: Case, finding: Finding) -> _Symptom:
+    argument = f":{finding.argument}" if finding.aspect and finding.argument is not None else ""
+    return _Symptom(case.op, finding.check or case.check, finding.kind, finding.aspect + argument)
 
 
 def _draft(
-    op: str, check: str, kind: str, sightings: list[Sighting], backend: str | None, seed: int, taken: set[str]
+    symptom: _Symptom, sightings: list[Sighting], backend: str | None, seed: int, taken: set[str]
 ) -> dict[str, Any]:
+    op, check, kind, aspect = symptom
     # Whether a sample fails at the default seed wasn't seen at another, and a timeout depends on the machine.
-    repeats = kind != "timeout" and all(finding.aspect != UNREPEATED for _, finding in sightings)
-    blocks = _blocks(check, sightings, repeatable=seed == DEFAULT_SEED and repeats)
-    pins = _pins([finding for _, finding in sightings])
+    repeatable = seed == DEFAULT_SEED and kind != "timeout" and aspect != UNREPEATED
+    blocks = _blocks(check, sightings, repeatable=repeatable)
     # The digest keeps the id apart from those of earlier drafts, in this file and in others.
-    name = f"{op}-{check}-{kind}-{hashlib.sha256(repr((backend, blocks, pins)).encode()).hexdigest()[:6]}"
+    name = f"{op}-{check}-{kind}-{hashlib.sha256(repr((backend, blocks, aspect)).encode()).hexdigest()[:6]}"
     while name in taken:
         name += "x"
     first_line = sightings[0][1].message.strip().partition("\n")[0][:160]
@@ -99,43 +128,51 @@ def _draft(
         "ops": [glob.escape(op)],
         "checks": [check],
         "kinds": [kind],
-        **pins,
+        **({"aspects": [aspect]} if aspect else {}),
         "where": blocks,
         "shared tags": _shared_tags(finding for _, finding in sightings),
     }
 
 
 def _pattern(text: str) -> str:
-    """Its first words, with any numbers and sizes in place of these."""
-    words = re.split(r"[(\[{]|[^ -~]", text[:80])[0].strip()
-    return r"-?\d+".join(re.sub(r"([.^$*+?|\\)\]}])", r"\\\1", part) for part in re.split(r"-?\d+", words))
+    """Return a regular expression for the messages that begin as `text` does, with any numbers and sizes."""
+
+    def generalized(piece: re.Match[str]) -> str:
+        if piece.lastgroup == "ascii":
+            return "\\" * (piece[0] in r".^$*+?|\()[]{}") + piece[0]
+        # The file's encoding may lack any other character.
+        return {"sizes": r"[-\d, ]+", "number": r"-?\d+", None: "."}[piece.lastgroup]
+
+    pieces = list(map(generalized, _PIECE.finditer(text)))
+    return "^" + "".join(pieces[:_PATTERN_PIECES]) + "$" * (len(pieces) <= _PATTERN_PIECES)
 
 
-def _pins(findings: list[Finding]) -> dict[str, list[str]]:
-    """How they show. A finding that doesn't say, such as a crash, can't be pinned further than by its kind."""
-    if any(finding.aspect in ("", UNREPEATED) for finding in findings):
-        return {}
-    aspects = {each.aspect + ("" if each.argument is None else f":{each.argument}") for each in findings}
-    raises = {str(Raises(each.error.type, _pattern(each.error.text))) for each in findings if each.error is not None}
-    return {key: sorted(values) for key, values in (("aspects", aspects), ("raises", raises)) if values}
+def _selecting(findings: list[Finding]) -> dict[str, list[str]]:
+    """Return the keys that select the findings: either all are of a sample, or all are of a case as a whole."""
+    if findings[0].sample:
+        return {"samples": sorted({glob.escape(finding.sample) for finding in findings})}
+    # A bias is measured over one family's samples. It has no sample of its own, but its aspect excuses no sample's.
+    families = sorted({tag for finding in findings for tag in finding.tags if tag.startswith("family=")})
+    return {"tags": ["|".join(families)]} if families else {}
 
 
 def _blocks(check: str, sightings: list[Sighting], *, repeatable: bool) -> list[dict[str, Any]]:
-    """One `where` block per device and set of samples, so that no pair of dtype and sample is claimed unseen."""
-    by_place: dict[tuple[str, str], list[Sighting]] = {}
+    """One `where` block per device, error and set of samples, so that no combination of them is claimed unseen."""
+    by_place: dict[tuple[str, str, str, bool], list[Sighting]] = {}
     for case, finding in sightings:
-        by_place.setdefault((case.device.partition(":")[0], case.dtype), []).append((case, finding))
-    dtypes_by_block: dict[tuple[str, tuple[str, ...], bool], list[str]] = {}
-    for (device, dtype), here in by_place.items():
-        names = tuple(sorted({glob.escape(finding.sample if check != "fuzz" else "") or "*" for _, finding in here}))
+        raises = str(Raises(finding.error.type, _pattern(finding.error.text))) if finding.error else ""
+        place = case.device.partition(":")[0], case.dtype, raises, bool(finding.sample)
+        by_place.setdefault(place, []).append((case, finding))
+    blocks: dict[str, dict[str, Any]] = {}
+    for (device, dtype, raises, has_samples), here in by_place.items():
+        block: dict[str, Any] = {"devices": [device], "dtypes": [], **_selecting([finding for _, finding in here])}
+        if raises:
+            block["raises"] = [raises]
         # A sample that only another check's case ran has no verdict in this check's own case to hold it to.
-        strict = repeatable and any(case.check == check and finding.sample for case, finding in here)
-        dtypes_by_block.setdefault((device, names, strict), []).append(dtype)
-    return [
-        {"devices": [device], "dtypes": sorted(dtypes, key=list(DTYPES).index), "samples": list(names)}
-        | ({} if strict else {"strict": False})
-        for (device, names, strict), dtypes in dtypes_by_block.items()
-    ]
+        if not (repeatable and has_samples and any(case.check == check for case, _ in here)):
+            block["strict"] = False
+        blocks.setdefault(repr(block), block)["dtypes"].append(dtype)
+    return [block | {"dtypes": sorted(block["dtypes"], key=list(DTYPES).index)} for block in blocks.values()]
 
 
 def _shared_tags(findings: Iterable[Finding]) -> list[str]:

@@ -37,6 +37,7 @@ def merge_shards(shards: Shards) -> Report:
     else:
         _check_sharded(shards)
         _check_same_run(shards, partial)
+        _check_same_known_issues(shards)
         _check_each_shard_once(shards)
     first = min(reports, key=lambda report: (report["partial"], report["shard"] or []))
     records = [record for report in reports for record in report["cases"]]
@@ -59,6 +60,7 @@ def merge_shards(shards: Shards) -> Report:
         rerun_args=first["rerun_args"],
         issues=dict(issues),
         spellings={op: names for report in reports for op, names in report.get("spellings", {}).items()},
+        known_digest=first.get("known_digest") if all("known_digest" in report for report in reports) else None,
     )
     if totals := [report["watch"] for report in reports if "watch" in report]:
         merged["watch"] = watched.summed(totals)
@@ -98,6 +100,17 @@ def _check_same_run(shards: Shards, partial: bool) -> None:
                     f"mismatched shards: {key} is {json.dumps(first.get(key)):.200} in {first_path}, "
                     f"but {json.dumps(identity.get(key)):.200} in {path}"
                 )
+
+
+def _check_same_known_issues(shards: Shards) -> None:
+    """A report of an earlier release doesn't say which it had, and goes with any."""
+    paths = {report["known_digest"]: path for path, report in reversed(shards) if "known_digest" in report}
+    if len(paths) > 1:
+        one, other = [path for path, _ in shards if path in paths.values()][:2]
+        raise ReportError(
+            f"mismatched shards: {one} and {other} had different known issues; give every shard the same release of"
+            " pytest-njt, known-issues files with the same entries, and --runxfail to all or none"
+        )
 
 
 def _check_each_shard_once(shards: Shards) -> None:

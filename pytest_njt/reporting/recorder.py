@@ -23,6 +23,7 @@ from pytest_njt.reporting.report import (
     build_report,
     case_record,
     check_writable,
+    is_all_skipped,
     result_from_record,
     write_report,
 )
@@ -76,6 +77,10 @@ class Recorder:
         if (watch := self._config.pluginmanager.get_plugin("njt-watch")) is not None:
             report = watched.added_to(report, watch.records)
         options = self._plan.options
+        is_one_of_several = options.shard is not None and options.shard[1] > 1
+        if exitstatus == pytest.ExitCode.OK and not is_one_of_several and is_all_skipped(list(self._records.values())):
+            self._notes.append(("Every case was skipped, so no op was tested: exit code 5", "red"))
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         writers: list[tuple[Path | None, Callable[[Path, Report], Iterator[str]]]] = [
             (options.report, self._write_json),
             (options.html, self._write_html),
@@ -126,6 +131,7 @@ class Recorder:
             rerun_args=self._plan.rerun_args,
             issues=context.issue_records(self._plan.known, self._plan.titles),
             spellings=context.spellings(),
+            known_digest=self._plan.known.digest,
         )
 
     def _write_json(self, path: Path, report: Report) -> Iterator[str]:

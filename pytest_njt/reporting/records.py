@@ -21,6 +21,9 @@ class _Facts(TypedDict, total=False):
 
     aspect: str
     error: ErrorRecord
+    # Of a new finding.
+    spans: list[tuple[str, int, int, int, int]]  # the fields of each `Span`
+    near: list[tuple[str, str]]
     # Of a watched call.
     where: str
     count: int
@@ -87,6 +90,7 @@ class IssueRecord(TypedDict, total=False):
 class _Optional(TypedDict, total=False):
     issues: dict[str, IssueRecord]  # those that `titles` names
     spellings: dict[str, list[str]]  # torch's names for each op that has a case
+    known_digest: str  # of the known issues that the run had
     watch: WatchTotals
 
 
@@ -106,6 +110,7 @@ class Report(_Optional):
 
 _NUMBERS = {"int": int, "float": float, "complex": complex}
 _FACTS = ("aspect", "argument", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
+_FACTS_IF_NEW = ("spans", "near")  # they help to find a cause, which a known bug has already
 
 
 def _to_json(fact: object) -> Any:
@@ -133,7 +138,7 @@ def finding_record(finding: Finding, check: str) -> FindingRecord:
         "message": finding.message,
         "known": finding.known,
     }
-    for name in _FACTS:
+    for name in _FACTS if finding.known else _FACTS + _FACTS_IF_NEW:
         if (fact := getattr(finding, name)) != getattr(type(finding), name):
             record[name] = _to_json(fact)
     if (error := finding.error) is not None:
@@ -144,10 +149,11 @@ def finding_record(finding: Finding, check: str) -> FindingRecord:
 
 
 def finding_from_record(record: FindingRecord) -> Finding:
-    from opdb.model.findings import Finding
+    from opdb.model.findings import Finding, Span
     from opdb.model.raised import Raised
 
-    facts = {name: _from_json(fact) for name, fact in record.items() if name in _FACTS}
+    facts = {name: _from_json(fact) for name, fact in record.items() if name in _FACTS + _FACTS_IF_NEW}
+    facts["spans"] = tuple(Span(*each) for each in record.get("spans", ()))
     if error := record.get("error"):
         facts["error"] = Raised(tuple(error["types"]), error["text"], _from_json(error.get("traceback", [])))
     kind, message, check, sample = record["kind"], record["message"], record["check"], record["sample"]

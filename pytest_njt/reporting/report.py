@@ -108,6 +108,7 @@ def build_report(
     rerun_args: Sequence[str] = (),
     issues: Mapping[str, IssueRecord] | None = None,
     spellings: Mapping[str, list[str]] | None = None,
+    known_digest: str | None = None,
 ) -> Report:
     """A report, the same whatever order the cases ran in.
 
@@ -119,7 +120,7 @@ def build_report(
     cited = {finding["known"] for record in cases for finding in record["findings"]}
     cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"]))
     ops = {record["op"] for record in cases}
-    return {
+    report: Report = {
         "format": FORMAT,
         "torch": str(torch_version),
         "seed": seed,
@@ -134,6 +135,14 @@ def build_report(
         "spellings": {op: names for op, names in sorted((spellings or {}).items()) if op in ops},
         "cases": cases,
     }
+    if known_digest is not None:
+        report["known_digest"] = known_digest
+    return report
+
+
+def is_all_skipped(records: Sequence[CaseRecord]) -> bool:
+    """Whether there are cases, and each was skipped. Such a run has tested nothing, so it is no pass."""
+    return bool(records) and all(record["outcome"] == "skipped" for record in records)
 
 
 def check_writable(path: FilePath) -> None:

@@ -89,6 +89,10 @@ def _object(rules: dict[str, Rule], required: Iterable[str] = (), others: Rule =
     return rule
 
 
+def _row(wanted: str, *types: type) -> Rule:
+    return _value(wanted, lambda value: isinstance(value, list) and tuple(map(type, value)) == types)
+
+
 def _is_shard(value: Any) -> bool:
     return isinstance(value, list) and [*map(type, value)] == [int, int] and 1 <= value[0] <= value[1]
 
@@ -111,12 +115,16 @@ _TEXTS = _list_of(_TEXT)
 _COUNTS = _object({}, others=_COUNT)
 
 _FRAME = _value("a file, a line and a function", _is_frame)
+_SPAN = _row("a unit and four numbers", str, int, int, int, int)
+_NEAR = _row("an issue's id and an error", str, str)
 _FINDING = _object(
     {
         **dict.fromkeys(("sample", "kind", "check", "message", "aspect", "where", "script", "command"), _TEXT),
         "tags": _TEXTS,
         "known": _value("an issue's id or null", lambda value: value is None or (type(value) is str and value != "")),
         "error": _object({"types": _TEXTS, "text": _TEXT, "traceback": _list_of(_FRAME)}),
+        "spans": _list_of(_SPAN),
+        "near": _list_of(_NEAR),
         "count": _COUNT,
         "excused": _FLAG,
     },
@@ -149,6 +157,7 @@ _REPORT = _object(
         "shard": _value("a shard", lambda value: value is None or _is_shard(value)),
         "partial": _FLAG,
         "selection": _object({"cases": _COUNT, "samples": _TEXTS, "tags": _TEXTS}),
+        "known_digest": _TEXT,
         "rerun_args": _TEXTS,
         "titles": _object({}, others=_TEXT),
         "issues": _object({}, others=_ISSUE),

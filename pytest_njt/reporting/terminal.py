@@ -15,6 +15,7 @@ from opdb.known.model import EFFECTS
 from opdb.runtime import devices
 from pytest_njt.plan import Plan
 from pytest_njt.reporting.advice import advice, usual_tags
+from pytest_njt.reporting.location import where_wrong
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command
 from reference_impls import components
@@ -23,6 +24,7 @@ from reference_impls import components
 _FINDINGS_PER_CASE = 3
 _CAUSES = 20
 _KNOWN_BY_NAME = 3
+_NEAR_ENTRIES = 3
 _FRAMES = 3
 _NOT_THE_AUTHORS = tuple(f"{Path(str(each.__file__)).parent}{os.sep}" for each in (torch, opdb, components))
 
@@ -38,6 +40,9 @@ def failure(record: CaseRecord, plan: Plan, verbosity: int) -> str:
         where = f"sample {finding['sample']}" if finding["sample"] else "the case as a whole"
         check = f" ({finding['check']} check)" if finding["check"] != record["check"] else ""
         body = [finding["message"].rstrip()]
+        if place := where_wrong([finding]):
+            body.append(f"wrong elements: {place}")
+        body += _near_entries(finding, plan, verbosity)
         if frames := finding.get("error", {}).get("traceback"):
             body += ["traceback:", *_traceback(frames, verbosity)]
         if finding["tags"]:
@@ -125,6 +130,14 @@ def _headline(record: CaseRecord, new: list[FindingRecord]) -> str:
     return f"{kinds} in {record['samples']['failed']} of {counted(sum(record['samples'].values()), 'sample')}"
 
 
+def _near_entries(finding: FindingRecord, plan: Plan, verbosity: int) -> Iterator[str]:
+    near = finding.get("near", [])
+    for issue, expected in near if verbosity > 0 else near[:_NEAR_ENTRIES]:
+        yield f"near the known issue {issue} ({plan.titles.get(issue, '')}), which expects {expected}"
+    if near:
+        yield "  if only the wording has changed, add the new message to `raises`; otherwise this is a new bug"
+
+
 def _traceback(frames: list[tuple[str, int, str]], verbosity: int) -> list[str]:
     """The author's own frames, however deep in torch the exception was raised."""
     own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_AUTHORS)]
@@ -151,6 +164,11 @@ def _new_cause(cause: Cause, plan: Plan) -> Iterator[str]:
     shared = [tag for tag in cause.shared_tags if usual is not None and tag not in usual]
     tags = f"; all are {', '.join(shared)}" if shared else ""
     yield f"  {cause.label} ({_extent(cause)}; {', '.join(cause.distinct('dtype'))}{tags})"
+    findings = [finding for _, finding in cause.findings]
+    if place := where_wrong([each for each in findings if "spans" in each]):
+        yield f"    wrong elements: {place}"
+    if near := dict.fromkeys(issue for each in findings for issue, _ in each.get("near", ())):
+        yield f"    but for its message, it would be the known issue {' or '.join(list(near)[:_NEAR_ENTRIES])}"
     yield f"    {_rerun(*cause.findings[0], plan)}"
 
 

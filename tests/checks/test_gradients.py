@@ -61,7 +61,7 @@ def test_a_reference_that_gives_no_slopes_either_is_not_green():
     reference = opdb.per_tensor(lambda t: t.detach().float().sin())
     opdb.define("mine.sin", sine_with(lambda x: 1000), reference, like="foreach.sin")
     [result] = run("backward", "mine.sin", backend=None, samples="list")
-    assert (result.outcome != "passed", result.compared) == (True, 0)
+    assert (result.outcome, result.compared) == ("skipped", 0)
     assert "no float64 result" in result.skipped
 
 

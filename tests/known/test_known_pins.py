@@ -210,7 +210,7 @@ def test_a_new_bug_is_red_in_the_samples_of_a_known_one(monkeypatch, name, check
         return runner.run_case(Case(name, check, "cpu", dtype), opdb.Settings(samples=(samples,)), SHIPPED)
 
     before = result()
-    assert before.outcome != "failed"
+    assert (before.new_findings, before.stale, before.skipped) == ([], [], None)
     op = planted(opdb.get(name), spoil)
     monkeypatch.setattr(registry, "get", lambda *_: op)
     excused = {each.sample for each in before.findings}

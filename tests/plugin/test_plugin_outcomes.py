@@ -8,6 +8,7 @@ from planted import (
     BLOCK,
     DROPPED_TAIL,
     EMPTY,
+    FEW,
     FLOAT32,
     FORWARD,
     ONE_CASE,
@@ -158,6 +159,25 @@ def test_a_case_that_another_plugin_skips_is_in_the_report(njt):
     run = njt.run(*THREE_CASES)
     run.assert_outcomes(passed=2, skipped=1)
     assert (run.cases[FLOAT32]["skipped"], run.report["partial"]) == ("not today", False)
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        (["--njt-dtype=float32"], 5),
+        (["--njt-dtype=float32", "--njt-shard=1/1"], 5),
+        (["--njt-dtype=float32", "test_mine.py"], 5),
+        (["--njt-dtype=float32", "--njt-shard=1/2"], 0),
+        (["--njt-dtype=float32,int32"], 0),
+    ],
+)
+def test_a_run_in_which_every_case_was_skipped_is_no_pass(njt, more, code):
+    njt.write("test_mine.py", "def test_it(): pass")
+    njt.plant("_foreach_neg", "if args[0][0].is_floating_point():\n    raise ValueError\nreturn real(*args, **kwargs)")
+    njt.write("known.toml", '[[issue]]\nid = "x"\ntitle = "x"\ntype = "unsupported"\nops = "foreach.neg"')
+    run = njt.run(*FEW, "--njt-known=known.toml", *more)
+    assert (run.ret, run.cases[FLOAT32]["outcome"]) == (code, "skipped")
+    assert ("Every case was skipped" in run.output) == (code == 5)
 
 
 def test_pdb_stops_where_the_tensors_are_and_reruns_no_crash(njt):

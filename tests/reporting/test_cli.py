@@ -81,6 +81,39 @@ def test_merge_refuses_anything_but_each_shard_of_one_run(command, third, messag
     assert not Path("merged.json").exists()
 
 
+def test_merge_refuses_shards_that_had_different_known_issues(command):
+    code, output = command("merge", shard(1), shard(2, known_digest="a"), shard(3, known_digest="b"), "-o", "all.json")
+    assert code == 2 and "2.json and 3.json had different known issues" in output
+    assert not Path("all.json").exists()
+    # A report of an earlier release has no digest, and then the merged one can't claim any.
+    assert command("merge", shard(1, known_digest="a"), shard(2), shard(3, known_digest="a"), "-o", "all.json")[0] == 0
+    assert "known_digest" not in read_report("all.json")
+
+
+def test_shards_are_told_apart_by_what_their_entries_excuse(command, njt):
+    def run(index, *more):
+        selection = "--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=float32,int64", "--njt-sample=list"
+        return njt.run(*selection, f"--njt-shard={index}/2", *more).report
+
+    entry = '[[issue]]\nid = "x"\ntitle = "{}"\nops = "{}"\n'
+    first = run(1, "--njt-known", njt.write("a.toml", entry.format("one title", "foreach.abs")))
+    same = run(2, "--njt-known", njt.write("elsewhere/b.toml", entry.format("another", "foreach.abs")))
+    wider = run(2, "--njt-known", njt.write("c.toml", entry.format("one title", "foreach.a*")))
+    assert command("merge", first, same)[0] == 0
+    for other in (wider, run(2), run(2, "--njt-known=a.toml", "--runxfail")):
+        code, output = command("merge", first, other)
+        assert code == 2 and "different known issues" in output
+
+
+def test_shards_that_together_skipped_every_case_are_no_pass(command):
+    def part(index, **fields):
+        return report(result(f"op{index}", **fields), shard=(index, 2))
+
+    assert command("merge", part(1, skipped="no"), part(2, skipped="no"), "-o", "merged.json")[0] == 5
+    assert len(read_report("merged.json")["cases"]) == 2
+    assert command("merge", part(1, skipped="no"), part(2))[0] == 0
+
+
 def test_a_partial_report_is_drawn_but_not_merged(command):
     stopped = shard(3, partial=True, selection=SELECTION | {"cases": 9, "digest": "uncounted"}) | {"cases": []}
     code, output = command("merge", shard(1), shard(2), stopped, "--html", "alone.html")
@@ -175,6 +208,7 @@ def test_a_wrong_type_at_any_depth_gets_a_message_or_does_no_harm(command, monke
     case = result("a", finding(tags=["t"]), finding(known="bug"), stale=["bug"], routes={"fast": 1}, left_out={"x": 1})
     ops = report(case, shard=(1, 1), selection={"cases": 1}, rerun_args=["-x"], titles={"bug": "t"}, issues=issues)
     ops["cases"][0]["findings"][0]["error"] = {"types": ["E"], "text": "", "traceback": [["f.py", 1, "f"]]}
+    ops["cases"][0]["findings"][0] |= {"spans": [["row", 0, 1, 2, 3]], "near": [["bug", "E: x"]]}
     sound = watched.added_to(ops, [program(line("m.py:1", "b", script="s.py"), right=(), unchecked=["c"])])
     write_report("old.json", watched.added_to(report(result("a")), [program(right=("b",))]))
     refused = 0
@@ -184,8 +218,16 @@ def test_a_wrong_type_at_any_depth_gets_a_message_or_does_no_harm(command, monke
             Path("r.json").write_text(json.dumps(sound))
             code, output = command("merge", "r.json", "--html", "r.html")
             refused += code == 2
-            assert code == 0 or "error: r.json" in output or "error: mismatched" in output, output
-            assert code == 2 or command("diff", "old.json", "r.json")[0] in (0, 1, 2)
+            if code == 2:
+                assert "error: r.json" in output or "error: mismatched" in output, output
+                continue
+            assert code == 0, output
+            # What is accepted has to be read as a report: its new findings are there, unless it is of another run.
+            code, output = command("diff", "old.json", "r.json")
+            if holder is sound and key == "level":
+                assert code == 2 and "different samples: level" in output, output
+            else:
+                assert code == 1 and "Broke:" in output, (key, output)
         holder[key] = right
     assert refused > 400
 

@@ -1,13 +1,19 @@
 """--njt-update-known."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from report_samples import finding, result
 
 from opdb.known import Selector, load
+from opdb.known.matching import explaining_rule
+from opdb.model.raised import Raised
 from opdb.runtime.errors import UsageError
+from pytest_njt.reporting import drafts
 from pytest_njt.reporting.drafts import update_known
 
 STORED = Path(__file__).parents[1] / "data" / "known-format-1.toml"
@@ -40,16 +46,80 @@ def test_a_draft_makes_the_run_green_hides_no_other_bug_and_goes_stale(njt):
     assert (njt.path / "known.toml").read_bytes() == drafted
 
 
-def test_a_draft_from_a_fuzz_case_quiets_that_case_and_no_other(njt):
-    selection = ["--njt-op=foreach.neg", "--njt-dtype=float32", "--njt-level=quick"]
-    njt.plant("_foreach_neg", "return [-t + (t.numel() % 2) for t in args[0]]")
-    assert njt.run(*selection, "--njt-check=fuzz", "--njt-update-known=known.toml").ret == 1
-    run = njt.run(*selection, "--njt-check=fuzz,forward", "--njt-known=known.toml")
-    excused = {
-        case["check"]: {each["known"] is not None for each in case["findings"] if each["kind"] == "wrong-value"}
-        for case in run.report["cases"]
-    }
-    assert excused == {"forward": {False}, "fuzz": {True}}
+def test_a_draft_from_a_fuzz_case_excuses_the_samples_that_failed_and_no_others(njt):
+    selection = ["--njt-op=foreach.neg", "--njt-dtype=float32", "--njt-check=fuzz", "--njt-fuzz=40"]
+    plant(njt, 1, 3)
+    drafting = njt.run(*selection, "--njt-update-known=known.toml")
+    assert drafting.ret == 1
+    named = {name for issue in own(njt.path / "known.toml") for each in issue.selectors for name in each.samples}
+    assert named == {each["sample"] for each in drafting.findings if not each["known"]}
+    njt.run(*selection, "--njt-known=known.toml").assert_outcomes(xfailed=1)
+
+    plant(njt, 1, 2, 3)
+    njt.run(*selection, "--njt-known=known.toml").assert_outcomes(failed=1)
+
+
+def test_a_bias_beside_a_wrong_value_does_not_widen_the_draft(njt):
+    case = "--njt-op=foreach.exp", "--njt-check=forward", "--njt-dtype=bfloat16", "--njt-level=quick"
+    body = "return [(x.float().exp() * 1.01 + (x.numel() == 513)).to(x.dtype) for x in args[0]]"
+    njt.plant("_foreach_exp", body, file="conftest.py")
+    assert {each["aspect"] for each in njt.run(*case, "--njt-update-known=known.toml").findings} == {"bias", "values"}
+    njt.run(*case, "--njt-known=known.toml").assert_outcomes(xfailed=1)
+
+    njt.plant("_foreach_exp", "return [torch.zeros_like(x) for x in real(*args)]", file="conftest.py")
+    njt.run(*case, "--njt-known=known.toml").assert_outcomes(failed=1)
+
+
+def showing(sample, aspect, kind="wrong-value", error=None, **facts):
+    return replace(finding(sample, kind), aspect=aspect, error=error and Raised(("RuntimeError",), error), **facts)
+
+
+def raising(sample, error):
+    return showing(sample, "call", "unexpected-error", error)
+
+
+@pytest.mark.parametrize(
+    ("seen", "unseen"),
+    [
+        (
+            [showing("a", "gradient", argument=0), showing("b", "gradient", argument=1)],
+            showing("a", "gradient", argument=1),
+        ),
+        (
+            [showing("a", "dtype", "wrong-metadata"), showing("b", "", "wrong-metadata")],
+            showing("a", "shape", "wrong-metadata"),
+        ),
+        ([raising("a", "one"), raising("b", "two")], raising("a", "two")),
+        ([raising("a", "neg(): takes [3, 4] at most")], raising("a", "neg(): out of resources")),
+        ([raising("a", "[\u2260] sizes")], raising("a", "out of resources")),
+        ([showing("", "bias", tags=("family=x",))], showing("", "bias", tags=("family=y",))),
+        ([showing("", "unrepeated", "crash")], showing("a", "", "crash")),
+    ],
+)
+def test_a_draft_excuses_each_finding_only_where_and_as_it_was_seen(tmp_path, seen, unseen):
+    drafted = result("mine.op", *seen)
+    update_known(tmp_path / "known.toml", [drafted], None)
+    rules = load(tmp_path / "known.toml").rules(drafted.case, (2, 13))
+    assert all(explaining_rule(each, rules) for each in seen)
+    assert explaining_rule(unseen, rules) is None
+
+
+def test_runs_that_draft_into_one_file_at_once_lose_no_draft(tmp_path, monkeypatch):
+    def slow_write(path, data, write=drafts.write_atomically):
+        time.sleep(0.2)  # so the others would have read the file before it is replaced
+        write(path, data)
+
+    monkeypatch.setattr(drafts, "write_atomically", slow_write)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda op: update_known(tmp_path / "known.toml", [result(op, finding())], None), "abc"))
+    assert sorted(issue.selectors[0].ops[0] for issue in own(tmp_path / "known.toml")) == ["a", "b", "c"]
+    assert [path.name for path in tmp_path.iterdir()] == ["known.toml"]
+
+
+def test_a_lock_that_is_never_released_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(drafts, "_LOCK_SECONDS", 0.1)
+    with drafts._lock(tmp_path / "known.toml"), pytest.raises(UsageError, match=r"delete .*\.known\.toml\.lock"):
+        update_known(tmp_path / "known.toml", NEW, None)
 
 
 def test_drafts_claim_only_what_was_seen(tmp_path):
