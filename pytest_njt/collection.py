@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Generator, Iterable, Iterator
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import pytest
 
@@ -117,9 +117,21 @@ class Collection:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if call.when == "call" and isinstance(item, CaseItem):
-            # xdist carries a report's attributes to the controller.
-            report.__dict__.update(item.take_attachments())
+            item.complete_report(report, call)
         return report
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> bool | None:
+        """Keeps pytest-rerunfailures from giving a second chance to a case that killed its xdist worker."""
+        return True if crashitem in self._plan.cases else None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """Takes over pytest-timeout's limit, since its thread method would end pytest before any report is written."""
+        if not isinstance(item, CaseItem) or self._plan.options.isolation == "none":
+            return None
+        item.time_limit = settings.timeout
+        return True
 
 
 def _device_type(case: Case) -> str:

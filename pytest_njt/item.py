@@ -1,6 +1,7 @@
 """One case as a pytest item: its result becomes a pass, a skip, an xfail or a failure."""
 
 import dataclasses
+import math
 import sys
 import threading
 import warnings
@@ -27,7 +28,12 @@ class CaseItem(pytest.Item):
         self.case = case
         self._plan = plan
         self._supervisor = supervisor
+        self.time_limit = math.inf  # in seconds for the whole case, where pytest-timeout sets one
+        # A case has no fixtures, but many hooks take every item for a test function and read these.
+        self.fixturenames: list[str] = []
+        self.funcargs: dict[str, object] = {}
         self._attachments: dict[str, Any] = {}
+        self._failure: BaseException | None = None
         self.extra_keyword_matches.add(case.id)
 
     @property
@@ -48,9 +54,11 @@ class CaseItem(pytest.Item):
         except UsageError as error:
             self.session.shouldfail = str(error).partition("\n")[0]  # the other cases would only repeat it
             return Outcome(broken_result(self.case, "nothing-compared", str(error)))
-        return self._supervisor.run(self.case)
+        return self._supervisor.run(self.case, self.time_limit)
 
     def runtest(self) -> None:
+        if self._failure is not None:  # a plugin is trying again, but a race that showed once is a finding
+            raise self._failure
         outcome = self._run()
         result = outcome.result
         record = case_record(result)
@@ -64,10 +72,13 @@ class CaseItem(pytest.Item):
         if result.outcome == "xfailed":
             pytest.xfail(terminal.xfail_reason(record, self._plan))
 
-    def take_attachments(self) -> dict[str, Any]:
-        """What the last run has for its report."""
-        attachments, self._attachments = self._attachments, {}
-        return attachments
+    def complete_report(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+        """Puts the case's record on pytest's report of the call, and keeps a failure for any further attempt."""
+        report.__dict__.update(self._attachments)  # xdist carries a report's attributes to the controller
+        if report.failed and call.excinfo is not None:
+            self._failure = call.excinfo.value
+        else:
+            self._attachments = {}
 
     def _fail_in_this_process(self, outcome: Outcome) -> None:
         """Raises from the frames that hold the tensors, for the debugger. What ended the child is not run here."""

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,11 @@ class Options:
     html: Path | None
     scripts: Path | None
     update_known: Path | None
+
+    @property
+    def may_fork(self) -> bool:
+        """Whether a child process may be a fork of pytest."""
+        return self.isolation == "auto" and sys.platform == "linux"
 
 
 def declare(parser: pytest.Parser) -> None:

@@ -15,7 +15,7 @@ from opdb.model.families import Family
 from opdb.model.routing import Routing
 from opdb.model.sample import Sample
 from opdb.model.types import Argument
-from opdb.runtime import torch_private
+from opdb.runtime import shared_memory, torch_private
 from opdb.runtime.devices import torch_release, type_of
 
 Function = Callable[..., Any]
@@ -64,6 +64,11 @@ class JaggedKernel:
 
     def exists(self) -> bool:
         return torch_release() >= _ALL_KERNELS_SINCE or torch_private.has_jagged_kernel(self.overload)
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """Room for tensors in shared memory, which a container may lack."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,7 @@ class Scheduling(Semantics):
     dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
     without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
     light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
-    needs: tuple[Function | JaggedKernel | InModule, ...] = ()  # without these, the installed torch lacks it
+    needs: tuple[Function | JaggedKernel | InModule | SharedMemory, ...] = ()  # without these, it can't be run here
     # Those that have to work; None: all that `dtypes` lists.
     promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
     # The only device types that PyTorch has a kernel for. They, and `needs`, don't bind a backend.
@@ -246,4 +251,4 @@ class Op(Restrictions):
                 return f"torch {torch.__version__} has no {needed.module}.{needed.name}"
             if isinstance(needed, JaggedKernel) and not needed.exists():
                 return f"torch {torch.__version__} has no jagged kernel for aten.{needed.overload}"
-        return None
+        return shared_memory.lack_of_room() if SharedMemory() in self.needs else None

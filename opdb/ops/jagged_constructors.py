@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opdb.model.families import Family
-from opdb.model.op import NO_GRADIENT, ONLY_EAGER, Accuracy, Function, Op, Torch, after
+from opdb.model.op import NO_GRADIENT, ONLY_EAGER, Accuracy, Function, Op, SharedMemory, Torch, after
 from opdb.model.types import Argument, Result
 from opdb.samples import jagged_constructors as samples
 from reference_impls import jagged_constructors as reference
@@ -140,6 +140,7 @@ jagged_constructor_db = [
         dtypes=("float32",),
         devices=("cpu",),
         aliasing="either",
+        needs=(SharedMemory(),),
     ),
     Op(
         "jagged.inference_mode",

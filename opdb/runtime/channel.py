@@ -24,17 +24,27 @@ class Descriptors(NamedTuple):
     trail: int  # the key of each step of the current request
 
 
-def open_channel(stdout: int, stderr: int) -> tuple[Descriptors, Descriptors]:
-    """The parent's side and the child's. The files have no name, so nothing is left behind."""
-    files = []
-    for _ in Descriptors._fields[Descriptors._fields.index("board") :]:
+def _temporary_file(content: bytes) -> int:
+    try:
         with tempfile.TemporaryFile("a+b") as file:
-            files.append(os.dup(file.fileno()))
+            file.write(content)
+            file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise OSError(f"can't write in {tempfile.gettempdir()} (TMPDIR can move that): {error}") from error
+
+
+def open_channel(stdout: int, stderr: int) -> tuple[Descriptors, Descriptors]:
+    """The parent's side and the child's. The files have no name, so nothing is left behind.
+
+    Raises `OSError` if the folder for temporary files is full.
+    """
+    # The board is written out in full, since storing to a mapped hole on a full file system is a bus error.
+    files = [_temporary_file(content) for content in (bytes(_BOARD_BYTES), b"", b"")]
     parent, child = socket.socketpair()
     parent.setblocking(True)  # whatever socket.setdefaulttimeout says
     child.setblocking(True)
     ours = Descriptors(parent.detach(), stdout, stderr, *files)
-    os.ftruncate(ours.board, _BOARD_BYTES)
     return ours, ours._replace(socket=child.detach())
 
 

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -40,6 +41,12 @@ def count(device: str) -> int:
 
 def available() -> list[str]:
     return ["cpu", *filter(count, ("cuda", "xpu", "mps", torch_private.privateuse1_name()))]
+
+
+def has_started(device: str) -> bool:
+    """Whether this process has started the device's driver, after which no fork of it can use the device."""
+    is_initialized = getattr(module_of(device), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
 
 
 def neighbour(device: str) -> str | None:
@@ -115,6 +122,7 @@ def comparable(device: str) -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(default_dtype(torch.float32))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch_private.unfrozen_backend_flags())
         stack.enter_context(full_precision())
         stack.callback(
             torch_private.set_deterministic,
@@ -130,15 +138,41 @@ def comparable(device: str) -> Iterator[None]:
         yield
 
 
-def _restore(generator: torch.Generator, state: torch.Tensor, error_type: type | None, *_: object) -> None:
+@dataclass(frozen=True)
+class ModuleGenerator:
+    """The default generator of a device whose module, like `torch.mps`, has only functions for it."""
+
+    module: Any
+    device: str
+
+    def manual_seed(self, seed: int) -> None:
+        (getattr(self.module, "manual_seed", None) or self.module.manual_seed_all)(seed)
+
+    def get_state(self) -> torch.Tensor:
+        return self.module.get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self.module.set_rng_state(state, self.device)
+
+
+Generator = torch.Generator | ModuleGenerator
+
+
+def _restore(generator: Generator, state: torch.Tensor, error_type: type | None, *_: object) -> None:
     if error_type is not DeviceLost:  # a lost device would raise again, and hide that it is lost
         generator.set_state(state)
 
 
 @cache
-def generators(device: str) -> list[torch.Generator]:
+def generators(device: str) -> list[Generator]:
     """The default generators that a case on this device can draw from."""
     if device == "cpu":
         return [torch.default_generator]
     index = torch.empty(0, device=device).device.index or 0  # which also initialises the device
-    return [torch.default_generator, *getattr(module_of(device), "default_generators", ())[index : index + 1]]
+    module = module_of(device)
+    if own := getattr(module, "default_generators", ())[index : index + 1]:
+        return [torch.default_generator, *own]
+    can_seed = hasattr(module, "manual_seed") or hasattr(module, "manual_seed_all")
+    if can_seed and hasattr(module, "get_rng_state") and hasattr(module, "set_rng_state"):
+        return [torch.default_generator, ModuleGenerator(module, device)]
+    return [torch.default_generator]

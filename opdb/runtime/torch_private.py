@@ -112,6 +112,11 @@ def set_deterministic(enabled: bool, *, warn_only: bool) -> None:
     torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
+def unfrozen_backend_flags() -> Any:
+    """A context manager. Importing PyTorch's own test utilities forbids setting the flags of `torch.backends`."""
+    return torch.backends.__allow_nonbracketed_mutation()
+
+
 def keep_stream_busy(module: Any) -> None:
     """For some milliseconds, if the device's module, such as `torch.cuda`, has a way."""
     if hasattr(module, "_sleep"):

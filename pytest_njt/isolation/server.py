@@ -1,6 +1,7 @@
-"""What a child of pytest does with a request: it runs a case, or tries out a device."""
+"""What a child of pytest does with a request: it runs a case, or asks something of a device."""
 
 import gc
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,17 +21,27 @@ class TryOut(NamedTuple):
     device_index: int | None  # the one of its type that this process is to use, if not the first
 
 
-Request = TryOut | tuple[Case, dict[str, Finding]]  # the latter is a case and its fatal steps
+class FreeMemory(NamedTuple):
+    device: str
 
 
-def answer(plan: Plan, request: Request, board: Board) -> CaseResult | Ready:
+class RunCase(NamedTuple):
+    case: Case
+    fatal: dict[str, Finding]  # the steps to skip, each with the finding that its sample gets
+    only_sample: str | None = None
+
+
+def answer(plan: Plan, request: TryOut | FreeMemory | RunCase, board: Board) -> CaseResult | Ready | list[int]:
     if isinstance(request, TryOut):
         try_out(*request)
         return Ready()
-    case, fatal = request
+    if isinstance(request, FreeMemory):
+        return devices.free_memory(request.device)
+    case, fatal, only_sample = request
+    settings = plan.settings if only_sample is None else replace(plan.settings, samples=(only_sample,), tags=())
     if case.namespace == "jagged":
         _load_compiler()
-    return run_case(case, plan.settings, plan.known, on_step=board.post_and_log, fatal=fatal)
+    return run_case(case, settings, plan.known, on_step=board.post_and_log, fatal=fatal)
 
 
 @cache

@@ -1,6 +1,6 @@
 """Gets a whole result for a case, however many child processes that takes."""
 
-import sys
+import math
 import time
 import traceback
 import warnings
@@ -20,7 +20,7 @@ from opdb.runtime.channel import Death, Failed, Interrupted, Ready
 from pytest_njt.imports import import_compiler
 from pytest_njt.isolation.growth import Growth
 from pytest_njt.isolation.history import History
-from pytest_njt.isolation.server import TryOut, answer
+from pytest_njt.isolation.server import RunCase, TryOut, answer
 from pytest_njt.isolation.spawned import spawn
 from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
 from pytest_njt.plan import Plan
@@ -55,13 +55,17 @@ class _NoChild(Exception):
     """No child process can be started."""
 
 
+class _OutOfTime(Exception):
+    """The case as a whole has used up its time. The argument is the step that it was at."""
+
+
 class Supervisor:
     """Keeps one child until it dies, grows too large or may be corrupt. The first is started by the first case."""
 
     def __init__(self, config: pytest.Config, plan: Plan) -> None:
         self._config = config
         self._plan = plan
-        self._fork = plan.options.isolation == "auto" and sys.platform == "linux"
+        self._fork = plan.options.may_fork
         self._child: Child | None = None
         self._growth = Growth()
         self._corrupting = {issue.reported_id for issue in plan.known.issues if issue.corrupts_memory}
@@ -70,15 +74,24 @@ class Supervisor:
         self._usable_devices: set[str] = set()  # in the current child, as are the next two
         self._ran_a_case = False
         self._history = History()
+        self._deadline = math.inf  # of the current case
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: Case, time_limit: float = math.inf) -> Outcome:
+        """`time_limit` is pytest-timeout's, in seconds for the whole case. Only a child can be held to it."""
         if self._plan.options.isolation == "none":
             return self._run_here(case)
+        self._deadline = time.monotonic() + time_limit
         try:
-            return self._run_in_children(case)
+            outcome = self._run_in_children(case)
+            self._explain_crashes_by_corruption(outcome.result)
+            return outcome
+        except _OutOfTime as step:
+            self.close()
+            limit = f"the case took more than the {time_limit:g} s that pytest-timeout allows"
+            return _broken(case, "timeout", f"{limit}; it was at: {str(step) or 'its start':.200}")
         except _NoChild as error:
             return _broken(case, "crash", f"could not start a process to run the ops in: {error}")
-        except BaseException:  # Ctrl-C, or a timeout plugin: the child is in the middle of the case
+        except BaseException:  # such as Ctrl-C: the child is in the middle of the case
             self.close()
             raise
 
@@ -97,8 +110,23 @@ class Supervisor:
             except Exception:
                 return _broken(case, "unexpected-error", traceback.format_exc())
 
+    def _ask(self, child: "Child", request: RunCase) -> object:
+        """The child's reply, or a Death."""
+
+        def on_wait(step: str) -> None:
+            if time.monotonic() > self._deadline:
+                raise _OutOfTime(step)
+            progress.show(step)
+
+        timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if request.case.check == "compile" else 1)
+        with Progress(self._config, request.case, self._plan.settings) as progress:
+            reply = child.ask(request, timeout, on_wait)
+        child.pass_on_output()
+        if isinstance(reply, Interrupted):
+            raise KeyboardInterrupt
+        return reply
+
     def _run_in_children(self, case: Case) -> Outcome:
-        timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if case.check == "compile" else 1)
         fatal: dict[str, Finding] = {}
         # Starting over after each death would be quadratic. So the steps that are known to be safe are skipped too,
         # until a run gets to the end; its result is of no use, but the next one can run them all and not die.
@@ -109,11 +137,7 @@ class Supervisor:
         while len(fatal) < _MAX_DEATHS:
             child = self._child_for(case.device)
             start = time.perf_counter()
-            with Progress(self._config, case, self._plan.settings) as progress:
-                reply = child.ask((case, safe | fatal), timeout, progress.show)
-            child.pass_on_output()
-            if isinstance(reply, Interrupted):
-                raise KeyboardInterrupt
+            reply = self._ask(child, RunCase(case, safe | fatal))
             if safe and isinstance(reply, CaseResult | Failed):
                 safe.clear()
                 seconds_lost += time.perf_counter() - start
@@ -121,7 +145,7 @@ class Supervisor:
             if isinstance(reply, CaseResult):
                 doubted = {step: finding for step, finding in doubted.items() if fatal.get(step, finding) is finding}
                 # Such a bug shows by chance, so the step that died of it may not even be reached again.
-                culprit = self._corrupting_bug(reply)
+                culprit = self._corrupting_bug(reply.findings)
                 if culprit is None and any(step and step not in fatal for step in doubted):
                     fatal |= doubted  # once more, so that it is counted and matched like any crash of its sample
                     seconds_lost += time.perf_counter() - start
@@ -162,11 +186,35 @@ class Supervisor:
         self._history.add_findings(result)
         # Only a fork that has started no accelerator is cheap to replace.
         has_grown = self._fork and self._usable_devices == {"cpu"} and self._growth.is_excessive(child.pid)
-        if has_grown or self._corrupting_bug(result):
+        if has_grown or self._corrupting_bug(result.findings):
             self.close()
 
-    def _corrupting_bug(self, result: CaseResult) -> str | None:
-        return next((finding.known for finding in result.findings if finding.known in self._corrupting), None)
+    def _corrupting_bug(self, findings: list[Finding]) -> str | None:
+        return next((finding.known for finding in findings if finding.known in self._corrupting), None)
+
+    def _explain_crashes_by_corruption(self, result: CaseResult) -> None:
+        """Files a new crash under a known bug that corrupted memory earlier in the case, if the sample is sound alone.
+
+        Running the case again proves nothing here: the bug strikes again, and the same later sample dies of it.
+        """
+        for index, finding in enumerate(result.findings):
+            if finding.kind != "crash" or finding.known is not None or not finding.sample:
+                continue
+            culprit = self._corrupting_bug(result.findings[:index])
+            if culprit is not None and self._is_sound_alone(replace(result.case, check=finding.check), finding.sample):
+                message = f"alone in a fresh process, this sample does not crash\n{finding.message}"
+                result.findings[index] = replace(finding, message=message, known=culprit, aspect=UNREPEATED)
+                # One finding can stand for several samples of a further check, so with the last one all are known.
+                failed = result.samples["failed"]
+                explained = int(failed > 1) if result.new_findings else failed
+                result.samples["failed"] -= explained
+                result.samples["known"] += explained
+
+    def _is_sound_alone(self, case: Case, sample: str) -> bool:
+        self.close()
+        reply = self._ask(self._child_for(case.device), RunCase(case, {}, sample))
+        self.close()
+        return isinstance(reply, CaseResult) and reply.outcome in ("passed", "xfailed")
 
     def _of_whole_case(self, case: Case, finding: Finding, culprit: str | None) -> Finding:
         finding = replace(finding, check=case.check)
@@ -203,7 +251,12 @@ class Supervisor:
         self._usable_devices.clear()
         self._ran_a_case = False
         self._history = History()
-        child = self._child = Child(partial(answer, self._plan), None if self._fork else partial(spawn, self._config))
+        start = None if self._fork else partial(spawn, self._config)
+        try:
+            child = self._child = Child(partial(answer, self._plan), start)
+        except OSError as error:
+            self._start_failure = str(error)
+            raise _NoChild(self._start_failure) from error
         greeting = child.greeting(_TRY_OUT_SECONDS if self._fork else _START_SECONDS)
         if not isinstance(greeting, Death):
             return child

@@ -102,9 +102,21 @@ def test_a_device_like_mps(tmp_path_factory):
     assert done.cases["njt::foreach.mul::conditions[simulated:0-float32]"]["compared"] == 15  # not autocast
 
 
+# As with CUDA once a conftest.py has started it, no fork can ask the device.
+MANY_CORES = """
+import os
+from simulated_device.device import runtime
+
+os.register_at_fork(after_in_child=lambda: setattr(runtime, "mem_get_info", lambda index: os._exit(1)))
+
+def pytest_xdist_auto_num_workers():
+    return 4
+"""
+
+
 def test_auto_starts_the_workers_that_fit_and_spreads_them(tmp_path_factory):
     plugin = tmp_path_factory.mktemp("plugin")
-    (plugin / "many_cores.py").write_text("def pytest_xdist_auto_num_workers():\n    return 4\n")
+    (plugin / "many_cores.py").write_text(MANY_CORES)
     done = run_pytest(
         tmp_path_factory,
         *("-p", "xdist.plugin", "-p", "many_cores", "-n", "auto", "-rP"),

@@ -224,6 +224,36 @@ def test_a_known_bug_that_corrupts_memory_explains_a_crash_in_its_case_that_does
     assert (case["outcome"], {finding["kind"] for finding in case["findings"]}) == (outcome, {"wrong-value", "crash"})
 
 
+# BLOCK corrupts memory and only raises, and EMPTY dies of it later in the same case.
+RAISES_AND_CORRUPTS = """
+if any(t.numel() == 513 for t in args[0]):
+    os.environ["HEAP"] = "corrupt"
+    raise RuntimeError("stray size")
+if all(t.numel() == 0 for t in args[0]):
+    if "HEAP" in os.environ:
+        os.abort()
+    return {alone}
+return real(*args, **kwargs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "alone", "outcome"),
+    [
+        ("corrupts_memory = true", "real(*args, **kwargs)", "xfailed"),
+        ("corrupts_memory = true", "[t.double() for t in args[0]]", "failed"),
+        ("", "real(*args, **kwargs)", "failed"),
+    ],
+    ids=["sound-alone", "wrong-alone", "harmless-bug"],
+)
+def test_a_known_bug_that_corrupts_memory_explains_a_later_crash_in_a_fresh_child(njt, key, alone, outcome):
+    njt.plant("_foreach_neg", RAISES_AND_CORRUPTS.format(alone=alone))
+    njt.write("known.toml", known_file(kind="unexpected-error", sample=BLOCK, more=key))
+    run = njt.run(*ONE_CASE, "--njt-known=known.toml")
+    assert kinds_by_sample(run) == {BLOCK: "unexpected-error", EMPTY: "crash"}
+    assert (run.cases[FLOAT32]["outcome"], run.cases[FLOAT32]["samples"]["failed"]) == (outcome, outcome == "failed")
+
+
 def test_a_known_bug_that_corrupts_memory_explains_no_crash_that_repeats(njt):
     njt.plant("_foreach_neg", on_empty("os.abort()", DROPPED_TAIL))
     njt.write("known.toml", known_file(kind="wrong-value", sample=BLOCK, more="corrupts_memory = true"))
