@@ -27,6 +27,7 @@ from pytest_njt.reporting.report import (
     result_from_record,
     write_report,
 )
+from pytest_njt.reporting.unmet import UnmetBugs
 
 
 class Recorder:
@@ -37,6 +38,7 @@ class Recorder:
         self._records: dict[str, CaseRecord] = {}
         self._notes: list[terminal.Line] = []
         options = plan.options
+        self._unmet = UnmetBugs(plan.known, plan.settings.backend) if options.report or options.html else None
         scripts = options.scripts and options.scripts / "script.py"
         outputs = {"report": options.report, "html": options.html, "update-known": options.update_known}
         taken = {os.path.realpath(path): "known" for path in options.known if path != options.update_known}
@@ -54,7 +56,7 @@ class Recorder:
         # Taken off the report, which pytest keeps until the end.
         record = report.__dict__.pop("njt_record", None)
         if record is not None:
-            self._records[report.nodeid] = record
+            self._records[report.nodeid] = self._unmet.added_to(record) if self._unmet else record
         elif not report.passed and report.when != "teardown" and (case := self._plan.cases.get(report.nodeid)):
             # The case never ran: another plugin skipped it or failed it, or its xdist worker was killed.
             if report.skipped:

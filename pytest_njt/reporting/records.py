@@ -46,6 +46,7 @@ class _Counted(TypedDict, total=False):
     left_out: dict[str, int]
     emulated_devices: int  # only if it ran on the emulator
     unemulated: dict[str, int]
+    unmet: list[str]  # known silent bugs that apply to the case, though none of its samples met them
     command: str  # of a watched program or test: what runs it again
 
 

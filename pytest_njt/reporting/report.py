@@ -118,7 +118,7 @@ def build_report(
     """
     cases = sorted(records, key=lambda record: record["id"])
     cited = {finding["known"] for record in cases for finding in record["findings"]}
-    cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"]))
+    cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"], *record.get("unmet", ())))
     ops = {record["op"] for record in cases}
     report: Report = {
         "format": FORMAT,

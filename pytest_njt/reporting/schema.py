@@ -134,7 +134,7 @@ _CASE = _object(
     {
         **dict.fromkeys(("id", "op", "check", "device", "dtype", "command"), _TEXT),
         **dict.fromkeys(("samples", "routes", "left_out", "unemulated"), _COUNTS),
-        **dict.fromkeys(("stale", "fixed"), _TEXTS),
+        **dict.fromkeys(("stale", "fixed", "unmet"), _TEXTS),
         "outcome": _value(f"one of {', '.join(OUTCOMES)}", lambda value: value in OUTCOMES),
         "seconds": _SECONDS,
         **dict.fromkeys(("compared", "emulated_devices"), _COUNT),

@@ -1,17 +1,19 @@
 """The HTML report, in a real browser."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from report_samples import finding, line, program, report, result, watch_report
 
 from opdb.known.model import EFFECTS
+from opdb.model.raised import Raised
 from opdb.model.results import CHECKS
 from opdb.runtime.dtypes import DTYPES
 from pytest_njt.reporting.context import spellings
 from pytest_njt.reporting.html import write_html
-from pytest_njt.reporting.report import read_report, rerun_command
+from pytest_njt.reporting.report import read_report, rerun_command, write_report
 
 SMALL = report(
     result("foreach.neg", finding("tail", message="element 4: got 0", tags=["unaligned"]), finding("x", known="old")),
@@ -170,6 +172,10 @@ def test_a_known_bug_has_its_facts_and_the_silent_ones_come_first(open_page):
     page = open_page(report(*results, result("op.mine", finding(known="mine")), issues=issues))
     assert causes(page) == [*EFFECTS, "mine"]
     assert page.inner_text(".cause .badge") == "known: silent"
+    assert "nothing warns" in page.inner_text(".cause .effect")
+    page.click("#effects summary")
+    meanings = dict(each.split(": ", 1) for each in page.locator("#effects li").all_inner_texts())
+    assert list(meanings) == ["new", *EFFECTS, "unsorted"] and "Only the emulator" in meanings["stray-read"]
     assert [page.inner_text(f".{each} code") for each in ("repro", "workaround")] == ["bad()", "good()"]
     assert page.inner_text(".rules li") == "only with holes"
     assert page.get_attribute(".upstream a", "href") == "https://github.com/pytorch/pytorch/issues/123"
@@ -178,6 +184,88 @@ def test_a_known_bug_has_its_facts_and_the_silent_ones_come_first(open_page):
     assert causes(page) == list(EFFECTS[1:])
     page.select_option("#effect", "metadata")
     assert (causes(page), marks(page)) == (["metadata"], {"op.metadata": "xfailed !2 0"})
+
+
+def test_a_silent_bug_shows_where_it_applies_and_not_only_where_it_was_met(open_page, tmp_path):
+    made = report(
+        result("optim.adam", compared=10),
+        result("optim.adamw", dtype="bfloat16", compared=10),
+        result("optim.adamw", finding(known="strides"), compared=9),
+        result("optim.sgd", compared=10),
+    )
+    made["cases"][1]["unmet"], made["cases"][3]["unmet"] = ["strides"], ["never-met"]
+    made["issues"] = {"strides": {"effect": "silent"}, "never-met": {"effect": "silent", "repro": "bad()"}}
+    write_report(tmp_path / "report.json", made)
+    page = open_page(read_report(tmp_path / "report.json"))
+    assert marks(page)["optim.adam"] == "passed ✓ 10" and marks(page)["optim.sgd"] == "xfailed part (!) 10"
+    assert causes(page) == ["strides", "never-met"]
+    page.select_option("#effect", "silent")
+    page.select_option("#dtype", "bfloat16")
+    assert cells(page) == ["optim.adamw bfloat16: passed, but a known silent bug applies"]
+    assert causes(page) == ["strides"] and "applies to 1 case where no sample met it" in page.inner_text(".cause")
+    page.click("#clear")
+    page.fill("#q", "never-met")
+    page.click(".cell")
+    assert (list(marks(page)), page.inner_text(".repro code")) == (["optim.sgd"], "bad()")
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({"partial": True}, "the run stopped early"), ({"shard": (1, 2)}, "this is only shard 1/2")]
+)
+def test_what_did_not_run_does_not_look_clean(open_page, fields, reason):
+    results = result("jagged.sum", compared=10), result("jagged.cat", skipped="this torch lacks it")
+    page = open_page(report(*results, selection={"ops": ["jagged.*"]}, **fields))
+    assert marks(page)["jagged.sum"] == "passed part (✓) 10"
+    assert page.inner_text("#incomplete") == f"This list is incomplete: {reason}."
+    assert "only ops jagged.*" in page.inner_text("#run")
+    for query, words in ("softmax", "didn't run"), ("cat", "were skipped"), ("sum", "No findings in 1 case"):
+        page.fill("#q", query)
+        assert words in page.inner_text("#totals")
+
+
+def test_no_filter_changes_the_runs_totals_and_the_counts_agree_with_the_list(open_page):
+    met_elsewhere = result("jagged.sum", finding(known="old"), check="backward")
+    page = open_page(
+        report(result("foreach.neg", finding()), result("jagged.sum", finding(known="old")), met_elsewhere)
+    )
+    assert page.inner_text("#totals") == "3 findings in 3 cases · 2 causes"
+    page.click("#checks >> text=forward")
+    page.fill("#q", "sum")
+    assert page.locator("#outcomes b").all_inner_texts() == ["1", "2", "0", "0"]
+    assert page.locator("#outcomes small").all_inner_texts() == ["0 shown", "2 shown", "0 shown", "0 shown"]
+    assert page.inner_text("#totals") == "2 findings in 2 cases · 1 cause"
+
+
+def test_escape_in_the_search_box_clears_the_filter_too(open_page):
+    page = open_page(SMALL)
+    everything = cells(page)
+    page.fill("#q", "jagged")
+    page.click(".cell.xfailed")
+    page.press("#q", "Escape")
+    assert (page.input_value("#q"), cells(page), page.url.partition("#")[2]) == ("", everything, "")
+
+
+def test_the_url_keeps_the_bug_that_was_opened(open_page):
+    page = open_page(SMALL)
+    page.click("text=sum counts the holes")
+    assert page.url.endswith("#bug=old")
+    page.reload()
+    assert page.locator(".cause[open] > summary b").all_inner_texts() == ["sum counts the holes"]
+    page.click("text=sum counts the holes")
+    assert "bug=" not in page.url
+
+
+def test_a_new_exception_has_its_traceback(open_page):
+    error = Raised(("KeyError",), "'x'", (("kernel.py", 3, "launch"), ("<b>tile</b>.py", 41, "load")))
+    page = open_page(report(result("foreach.neg", replace(finding(kind="unexpected-error"), error=error))))
+    lines = ['File "kernel.py", line 3, in launch', 'File "<b>tile</b>.py", line 41, in load']
+    assert page.inner_text(".traceback pre").splitlines() == lines
+
+
+@pytest.mark.parametrize("devices", [0, 1])
+def test_the_header_says_if_cuda_was_the_emulator(open_page, devices):
+    page = open_page(report(result(device="cuda", emulated_devices=devices)))
+    assert ("CUDA on the emulator, not a GPU" in page.inner_text("#run")) == bool(devices)
 
 
 def test_the_url_keeps_the_filters_and_the_open_cell(open_page):
@@ -199,7 +287,8 @@ def test_the_url_keeps_the_filters_and_the_open_cell(open_page):
 def test_search_finds_bugs_and_torchs_spellings(open_page):
     ops = "foreach.add foreach.addcmul jagged.add jagged.abs jagged.softmax jagged.log_softmax jagged.layer_norm"
     results = [*map(result, ops.split()), result("optim.adam"), result("jagged.sum", finding(known="counts-holes"))]
-    page = open_page(report(*results, titles={"counts-holes": "Stray rows"}, spellings=spellings()))
+    bug = {"titles": {"counts-holes": "Stray rows"}, "issues": {"counts-holes": {"upstream": [196085]}}}
+    page = open_page(report(*results, **bug, spellings=spellings()))
     expected = {
         "_foreach_add_": ["foreach.add"],
         "torch._foreach_add(xs, 1)": ["foreach.add"],
@@ -216,6 +305,15 @@ def test_search_finds_bugs_and_torchs_spellings(open_page):
         "nn.LayerNorm": ["jagged.layer_norm"],
         "torch.optim.Adam": ["optim.adam"],
         "njt::jagged.abs::forward[cpu-float32]": ["jagged.abs"],
+        "layer norm": ["jagged.layer_norm"],
+        "float32 adam": ["optim.adam"],
+        "adam bfloat16": [],
+        "rows  sum stray": ["jagged.sum"],
+        "softmax holes": [],
+        "196085": ["jagged.sum"],
+        "pytorch#196085": ["jagged.sum"],
+        "https://github.com/pytorch/pytorch/issues/196085": ["jagged.sum"],
+        "#19608": [],
         "stray": ["jagged.sum"],
         "counts-holes": ["jagged.sum"],
     }

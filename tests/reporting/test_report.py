@@ -145,6 +145,40 @@ def test_a_known_bug_is_described_and_its_command_shows_it_failing(njt):
     assert rerun_command(record, None, seed=0, backend=None).endswith(" --runxfail")
 
 
+def test_a_case_names_the_silent_bugs_that_apply_to_it_and_that_it_did_not_meet(njt):
+    njt.write(
+        "known.toml",
+        """
+        format = 1
+        [[issue]]
+        id = "wrong-alpha"
+        title = "alpha is ignored"
+        effect = "silent"
+        ops = ["foreach.*"]
+        dtypes = ["float32"]
+        tags = ["alpha=absent"]
+        kinds = ["wrong-value"]
+        [[issue]]
+        id = "of-a-refused-call"
+        title = "the case is skipped, since neg takes no bool"
+        effect = "silent"
+        ops = ["foreach.neg"]
+        dtypes = ["bool"]
+        """,
+    )
+    selection = (
+        "--njt-op=foreach.neg,foreach.add",
+        "--njt-check=forward",
+        "--njt-dtype=float32,bool",
+        "--njt-level=quick",
+    )
+    run = njt.run(*selection, "--njt-device=cpu", "--njt-tag=empty-tensor", "--njt-known=known.toml")
+    assert {(case["op"], case["dtype"]): case["unmet"] for case in run.cases.values() if "unmet" in case} == {
+        ("foreach.add", "float32"): ["wrong-alpha"]  # no sample of foreach.neg has an alpha
+    }
+    assert run.report["issues"]["wrong-alpha"]["effect"] == "silent"
+
+
 def test_findings_are_grouped_by_cause_with_new_ones_first():
     cases = report(
         result("a", finding(known="bug"), finding("s2", known="bug"), finding("s3", tags=["holes", "x"])),

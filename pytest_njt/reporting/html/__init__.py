@@ -10,7 +10,9 @@ from pytest_njt.reporting.report import FilePath, group_by_cause, is_failure, pr
 
 # They become one script, in which each uses only those before it.
 _SCRIPTS = ("dom.js", "model.js", "search.js", "matrix.js", "findings.js", "page.js")
-_OF_A_CASE = ("op", "check", "device", "dtype", "outcome", "seconds", "compared", "skipped", "stale", "fixed")
+_OF_A_CASE = ("op", "check", "device", "dtype", "outcome", "seconds", "compared", "skipped")
+_ISSUE_LISTS = ("stale", "fixed", "unmet")
+_SELECTORS = ("ids", "ops", "checks", "devices", "dtypes", "samples", "tags")
 _COUNTS = ("samples", "routes", "left_out")
 
 
@@ -33,6 +35,18 @@ def _printable(value: object) -> object:
     return printable(value) if isinstance(value, str) else value
 
 
+def _traceback(finding: FindingRecord) -> str:
+    """As Python prints one, without the lines of source. Empty unless the finding is a new exception."""
+    frames = finding.get("error", {}).get("traceback", [])
+    return "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
+
+
+def _selectors(report: Report) -> list[str]:
+    """What the run was narrowed to, such as "ops jagged.sum, jagged.mean"."""
+    given = {name: report["selection"].get(name) for name in _SELECTORS}
+    return [f"{name} {', '.join(map(str, each))}" for name, each in given.items() if each and isinstance(each, list)]
+
+
 def _page_data(report: Report) -> Json:
     strings: dict[str, int] = {}
 
@@ -49,15 +63,15 @@ def _page_data(report: Report) -> Json:
     def case(record: CaseRecord) -> Json:
         fields: Json = dict(record)
         counts = {key: {name: n for name, n in fields.get(key, {}).items() if n} for key in _COUNTS}
-        kept = {key: fields[key] for key in _OF_A_CASE if fields.get(key) not in (None, [])}
+        kept = {key: fields[key] for key in _OF_A_CASE + _ISSUE_LISTS if fields.get(key) not in (None, [])}
         return kept | {key: each for key, each in counts.items() if each} | {"command": command(record, None)}
 
     def row(record: CaseRecord, finding: FindingRecord) -> list[object]:
         """In the order that model.js reads."""
         texts = finding["sample"], finding["kind"], finding["check"], finding["message"], " ".join(finding["tags"])
         failing, times = int(is_failure(finding)), finding.get("count", 1)
-        script = shared(finding.get("script", ""))
-        return [numbers[record["id"]], failing, times, command(record, finding), *map(shared, texts), script]
+        extras = finding.get("script", ""), _traceback(finding)
+        return [numbers[record["id"]], failing, times, command(record, finding), *map(shared, texts + extras)]
 
     numbers = {record["id"]: number for number, record in enumerate(report["cases"])}
     causes = [
@@ -74,6 +88,7 @@ def _page_data(report: Report) -> Json:
         **{key: report[key] for key in ("torch", "level", "backend", "shard", "partial", "titles")},
         "seed": str(report["seed"]),  # JavaScript would round a long one
         "selected": None if report["shard"] else report["selection"].get("cases"),
+        "selectors": _selectors(report),
         "issues": {key: {**each, "upstream": list(map(str, each.get("upstream", ())))} for key, each in issues.items()},
         "emulated": any(record.get("emulated_devices") for record in report["cases"]),
         "spellings": report.get("spellings", {}),

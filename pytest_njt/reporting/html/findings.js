@@ -3,6 +3,9 @@
 const UPSTREAM = "https://github.com/pytorch/pytorch/issues/";
 const RULES_SHOWN = 3;
 
+const casesOf = (findings) => distinct(findings.map((f) => f.case));
+const extentOf = (findings) => `${count(findings.length, "finding")} in ${count(casesOf(findings).length, "case")}`;
+
 function findingView(f) {
   const facts = [
     caseId(f.case),
@@ -15,6 +18,8 @@ function findingView(f) {
     el("div", {}, badge(f.kind), el("code", {}, f.sample || "the case as a whole")),
     quiet(dotted(facts)),
     el("pre", {}, f.message),
+    f.traceback && el("details", { className: "traceback", open: true },
+      el("summary", {}, "Traceback, the innermost call last"), el("pre", {}, f.traceback)),
     f.script && quiet(`Script: ${f.script}`),
     copyBox(commandOf(f.command), "command"));
 }
@@ -33,13 +38,13 @@ function issueViews(id) {
   ].flat().filter(Boolean);
 }
 
-function causeView([cause, findings]) {
-  const cases = distinct(findings.map((f) => f.case));
+function causeView({ cause, findings, unmet }) {
   const lines = distinct(findings.filter((f) => isWatched(f.case)).map((f) => f.sample));
   const facts = [
     cause.known,
-    `${count(findings.length, "finding")} in ${count(cases.length, "case")}`,
-    cause.known && abridged(distinct(cases.map((c) => c.op))),
+    findings.length && extentOf(findings),
+    unmet.length && `applies to ${count(unmet.length, findings.length ? "more case" : "case")} where no sample met it`,
+    cause.known && abridged(distinct([...findings, ...unmet].map((each) => each.case.op))),
     cause.known && lines.length && `at ${abridged(lines)}`,
     !cause.known && cause.tags.length && `all tagged ${cause.tags.join(", ")}`,
   ];
@@ -49,7 +54,9 @@ function causeView([cause, findings]) {
       badge(label),
       el("b", {}, cause.known ? titleOf(cause.known) : cause.label),
       el("span", { className: "quiet" }, dotted(facts))));
+  details.dataset.bug = cause.key;
   const fill = () => {
+    details.append(el("p", { className: "quiet effect" }, EFFECTS.get(cause.effect)));
     const list = el("div");
     appendPaged(list, findings, findingView, Math.max(1, Math.min(lines.length, PAGE)));
     // The lines of a watched program are the news. Elsewhere a finding is only an example of the bug.
@@ -69,15 +76,45 @@ function absentViews(cases, key, look, advice) {
       quiet(dotted([id, advice, abridged(group.map(({ c }) => caseId(c)))]))));
 }
 
-function causesViews(findings, cases) {
+function effectsView() {
+  return el("details", { id: "effects" },
+    el("summary", {}, "What the effects mean"),
+    el("ul", {}, [...EFFECTS].map(([effect, meaning]) => el("li", {}, el("b", {}, effect), `: ${meaning}`))));
+}
+
+// An empty list must not look like a clean bill of health for what never ran.
+function noFindingsText(cases) {
+  if (!cases.length) return "Nothing in this report matches. It says nothing of an op or a bug that it didn't run.";
+  if (cases.every((c) => c.outcome === "skipped")) return "These cases were skipped, so nothing is known of them.";
+  return `No findings in ${count(cases.length, "case")}.`;
+}
+
+// `bug` is the key of the cause to open. Without one, the first is opened.
+function causesViews({ findings, unmet, cases }, bug) {
+  const [findingsOf, unmetOf] = [findings, unmet].map((some) => groupBy(some, (each) => each.cause));
+  const causes = distinct([...findingsOf.keys(), ...unmetOf.keys()]).sort(worstFirst);
+  const groups = causes.map((cause) =>
+    ({ cause, findings: findingsOf.get(cause) ?? [], unmet: unmetOf.get(cause) ?? [] }));
+  const opened = Math.max(0, causes.findIndex((cause) => cause.key === bug));
   const list = el("div");
-  const [first] = appendPaged(list, [...groupBy(findings, (f) => f.cause)], causeView, 5 * PAGE);
+  const first = appendPaged(list, groups, causeView, Math.max(5 * PAGE, opened + 1))[opened];
   if (first) first.open = true;
   const stale = absentViews(cases, "stale", "failed",
     "Listed for this release, but none of its samples fail: update or remove the entry");
   const fixed = absentViews(cases, "fixed", "passed", "None of its samples fail on this release or device");
-  const none = !first && !stale.length && quiet("No findings in the cases that are chosen.");
-  return [el("h2", {}, "Findings by root cause"), none, ...stale, list, ...fixed];
+  const totals = dotted([
+    findings.length && extentOf(findings),
+    findings.length && count(findingsOf.size, "cause"),
+    !findings.length && !stale.length && noFindingsText(cases),
+    causes.length > findingsOf.size && `${count(causes.length - findingsOf.size, "known bug")} that no sample here met`,
+  ]);
+  return [
+    el("h2", {}, "Findings by root cause"),
+    el("p", { id: "totals", className: "quiet" }, totals),
+    incompleteness && el("p", { id: "incomplete", className: "banner" }, `This list is incomplete: ${incompleteness}.`),
+    first && effectsView(),
+    ...stale, list, ...fixed,
+  ];
 }
 
 function caseView(c) {
@@ -104,7 +141,7 @@ function uncheckedViews(rows) {
 }
 
 // A cell shows all that made it look as it does, with what the filters ask for first.
-function cellViews(cell, selection, close) {
+function cellViews(cell, selection, bug, close) {
   const wanted = new Set(selection.findings);
   const findings = [...cell.findings].sort((a, b) => wanted.has(b) - wanted.has(a));
   const { words, facts } = verdictOf(cell);
@@ -112,16 +149,24 @@ function cellViews(cell, selection, close) {
     el("button", { id: "back", onclick: close }, "← All findings"),
     el("h2", {}, cell.id),
     quiet(`${words}; ${facts}`),
-    ...causesViews(findings, cell.cases),
+    ...causesViews({ findings, unmet: unmetIn(cell.cases), cases: cell.cases }, bug),
     cell.cases.length && el("h2", {}, "Cases"),
     ...cell.cases.map(caseView),
     ...uncheckedViews(cell.cases.some(isWatched) ? unchecked.filter((row) => row.op === cell.op) : []),
   ];
 }
 
-function drawSide(selection, cell, close) {
-  const views = cell ? cellViews(cell, selection, close)
-    : [...causesViews(selection.findings, selection.cases), ...uncheckedViews(selection.unchecked)];
+function drawSide(selection, cell, bug, close) {
+  const views = cell ? cellViews(cell, selection, bug, close)
+    : [...causesViews(selection, bug), ...uncheckedViews(selection.unchecked)];
   byId("side").replaceChildren(el("div", {}, views));
   byId("side").scrollTop = 0;
+}
+
+// Tells `toggled` the key of a cause that the reader opens or closes, and which of the two it is.
+function listenToCauses(toggled) {
+  byId("side").addEventListener("click", ({ target }) => {
+    const card = target.closest(".cause > summary")?.parentElement;
+    if (card) toggled(card.dataset.bug, !card.open); // the click has yet to take effect
+  });
 }

@@ -43,7 +43,8 @@ function drawMatrices(cells, check) {
   grid = [];
   const views = [...groupBy(cells, (cell) => cell.device)].flatMap(([device, ofDevice]) =>
     matrixView(`${check || "Worst of all checks"} on ${device}`, ofDevice));
-  byId("matrices").replaceChildren(el("div", {}, views.length ? views : quiet("No case matches.")));
+  const none = quiet("No case matches: none was run, or the filters hide it.");
+  byId("matrices").replaceChildren(el("div", {}, views.length ? views : none));
   setTabStop(buttons.get(tabStop?.value) ?? grid[0]?.find(Boolean));
 }
 

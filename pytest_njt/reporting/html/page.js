@@ -18,7 +18,7 @@ let isTyping = false;
 function stateInUrl() {
   const given = new URLSearchParams(location.hash.slice(1));
   const valid = (key, value) => (!choices[key] || choices[key].includes(value) ? value : "");
-  return Object.fromEntries([...FILTERS, "cell"].map((key) => [key, valid(key, given.get(key) ?? "")]));
+  return Object.fromEntries([...FILTERS, "cell", "bug"].map((key) => [key, valid(key, given.get(key) ?? "")]));
 }
 
 function draw(next) {
@@ -30,15 +30,25 @@ function draw(next) {
     drawMatrices(selection.shown, state.check);
   }
   markOpenCell(state.cell);
-  drawSide(selection, selection.cells.get(state.cell), closeCell);
+  drawSide(selection, selection.cells.get(state.cell), state.bug, closeCell);
+}
+
+function urlOf(chosen) {
+  return `${location.href.split("#")[0]}#${new URLSearchParams(Object.entries(chosen).filter(([, value]) => value))}`;
+}
+
+// The link names the bug that was opened last. That is no step for Back, and nothing has to be drawn again.
+function noteBug(key, isOpen) {
+  if (!isOpen && state.bug !== key) return;
+  state = { ...state, bug: isOpen ? key : "" };
+  history.replaceState(null, "", urlOf(state));
 }
 
 // The letters of one search are one step for Back.
 function go(changes, { typed = false } = {}) {
-  const next = { ...state, cell: "", ...changes };
+  const next = { ...state, cell: "", bug: "", ...changes };
   if (Object.keys(next).every((key) => next[key] === state[key])) return;
-  const hash = `#${new URLSearchParams(Object.entries(next).filter(([, value]) => value))}`;
-  history[typed && isTyping ? "replaceState" : "pushState"](null, "", location.href.split("#")[0] + hash);
+  history[typed && isTyping ? "replaceState" : "pushState"](null, "", urlOf(next));
   isTyping = typed;
   draw(next);
 }
@@ -64,20 +74,31 @@ function closeCell() {
 function followUrl() {
   isTyping = false;
   draw(stateInUrl());
-  if (!selection.cells.has(state.cell)) return;
-  buttons.get(state.cell)?.scrollIntoView({ block: "nearest", inline: "nearest" });
-  revealSide();
+  if (selection.cells.has(state.cell)) {
+    buttons.get(state.cell)?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    revealSide();
+  }
+  if (state.bug) byId("side").querySelector(".cause[open]")?.scrollIntoView();
+}
+
+// In the search box Escape clears the search, and elsewhere it closes the cell.
+function onEscape(event) {
+  if (event.target === byId("q") && state.q) {
+    event.preventDefault();
+    go({ q: "" });
+  } else if (state.cell) closeCell();
 }
 
 function drawFilters() {
-  const totals = groupBy(selection.anyOutcome, (c) => c.outcome);
+  const isFiltered = FILTERS.some((key) => state[key]);
+  const shown = groupBy(selection.cases, (c) => c.outcome);
   for (const button of byId("outcomes").children) {
-    button.firstChild.textContent = number(totals.get(button.value)?.length ?? 0);
+    button.lastChild.textContent = isFiltered ? `${number(shown.get(button.value)?.length ?? 0)} shown` : "";
     button.ariaPressed = state.outcome === button.value;
   }
   for (const button of byId("checks").children) button.ariaPressed = state.check === button.value;
   for (const key of ["q", ...MENUS]) if (byId(key).value !== state[key]) byId(key).value = state[key];
-  byId("clear").disabled = !FILTERS.some((key) => state[key]);
+  byId("clear").disabled = !isFiltered;
 }
 
 function drawHeader() {
@@ -89,14 +110,15 @@ function drawHeader() {
     report.backend && `backend ${report.backend}`,
     `level ${report.level}`,
     `seed ${report.seed}`,
+    ...report.selectors.map((selector) => `only ${selector.length > 80 ? `${selector.slice(0, 80)}…` : selector}`),
     report.shard && `shard ${report.shard.join("/")}`,
     `${count(samples, "sample")} in ${count(cases.length, "case")}${compared}`,
   ];
   byId("run").textContent = dotted([
-    `torch ${report.torch}`, ...(onlyWatch ? [] : ofOps), ...(report.emulated ? ["CUDA on the emulator, not a GPU"] : []),
+    `torch ${report.torch}`, ...(onlyWatch ? [] : ofOps), report.emulated && "CUDA on the emulator, not a GPU",
   ]);
   byId("watched").textContent = !watch ? "" : dotted([
-    `Watched: ${count(watch.compared, "call")} compared`,
+    `Watched: ${count(watch.compared, "call")} compared in ${count(report.cases.length - cases.length, "case")}`,
     watch.in_part && `${number(watch.in_part)} of them in part`,
     `the gradients of ${number(watch.gradients)}`,
     watch.repeats && `${count(watch.repeats, "repeat")} not compared`,
@@ -113,7 +135,10 @@ function start() {
   drawHeader();
   for (const [value, label] of Object.entries(OUTCOMES)) {
     const onclick = () => go({ outcome: state.outcome === value ? "" : value });
-    byId("outcomes").append(el("button", { className: value, value, onclick }, el("b"), label));
+    // The large number is the whole run's, so that no filter can make a red run look green.
+    const total = report.cases.filter((c) => c.outcome === value).length;
+    const parts = [el("b", {}, number(total)), `${total === 1 ? "case" : "cases"} ${label}`, el("small")];
+    byId("outcomes").append(el("button", { className: value, value, onclick }, parts));
   }
   for (const value of ["", ...choices.check]) {
     byId("checks").append(el("button", { value, onclick: () => go({ check: value }) }, value || "all checks"));
@@ -125,7 +150,8 @@ function start() {
   byId("q").oninput = () => go({ q: byId("q").value }, { typed: true });
   byId("clear").onclick = () => go(Object.fromEntries(FILTERS.map((key) => [key, ""])));
   listenToMatrices(openCell);
-  addEventListener("keydown", ({ key }) => key === "Escape" && state.cell && closeCell());
+  listenToCauses(noteBug);
+  addEventListener("keydown", (event) => event.key === "Escape" && onEscape(event));
   addEventListener("popstate", followUrl);
   followUrl();
 }

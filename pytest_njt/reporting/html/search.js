@@ -4,6 +4,8 @@
 const squashed = (name) => name.toLowerCase().replace(/[^\p{L}\p{N}]/gu, "");
 const LIST_NAMESPACES = ["foreach", "fused", "optim"]; // without its namespace, `add` is the jagged op
 const OVERLOAD = /(?<=aten\W+\w+|_foreach_\w+)\.\w+$/; // as in aten.add.Tensor
+const CALL_ARGUMENTS = /(?<=\w)\(.*/; // as in torch.add(x, 1)
+const UPSTREAM_PREFIX = /^(.*#|.*\/(issues|pull)\/)/; // as in pytorch#123, or in a link
 
 const allOps = distinct([...report.cases, ...unchecked].map((each) => each.op));
 const spellings = new Map(Object.entries(report.spellings));
@@ -16,7 +18,7 @@ const opsByName = groupBy(
 
 // The ops that torch spells so. Leading parts, such as `torch.nn.functional` or `F`, are dropped until a name is left.
 function opsSpelled(query) {
-  const parts = query.replace(/\(.*/, "").replace(OVERLOAD, "").split(/\.|::/);
+  const parts = query.replace(OVERLOAD, "").split(/\.|::/);
   for (const [start, part] of parts.entries()) {
     const found = opsByName.get(squashed(parts.slice(start).join(".")));
     if (found) return found.map((each) => each.op);
@@ -39,34 +41,51 @@ function matcher(query) {
   };
 }
 
-// The cells, cases, findings and unchecked calls that the filters leave. A cell stays whole if any of it is wanted.
+// A word of the query, with the ops and the known bugs that it names.
+function termOf(word) {
+  const matches = matcher(word);
+  const upstream = word.replace(UPSTREAM_PREFIX, "");
+  const isNamedBug = (id) => matches(id) || matches(titleOf(id)) || issues.get(id)?.upstream.includes(upstream);
+  const ops = new Set([...allOps.filter(matches), ...opsSpelled(word)]);
+  const bugs = new Set(distinct([...titles.keys(), ...knownCauses.keys()]).filter(isNamedBug));
+  const lower = word.toLowerCase();
+  return {
+    ops,
+    bugs,
+    namesCase: (c) => ops.has(c.op) || [c.check, c.device, c.dtype, DTYPES.get(c.dtype)].includes(lower) ||
+      word.includes("::") && matches(caseId(c)),
+    namesCause: (cause) => bugs.has(cause.known) || cause.effect === lower,
+    namesFinding: (f) => f.kind === lower || isWatched(f.case) && matches(f.sample) ||
+      !f.cause.known && matches(f.message),
+  };
+}
+
+// What the filters leave: cells, cases, findings, unmet bugs and unchecked calls. A cell stays whole if any of it is
+// wanted. Each word of the query has to name something of a finding, in any order.
 function select(state) {
-  const query = state.q.trim();
-  const matches = matcher(query);
-  const ops = new Set([...allOps.filter(matches), ...opsSpelled(query)]);
-  const bugs = new Set([...titles.keys(), ...report.causes.map((cause) => cause.known)]
-    .filter((id) => id && (matches(id) || matches(titleOf(id)))));
-  const isNamed = (c) => ops.has(c.op) || query.includes("::") && matches(caseId(c));
-  const isWanted = (f) =>
-    (!state.effect || f.cause.effect === state.effect) && (!state.kind || f.kind === state.kind) &&
-    (isNamed(f.case) || bugs.has(f.cause.known) || isWatched(f.case) && matches(f.sample));
-  const isListed = (c) =>
-    !state.effect && !state.kind && (isNamed(c) || [...c.stale ?? [], ...c.fixed ?? []].some((id) => bugs.has(id)));
+  const terms = state.q.replace(CALL_ARGUMENTS, "").split(/[\s,]+/).filter(Boolean).map(termOf);
+  const hasEffect = (cause) => !state.effect || cause.effect === state.effect;
+  const isWanted = (f) => hasEffect(f.cause) && (!state.kind || f.kind === state.kind) &&
+    terms.every((term) => term.namesCase(f.case) || term.namesCause(f.cause) || term.namesFinding(f));
+  const isWantedUnmet = (each) => hasEffect(each.cause) && !state.kind &&
+    terms.every((term) => term.namesCase(each.case) || term.namesCause(each.cause));
+  const isListed = (c) => !state.effect && !state.kind &&
+    terms.every((term) => term.namesCase(c) || [...c.stale ?? [], ...c.fixed ?? []].some((id) => term.bugs.has(id)));
   const hasOutcome = (c) => !state.outcome || c.outcome === state.outcome;
 
   const cells = cellsOf(state);
+  const inCells = [...cells.values()].flatMap((cell) => cell.cases).filter(hasOutcome);
   const wanted = new Set([...cells.values()].flatMap((cell) => cell.findings.filter(isWanted)));
-  const withWanted = new Set([...wanted].map((f) => f.case));
-  const anyOutcome = [...cells.values()].flatMap((cell) => cell.cases.filter((c) => isListed(c) || withWanted.has(c)));
-  const cases = anyOutcome.filter(hasOutcome);
   const findings = allFindings.filter((f) => wanted.has(f) && hasOutcome(f.case));
-  const shown = new Set([...cases, ...findings.map((f) => f.case)].map((c) => c.cell));
+  const unmet = unmetIn(inCells).filter(isWantedUnmet);
+  const cases = distinct([...inCells.filter(isListed), ...[...findings, ...unmet].map((each) => each.case)]);
+  const shown = new Set(cases.map((c) => c.cell));
   return {
     cells,
     shown: [...cells.values()].filter((cell) => shown.has(cell.id)),
-    anyOutcome,
     cases,
     findings,
-    unchecked: unchecked.filter((row) => ops.has(row.op)),
+    unmet,
+    unchecked: unchecked.filter((row) => terms.every((term) => term.ops.has(row.op))),
   };
 }
