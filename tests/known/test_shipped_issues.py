@@ -66,6 +66,14 @@ def test_a_repro_with_a_typo_does_not_pass_for_the_bug(bug, right, typo):
     assert not is_described(outcome(issue.repro.replace(right, typo)), issue.selectors)
 
 
+def test_no_repro_ends_in_a_bare_assertion_error():
+    def is_bare(node):
+        return isinstance(node, ast.Assert) and node.msg is None
+
+    on_cpu = [bug for bug in BUGS if not Path(bug.source).name.startswith("cuda")]
+    assert [bug.id for bug in on_cpu if any(map(is_bare, ast.walk(ast.parse(bug.repro))))] == []
+
+
 NEED_A_WORKAROUND = [bug for bug in BUGS if bug.effect in ("silent", "crash") and not bug.duplicate_of]
 
 
