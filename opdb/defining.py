@@ -10,13 +10,14 @@ import torch
 from opdb.backends import conventions as stating
 from opdb.backends import optimizers, signatures
 from opdb.backends.declared import Declaration
-from opdb.backends.implements import Names, restricted
+from opdb.backends.implements import Names, listed_checks, restricted
 from opdb.backends.shapes import Declared, Shapes
 from opdb.engine import registry
 from opdb.library import Dtype, names
 from opdb.model.families import Family, Picks, require
 from opdb.model.op import ONLY_EAGER, Accuracy, Function, Op
 from opdb.model.recipes import CONVENTION, Call
+from opdb.model.results import CHECKS
 from opdb.runtime.dtypes import dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
 
@@ -59,10 +60,14 @@ def define(
     without: Names = (),
     max_elements: int | None = None,
     conventions: Mapping[str, float | bool] | None = None,
+    checks: Names | None = None,
 ) -> Op:
     """Registers a new op, either with declared `operands` and `result`, or with the arguments of one that it is `like`.
 
     With shapes, `reference` handles one sequence. With `like`, it gets each jagged tensor as a list of components.
+
+    `checks` names the only checks to run. A kernel has to have gradients if its reference does, unless `checks` leaves
+    out "backward".
     """
     if not (callable(call) and callable(reference) and (inplace is None or callable(inplace))):
         raise UsageError(f"the call, the reference and the in-place variant of {name} have to be functions")
@@ -86,6 +91,7 @@ def define(
         model = like if isinstance(like, Op) else registry.get(like)
         stated = stating.checked(name, conventions, model.conventions)
         op = stating.under(_like(name, call, reference, model, inplace, accuracy, dtypes), stated)
+        op = _with_only(checks, op)
         is_limited = any(each not in (None, ()) for each in limits.values())
         return registry.register(restricted(op, second_order=True, **limits) if is_limited else op)
     if inplace is not None:
@@ -102,7 +108,6 @@ def define(
         several_outputs=declaration.shapes.is_several,
         undefined_at=("values=inf",),
         default_checks=("forward", "backward", "conditions", "fuzz"),
-        forward_only=True,
         is_declared=True,
         **_dtype_fields(dtypes),
     )
@@ -110,7 +115,14 @@ def define(
     if not declaration.takes_empty_sequences(op.lead_dtype):
         limits["without"] = [*names(without), "empty-component"]
     limits["layouts"] = "contiguous" if packed and layouts is None else layouts
-    return registry.register(restricted(stating.under(op, stated), **limits))
+    return registry.register(restricted(_with_only(checks, stating.under(op, stated)), **limits))
+
+
+def _with_only(checks: Names | None, op: Op) -> Op:
+    if checks is None:
+        return op
+    listed = listed_checks(checks)
+    return replace(op, default_checks=listed, without_checks=tuple(name for name in CHECKS if name not in listed))
 
 
 def _like(
@@ -185,7 +197,6 @@ def define_optimizer(
         partial(optimizers.stepped, tested, kept),
         partial(optimizers.uninterrupted, partial(optimizers.stepped, reference, kept)),
         (family,),
-        coarsest=torch.float32,  # of step counts, and what is computed from them
         without_checks=(*ONLY_EAGER, "conditions"),
         is_declared=True,
         costs={"forward": 4},

@@ -140,7 +140,7 @@ def implements(
         "variant": variant,
         "packed": packed,
         "dtypes": None if dtypes is None else _dtypes(op, dtypes),
-        "checks": None if checks is None else _checks(checks),
+        "checks": None if checks is None else listed_checks(checks),
         "families": None
         if families is None
         else _one_of(f"family of {name}:", _some("families", families), valid_families),
@@ -329,8 +329,8 @@ def _tiles(given: object) -> tuple[int, ...]:
     return tiles
 
 
-def _checks(given: object) -> tuple[str, ...]:
-    names = _one_of("check for a backend:", _some("checks", given), _CHECKS)
+def listed_checks(given: object) -> tuple[str, ...]:
+    names = _one_of("check for a kernel:", _some("checks", given), _CHECKS)
     if "fuzz" in names and set(names).isdisjoint(_EAGER_CHECKS):
         raise UsageError(f"the fuzz check draws samples for {', '.join(_EAGER_CHECKS)}, so list one of those too")
     return names

@@ -23,15 +23,17 @@ from opdb.model.families import (
     option,
     require,
 )
-from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Ragged, Values
+from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, OneSequence, Ragged, Values, by_argument
 from opdb.model.tags import operand_tags
 from opdb.runtime.dtypes import INEXACT, dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, ragged
 from opdb.samples.numbers import VALUES
+from opdb.samples.overflowing import has_infinite_gradient, middle_of_batch, middle_of_buffer
 
 RAGGED, BATCH = "*", "B"
 OFFSETS, LONGEST = "<offsets>", "<longest>"  # stand beside the operands' names for what a packed kernel also gets
+Arrange = Callable[[dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]
 
 _USUAL_SIZES = (6, 5, 3, 4, 7, 2)  # no two alike, so that a kernel can't mistake one for another
 _MOST_ELEMENTS = 1 << 22
@@ -189,11 +191,21 @@ class Shapes:
         layout, offset = ("contiguous", 1) if p.layout == "unaligned" else (p.layout, 0)
         return Dense((sum(p.lengths), *regular), declared.dtype, layout, offset, values)
 
-    def family(self, arrange: Callable[[dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]) -> Family:
+    def _middle_sequence(self, p: Picks, arrange: Arrange) -> OneSequence:
+        in_batch = middle_of_batch(p.lengths)
+        in_ragged = middle_of_buffer(p.lengths) if self.packed else in_batch
+        named: dict[str, range | None] = dict.fromkeys([*self.operands, *self.options, OFFSETS, LONGEST])
+        named |= {name: in_batch for name, dims in self.dims.items() if self.is_batched(dims)}
+        named |= {name: in_ragged for name in self.dims if self.is_ragged(name)}
+        return OneSequence(
+            tuple(in_ragged if dims[:1] == (RAGGED,) else in_batch for dims in self.results),
+            {argument: rows for argument, rows in by_argument(*arrange(named)) if rows is not None},
+        )
+
+    def family(self, arrange: Arrange) -> Family:
         """`arrange` makes the kernel's arguments of what it is given by name."""
 
         def make(p: Picks) -> Call:
-            require(getattr(p, "cotangent", None) != "infinite")  # it passes a mask, or not, as the kernel is written
             named: dict[str, Any] = {name: self._operand(name, p) for name in self.operands}
             named |= {name: getattr(p, each.name) for name, each in self.options.items()}
             structure = Ragged(p.lengths, index_dtype="int32" if p.make == "int32-offsets" else "int64")
@@ -205,7 +217,7 @@ class Shapes:
             args, kwargs = arrange(named)
             made = Call(tuple(args), kwargs, labels=tuple(operand_tags(Jagged(structure, (2,)))) * self.packed)
             require(made.elements <= _MOST_ELEMENTS or p.lengths == LENGTHS.options[0].value)
-            return made
+            return replace(made, overflowing=self._middle_sequence(p, arrange)) if has_infinite_gradient(p) else made
 
         if self.packed:
             layouts = [

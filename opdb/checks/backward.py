@@ -11,7 +11,7 @@ from opdb.checks.base import Check, Question, variant_axis
 from opdb.checks.call import compared, is_writable, refusal_verdict
 from opdb.checks.differentiation import Differentiation, Expected, gradient_plan, requires_grad
 from opdb.checks.eager import counterpart, eager_call
-from opdb.checks.trial import REFUSALS, Trial
+from opdb.checks.trial import Trial
 from opdb.comparison.compare import following
 from opdb.comparison.structure import Malformed, leaves
 from opdb.model.families import LARGE, ONCE, RARE, SPECIAL, Axis, aimed, axis, fragile, option
@@ -40,25 +40,41 @@ def _has_elements(result: Result) -> bool:
     return any(tensor.numel() for tensor in leaves(result))
 
 
-def _without_gradients(trial: Trial, expected: Expected, finding: Finding) -> Verdict:
+def _without_gradients(differentiation: Differentiation, expected: Expected, finding: Finding) -> Verdict:
     """For an op that says that it has no gradients, or whose result autograd doesn't track."""
+    trial = differentiation.trial
     if trial.op.forward_only:
         who = trial.op.name if trial.op.backend is None else f"backend {trial.op.backend!r}"
         why = f"{who} has no gradients: {finding.error or 'autograd does not track its results'}"
         return NoReference(why, by_design=True, untracked=finding)
-    if expected.gradients is None and trial.op.backend is None:
+    if trial.op.backend is not None:
+        return Compared([finding])
+    # A user's reference may be written in NumPy, and have slopes that autograd knows nothing of.
+    if expected.gradients is None and not (trial.is_users and finite_differences.has_slopes(differentiation)):
         return NoReference("neither the op nor its reference has a gradient", by_design=True)
-    return Compared([finding])
+    advice = "; if it is forward only, give opdb.define checks= without backward" if trial.is_users else ""
+    return Compared([replace(finding, message=finding.message + advice)])
 
 
-def _raised(trial: Trial, expected: Expected, error: Exception, *, in_backward: bool) -> Verdict:
+def _has_no_derivative_either(trial: Trial, error: Raised, of_reference: Exception | None) -> bool:
+    """Whether the op may raise because the reference can't be differentiated, as opposed to a fault in its backward."""
+    if of_reference is None or _lacks_autograd(of_reference):
+        return False
+    if not trial.is_users or error.text == Raised.of(of_reference).text:
+        return True
+    # A declared reference may only have written to what autograd saved, which says nothing of the derivative.
+    return not (error.is_accident or trial.op.is_declared)
+
+
+def _raised(differentiation: Differentiation, expected: Expected, error: Exception, *, in_backward: bool) -> Verdict:
+    trial = differentiation.trial
     if isinstance(error, Malformed):
         return Compared([error.finding])
     doing, aspect = ("backward ", "backward") if in_backward else ("with operands that need gradients, ", "call")
     finding = unexpected(error, doing, aspect)
     if _lacks_autograd(error):
-        return _without_gradients(trial, expected, finding)
-    if expected.error is not None and not _lacks_autograd(expected.error):  # torch has no such derivative
+        return _without_gradients(differentiation, expected, finding)
+    if _has_no_derivative_either(trial, Raised.of(error), expected.error):
         return BothRefused(Raised.of(error), by_design=True)
     return Compared([finding]) if in_backward else refusal_verdict(trial, finding)
 
@@ -70,16 +86,16 @@ def _gradient_verdict(
     if not requires_grad(result):
         if trial.is_raw and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
-        return _without_gradients(trial, expected, UNTRACKED)
+        return _without_gradients(differentiation, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
         differentiation.output_gradients(differentiation.used(ref))
-        if SPECIAL in trial.sample.traits:
+        if SPECIAL in trial.sample.traits and trial.sample.call.overflowing is None:
             return NoReference("finite differences say nothing at special values", by_design=True)
         if differentiation.is_second_order:
             return NoReference("the reference has no second derivative", by_design=expected.error is not None)
     gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
     if error is not None:
-        return _raised(trial, expected, error, in_backward=True)
+        return _raised(differentiation, expected, error, in_backward=True)
     if expected.gradients is None:
         return finite_differences.verdict(differentiation, gradients, ref)
     return Compared(differentiation.findings(gradients, ref, expected.gradients, result))
@@ -98,7 +114,7 @@ def _differentiated(trial: Trial) -> Verdict:
     operands = trial.builder(needs_grad=needs_grad).build()
     result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
-        return trial.report(_raised(trial, expected, error, in_backward=False))
+        return trial.report(_raised(differentiation, expected, error, in_backward=False))
     got, findings = compared(trial, result, ref, opinions=False)
     if got is None:
         return trial.report(Compared(findings))
@@ -112,14 +128,16 @@ def _differentiated(trial: Trial) -> Verdict:
     return trial.report(replace(verdict, findings=findings))
 
 
-def _profiler_findings(trial: Trial) -> list[Finding]:
+def _profiler_findings(trial: Trial, *, enabled: bool = True) -> list[Finding]:
     """Profilers tie each backward node to the forward op that has its sequence number."""
-    with profiler_legacy.profile() as forward:
+    with profiler_legacy.profile(enabled) as forward:
         operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
         outputs = [output for output in leaves(trial.call(operands)) if output.requires_grad]
     gradients = [torch.ones_like(output.detach()) for output in outputs]
-    with profiler_legacy.profile() as backward:
+    with profiler_legacy.profile(enabled) as backward:
         torch.autograd.grad(outputs, leaves(operands.leaves), gradients, allow_unused=True)
+    if not enabled:
+        return []
     numbers = {event.sequence_nr for event in forward.function_events or ()}
     return [
         Finding(
@@ -132,13 +150,21 @@ def _profiler_findings(trial: Trial) -> list[Finding]:
     ][:1]
 
 
+def _profiled(trial: Trial) -> Verdict:
+    findings, error = trial.attempt(lambda: _profiler_findings(trial))
+    if error is None:
+        return Compared(findings)
+    # This pass has other output gradients than the sample's, so the profiler is to blame only if it works without.
+    works_without = trial.attempt(lambda: _profiler_findings(trial, enabled=False)).error is None
+    return Compared([unexpected(error, "under the profiler, ", "backward")] * works_without)
+
+
 def check_backward(trial: Trial) -> Verdict:
     if MAY_REFUSE in trial.sample.call.labels and trial.sample.check_picks.get("order") == "2":
         return NoReference("it would differentiate by the output gradient of a result that is undefined")
     verdict = _differentiated(trial)
     if isinstance(verdict, Compared) and not verdict.findings and trial.sample.check_picks.get("profiled") == "True":
-        # An error here is one that the reference shares, or it would be among the findings.
-        return trial.report(Compared(trial.attempt(lambda: _profiler_findings(trial), REFUSALS).value or []))
+        return trial.report(_profiled(trial))
     return verdict
 
 

@@ -11,7 +11,7 @@ from opdb.checks import autocast, modes, placement
 from opdb.checks.backward import BACKWARD, check_backward, eager_questions
 from opdb.checks.base import Check
 from opdb.checks.call import check_call, is_writable
-from opdb.checks.differentiation import gradient_plan
+from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.trial import REFUSALS, Trial
 from opdb.comparison.structure import leaves
 from opdb.model.families import Axis, Option, Rewrite, axis, require
@@ -183,16 +183,35 @@ def under_condition(asked: Trial) -> Trial | NoReference:
     return condition.prepare(trial)
 
 
+def _is_stop_at_nan(error: object) -> bool:
+    return "returned nan values" in str(error)
+
+
+def _has_to_stop_at_nan(trial: Trial) -> bool:
+    """Whether anomaly mode meets a NaN in a right backward pass too: in the holes, or in a step of the reference's."""
+    if "unused-rows" in trial.sample.tags:
+        return True
+    needs_grad = gradient_plan(trial.sample)
+    assert needs_grad is not None
+    with torch.autograd.set_detect_anomaly(True):
+        return _is_stop_at_nan(Differentiation(trial, needs_grad).run_reference().error)
+
+
+def _check_gradients(trial: Trial) -> Verdict:
+    """Where anomaly mode is right to stop at a NaN, the gradients are compared in it with that check turned off."""
+    verdict = check_backward(trial)
+    if any(_is_stop_at_nan(each.error) for each in verdict.findings) and _has_to_stop_at_nan(trial):
+        not_stopping = partial(modes.detecting_anomalies, check_nan=False)
+        return check_backward(replace(trial, gradients=partial(_backward_in_mode, not_stopping)))
+    return verdict
+
+
 def check_condition(asked: Trial) -> Verdict:
     prepared = under_condition(asked)
     if isinstance(prepared, NoReference):
         return prepared
     if asked.sample.check_picks["grad"] == "all":
-        verdict = check_backward(prepared)
-        others = [each for each in verdict.findings if "returned nan values" not in str(each.error)]
-        if condition_of(asked.sample).mode is modes.detecting_anomalies and len(others) < len(verdict.findings):
-            return NoReference("anomaly mode has met a NaN, such as those in the holes, and stops as it should", others)
-        return verdict
+        return _check_gradients(prepared)
     verdict = check_call(prepared, versions=False)
     error = next((each.error for each in verdict.findings if each.aspect == "call"), None)
     if error is not None and error.is_refusal and _reference_refuses_too(prepared):

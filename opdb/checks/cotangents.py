@@ -60,6 +60,7 @@ class Cotangents:
     dtypes: list[torch.dtype]
     slots: list[Slot]
     length: int
+    infinite: list[torch.Tensor] | None = None  # a mask for each slot, if only one sequence is to be infinite
     _sent: list[tuple[torch.Tensor, bytes]] = field(default_factory=list)  # the op's buffers, and what they held
 
     @classmethod
@@ -73,7 +74,10 @@ class Cotangents:
         """A new buffer for the slots."""
         pool = _pool(dtype, self.sample.seed, (0.5, 2) if self.layout == "positive" else (-2, 2))
         numbers = pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
-        if self.layout == "infinite":  # in a part only, so that it shows if they reach what they shouldn't
+        if self.infinite is not None:
+            for slot, mask in zip(self.slots, self.infinite, strict=True):
+                slot.view(from_bits(numbers, dtype)).masked_fill_(mask.cpu(), torch.inf)
+        elif self.layout == "infinite":  # in a part only, so that it shows if they reach what they shouldn't
             from_bits(numbers, dtype)[: self.length // 3 + 1 : 5] = torch.inf
         return numbers
 

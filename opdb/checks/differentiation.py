@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opdb.checks import overflow
 from opdb.checks.cotangents import Cotangents, Sent
 from opdb.checks.points import Point
 from opdb.checks.ties import with_fair_shares_settled
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import Comparison
-from opdb.comparison.structure import Malformed, leaves, to_components
+from opdb.comparison.structure import Malformed, each_result, leaves, to_components
 from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Function
-from opdb.model.recipes import TensorList
+from opdb.model.recipes import Jagged, Operand, TensorList, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.runtime import torch_private
@@ -34,6 +35,13 @@ def gradient_plan(sample: Sample) -> NeedsGrad | None:
             return lambda operand, tensor: operand in chosen and tensor > 0
         return lambda operand, tensor: operand in chosen and (operand + tensor) % 2 == 0
     return (lambda operand, tensor: operand in chosen) if chosen else None
+
+
+def _rows(operand: Operand) -> int:
+    """The rows of all of a jagged operand's components, or the longest dim of any other."""
+    if isinstance(operand, Jagged):
+        return sum(operand.ragged.lengths)
+    return max((size for shape in shapes_of(operand) for size in shape), default=1)
 
 
 OUTPUT_GRADIENT = "output-gradient"  # what a second derivative is also taken by, named as an argument is
@@ -65,6 +73,8 @@ class Differentiation:
         outputs = leaves(result)
         if number == len(self._cotangents):
             self._cotangents.append(Cotangents.like(outputs, self.trial.sample, number))
+            if (sequence := self.trial.sample.call.overflowing) is not None:
+                self._cotangents[number].infinite = leaves(overflow.in_results(result, self.used(sequence.results)))
         return self._cotangents[number].send(outputs, mode, tracked=again)
 
     def _pass(
@@ -85,7 +95,7 @@ class Differentiation:
     def is_second_order(self) -> bool:
         return self._pick("order") == "2"
 
-    def used(self, result: Any) -> Result:
+    def used(self, result: Any) -> Any:
         """The outputs that get a gradient."""
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self._pick("outputs") or "")
         return result[chosen] if chosen else result
@@ -119,6 +129,12 @@ class Differentiation:
         """The operands that need gradients."""
         return Point(self.trial.reference_operands(ReferenceMode(), needs_grad=self.needs_grad).leaves)
 
+    def undefined(self, gradients: Any) -> Result:
+        """Masks like the gradients, true where one sequence's infinite output gradient may spread to."""
+        sequence = self.trial.sample.call.overflowing
+        assert sequence is not None
+        return overflow.in_gradients(gradients, self.arguments[:-1], sequence)
+
     def coarsest(self, ref: Result) -> torch.dtype:
         own = DTYPES[self.trial.sample.dtype]
         dtypes = filter(is_inexact, [own, self.trial.op.coarsest or own, *(each.dtype for each in leaves(ref))])
@@ -134,6 +150,8 @@ class Differentiation:
             got = to_components(gradients, ("gradient",))
         except Malformed as malformed:
             return [malformed.finding]
+        if self.trial.sample.call.overflowing is not None:
+            ref_gradients = overflow.as_undefined(ref_gradients, self.undefined(ref_gradients))
         findings = self._comparison(ref).findings(got, ref_gradients)
         if findings and op.ties and not self.is_second_order and all(each.aspect == "gradient" for each in findings):
             true_at = partial(self.expected, ReferenceMode(wide=True))
@@ -141,13 +159,23 @@ class Differentiation:
             return self._comparison(ref).findings(settled, ref_gradients)
         return findings
 
+    def _equal_terms(self, ref: Result) -> int:
+        """How many equal terms a gradient may have to add up, each of which rounds a running sum in the same way.
+
+        Only a result that is reduced over the rows sends all of them the same output gradient. Any other gives each
+        term a random factor, and then the rounding errors average out.
+        """
+        rows = max(map(_rows, self.trial.sample.call.operands))
+        sizes = (sum(each.numel() for each in leaves(result)) for result in each_result(self.used(ref)))
+        return rows if min(sizes, default=rows) < rows else 0
+
     def _comparison(self, ref: Result) -> Comparison:
         # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = self.trial.op.ties and self.is_second_order
-        if self._pick("cotangent") == "positive":  # terms of one sign, whose rounding errors add up in a running sum
-            comparison.terms = self.trial.terms
+        if self._pick("cotangent") == "positive":
+            comparison.terms = self._equal_terms(ref)
         if SPECIAL in self.trial.sample.traits:
             comparison.nan_is_undefined = True
             # At a kink a user's kernel may take any slope between those of the two sides.

@@ -13,8 +13,9 @@ from opdb.checks.differentiation import Differentiation
 from opdb.checks.points import Point, vector
 from opdb.comparison import tolerance
 from opdb.comparison.rounding import is_half_precision
-from opdb.comparison.structure import Malformed, leaves, pair_up, to_components
+from opdb.comparison.structure import Malformed, leaves, map_tensors, pair_up, to_components
 from opdb.comparison.tolerance import Precision
+from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding, wrong_element
 from opdb.model.op import Accuracy
 from opdb.model.types import Result
@@ -121,7 +122,15 @@ class _Loss:
 
 
 def _weights(differentiation: Differentiation, ref: Result) -> NDArray:
-    return vector(differentiation.output_gradients(differentiation.used(ref)).everything)
+    """The output gradients. The infinite ones of one sequence count as 0, which leaves the other sequences' slopes."""
+    weights = vector(differentiation.output_gradients(differentiation.used(ref)).everything)
+    return weights if differentiation.trial.sample.call.overflowing is None else np.where(np.isinf(weights), 0, weights)
+
+
+def _in_other_sequences(differentiation: Differentiation, gradients: Result) -> NDArray:
+    """The elements to probe beside a sequence with an infinite output gradient: first those that aren't finite."""
+    places = np.flatnonzero(vector(differentiation.undefined(gradients)) == 0)
+    return places[np.argsort(np.isfinite(vector(gradients)[places]), kind="stable")[:_MOST_PROBED]]
 
 
 def verdict(differentiation: Differentiation, gradients: Result, ref: Result) -> Verdict:
@@ -141,7 +150,8 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result) ->
         return Compared()
     try:
         loss = _Loss(differentiation, point, _weights(differentiation, ref))
-        places = loss.probed(got)
+        is_overflowing = trial.sample.call.overflowing is not None
+        places = _in_other_sequences(differentiation, components) if is_overflowing else loss.probed(got)
         slopes = loss.slopes(places)
     except _NoResult:
         return NoReference("the reference can't be differentiated, and gives no float64 result for finite differences")
@@ -163,6 +173,16 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result) ->
     if not bad.any() and trial.rounding is not None and is_half_precision(Precision.of(coarsest)):
         trial.rounding.add("gradient", None, got.real, true.real, true.real, coarsest)
     return Compared(list({each.argument: each for each in reversed(list(findings()))}.values()))
+
+
+def has_slopes(differentiation: Differentiation) -> bool:
+    """Whether the reference's result moves with its operands, so that gradients of zero would be wrong."""
+    trial = differentiation.trial
+    if SPECIAL in trial.sample.traits or differentiation.is_second_order:
+        return False
+    operands = trial.reference_operands(trial.reference_mode, needs_grad=differentiation.needs_grad)
+    zeros = map_tensors(torch.zeros_like, operands.leaves)
+    return bool(verdict(differentiation, zeros, trial.reference_result().value).findings)
 
 
 def follows_own_result(differentiation: Differentiation, findings: list[Finding], ref_gradients: Result) -> bool:

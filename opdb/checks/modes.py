@@ -29,8 +29,8 @@ def under_no_grad(call: Callable, operands: list) -> object:
         return call()
 
 
-def detecting_anomalies(call: Callable, operands: list) -> object:
-    with torch.autograd.set_detect_anomaly(True):
+def detecting_anomalies(call: Callable, operands: list, check_nan: bool = True) -> object:
+    with torch.autograd.set_detect_anomaly(True, check_nan):
         return call()
 
 

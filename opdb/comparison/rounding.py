@@ -18,6 +18,7 @@ _WILDEST = 0.04  # an element that is further off suffers from cancellation, and
 _SHARED_ERROR = 0.002  # what the elements of a sample can have in common by chance, such as a rounded divisor
 _STANDARD_ERRORS = 4
 _LEAST_SAMPLES = 3
+_LEAST_FOR_A_SPREAD = 4  # elements of one result
 
 _LEAST_ULPS_SHORT = 0.3  # on average; truncation falls short by 0.5
 _LEAST_MISROUNDED = 0.25  # the share that is over half an ulp short; for truncation 0.5, and for rounding once 0
@@ -39,6 +40,16 @@ class _Errors(NamedTuple):
     ulps: float
     ulps_beyond_reference: float
     misrounded: float
+
+
+def _spread(ours: NDArray, theirs: NDArray) -> float:
+    """The variance of one element's relative error, given the errors of a result and of the reference's.
+
+    A few elements don't show their own spread. Their error then counts as chance if the reference's is as large, as it
+    is for a long product.
+    """
+    by_chance = min((ours**2).mean(), (theirs**2).mean()) if len(ours) < _LEAST_FOR_A_SPREAD else 0.0
+    return float(max(ours.var(), by_chance))
 
 
 Subject = tuple[str, int | str | None]  # the result or gradient, and which argument's
@@ -64,8 +75,7 @@ class RoundingErrors:
         ulp = np.exp2(np.floor(np.log2(sizes))) * info.eps
         is_inexact = (np.abs(sizes / ulp - np.rint(sizes / ulp)) > 1e-3) & is_half_precision(Precision.of(dtype))
         ulps, ref_ulps = np.clip(errors / ulp, -2, 2)[:, is_inexact]
-        # One element says nothing of its own spread, but the reference's error does: a long product's is large.
-        variance = _SHARED_ERROR**2 + max(ours.var(), (theirs**2).mean(), (info.eps / 2) ** 2) / len(ours)
+        variance = _SHARED_ERROR**2 + max(_spread(ours, theirs), (info.eps / 2) ** 2) / len(ours)
         in_ulps = [each.sum() / max(len(ulps), 1) for each in (ulps, ulps - ref_ulps, ulps < -0.501)]
         self.by_subject[name, argument] = _Errors(ours.mean(), (ours - theirs).mean(), variance, len(ulps), *in_ulps)
 

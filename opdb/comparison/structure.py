@@ -187,6 +187,11 @@ def pair_up(got: Result, expected: Result, path: Path = ("result",)) -> Pairs:
     return pairs
 
 
+def each_result(ref: Result) -> list[Any]:
+    """What a reference returned, as a list of results. The components of a jagged tensor are one result."""
+    return list(ref) if isinstance(ref, _SEQUENCES) and not isinstance(ref, Components) else [ref]
+
+
 def map_tensors(function: Callable[..., torch.Tensor], value: Any, *others: Any) -> Any:
     """The result with the function applied to each tensor, and to its counterparts where the others have one."""
     if all(isinstance(each, torch.Tensor) for each in (value, *others)):

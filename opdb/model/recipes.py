@@ -127,6 +127,14 @@ def shapes_of(operand: Operand) -> tuple[Shape, ...]:
 
 
 @dataclass(frozen=True)
+class OneSequence:
+    """Where one sequence of a batch lies. Each range is along dim 0, so in a jagged tensor it counts components."""
+
+    results: tuple[range, ...]  # in each of the op's results
+    arguments: Mapping[int | str, range]  # by position or keyword; all sequences share the other arguments
+
+
+@dataclass(frozen=True)
 class Call:
     """Arguments: recipes, Python values, and lists or tuples of both."""
 
@@ -137,6 +145,8 @@ class Call:
     # Where it needs much memory, it runs only at the full level. Every level runs it with each of these picks changed.
     stand_ins: tuple[dict[str, str], ...] = ()
     joined: int = 0  # so many of the first arguments are views of one tensor, side by side in its dim 1
+    # Under `cotangent=infinite`: the only sequence whose output gradient is infinite. Without it, scattered ones are.
+    overflowing: OneSequence | None = None
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

@@ -110,7 +110,6 @@ optim_db = [
     ),
     optimizer(
         "ASGD", WEIGHT_DECAY, axis("lambd", 1e-4, 0.5), axis("alpha", 0.75, 2.0), axis("t0", 1e6, 0.0), CAPTURABLE,
-        coarsest=torch.float32,  # of the step size, which the two forms round at different points
     ),
     optimizer(
         "Adafactor", WEIGHT_DECAY, axis("beta2_decay", -0.8, -2.0), axis("d", 1.0, 2.0),

@@ -179,7 +179,6 @@ training_db = [
         samples.averaged_model,
         Accuracy.ELEMENTWISE,
         light=True,
-        coarsest=torch.float32,  # a mean's weight is one over an integer tensor
     ),
     optimizer("SGD", "foreach", "fused", sparse=True, momentum=0.5, more=(_NESTEROV,)),
     optimizer("Adam", "foreach", "fused", betas=(0.6, 0.9)),

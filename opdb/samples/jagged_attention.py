@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from opdb.model.families import ONCE, RARE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.model.recipes import Call, Dense, Jagged, Same, Values, call
+from opdb.model.recipes import Call, Dense, Jagged, OneSequence, Same, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
 from opdb.samples.numbers import VALUES
+from opdb.samples.overflowing import has_infinite_gradient, middle_of_batch
 
 # Scores of about 1, so that every key has a weight that shows in the result.
 _MODERATE = Values(domain=(-2, 2))
@@ -64,10 +65,18 @@ _SCALES = axis("scale", None, 0.2, fragile("large", 12.0), fragile("negative", -
 
 def _options(p: Picks, *, enable_gqa: bool = False) -> dict[str, Any]:
     # A NaN behind the mask reaches the result or not, as the kernel multiplies it by zero or skips it.
-    # So does an infinite gradient on its way back.
-    require(not p.is_causal or (p.values != "nan" and getattr(p, "cotangent", None) != "infinite"))
+    require(not p.is_causal or p.values != "nan")
     flags = {"is_causal": p.is_causal, "enable_gqa": enable_gqa}
     return {name: True for name, on in flags.items() if on} | ({} if p.scale is None else {"scale": p.scale})
+
+
+def _overflowing(p: Picks, jagged_operands: int = 3) -> OneSequence | None:
+    """An infinite gradient passes a causal mask or not, as a NaN does. So only one sequence gets it."""
+    if not (p.is_causal and has_infinite_gradient(p)):
+        return None
+    require(p.order == 1)
+    place = middle_of_batch(p.lengths)
+    return OneSequence((place,), dict.fromkeys(range(jagged_operands), place))
 
 
 def _attend(p: Picks) -> Call:
@@ -89,7 +98,8 @@ def _attend(p: Picks) -> Call:
         "unfit-for-fused-kernels": 0 in p.lengths or key_heads != heads or size % 8 or p.layout == "strided",
     }
     operands = (query, Same(0), Same(0)) if p.keys == "query" else (query, key, value)
-    return Call(operands, _options(p, enable_gqa=enable_gqa), labels=tuple(name for name, on in labels.items() if on))
+    tags = tuple(name for name, on in labels.items() if on)
+    return Call(operands, _options(p, enable_gqa=enable_gqa), labels=tags, overflowing=_overflowing(p))
 
 
 # Only fused kernels mask, so causal attention is a family apart: it meets every option, and hides none.
@@ -155,7 +165,7 @@ def within_rows(p: Picks) -> Call:
     heads, key_heads = ((p.heads[0],), (p.heads[1],)) if p.heads else ((), ())
     query = jagged(p, (*heads, 3, 8), _MODERATE)
     key = jagged(p, (*key_heads, 5 if p.keys == "longer" else 3, 8), _MODERATE)
-    return call(query, key, key, **_options(p, enable_gqa=bool(p.heads and p.heads[2])))
+    return Call((query, key, key), _options(p, enable_gqa=bool(p.heads and p.heads[2])), overflowing=_overflowing(p))
 
 
 @family("headless")
@@ -182,7 +192,8 @@ def packed(p: Picks) -> Call:
         "unfit-for-fused-kernels": 0 in p.lengths or p.head_size % 8,
     }
     args = jagged(p, (6,), _MODERATE), weight, p.heads, p.contiguous
-    return Call(args, _options(p), labels=tuple(name for name, on in labels.items() if on))
+    tags = tuple(name for name, on in labels.items() if on)
+    return Call(args, _options(p), labels=tags, overflowing=_overflowing(p, jagged_operands=1))
 
 
 def _heads(heads: int = 2, size: int = 8, lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:

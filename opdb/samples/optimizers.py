@@ -45,8 +45,7 @@ _FUSED = (
 WEIGHT_DECAY = axis("weight_decay", 0.0, 0.25)
 EPS = axis("eps", 1e-8, 0.5)
 BETAS = axis("betas", option("low", (0.6, 0.9)), option("no-momentum", (0.0, 0.5)))
-# It computes with float32 step counts, which a float64 parameter would show.
-CAPTURABLE = axis("capturable", False, option("True", True, dtypes=("float16", "bfloat16", "float32", "complex64")))
+CAPTURABLE = axis("capturable", False, True)
 
 
 def flag(name: str) -> Axis:

@@ -4,7 +4,8 @@ from itertools import accumulate
 from typing import Any
 
 from opdb.model.families import ONCE, RARE, Picks, axis, family, fragile, option, require
-from opdb.model.recipes import MAY_REFUSE, Call, Dense, Values
+from opdb.model.recipes import MAY_REFUSE, Call, Dense, OneSequence, Values
+from opdb.samples.overflowing import has_infinite_gradient, middle_of_buffer
 
 OTHER_KEY_LENGTHS = "other-key-lengths"
 
@@ -74,6 +75,11 @@ def _offsets(lengths: list[int]) -> Dense:
     return Dense((len(lengths) + 1,), "int32", values=Values(literal=tuple(accumulate(lengths, initial=0))))
 
 
+def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
+    of_queries, of_keys = middle_of_buffer(queries), middle_of_buffer(keys)
+    return OneSequence((of_queries,), {0: of_queries, 1: of_keys, 2: of_keys})
+
+
 @family(
     "varlen",
     _LENGTHS,
@@ -88,7 +94,7 @@ def _offsets(lengths: list[int]) -> Dense:
 )
 def attention(p: Picks) -> Call:
     (queries, keys), (heads, key_heads) = map(list, p.keys(p.lengths)), p.heads
-    require(getattr(p, "cotangent", None) != "infinite")  # it passes a mask, or not, as a NaN does
+    require(not has_infinite_gradient(p) or p.order == 1)
     require(p.layout != "packed" or sum(queries) == sum(keys))
 
     def operand(lengths: list[int], count: int, *, is_poisoned: bool) -> Dense:
@@ -118,4 +124,5 @@ def attention(p: Picks) -> Call:
         {name: value for name, value in options.items() if value is not None},
         labels=tuple(name for name, holds in labels.items() if holds),
         joined=3 * (p.layout == "packed"),
+        overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
     )

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from kernels import components, kinds, own_registry, run  # noqa: F401
@@ -115,6 +116,8 @@ def test_each_size_and_option_is_tried():
         ({"options": {"mode": [1]}}, "would be called with"),
         ({"conventions": {"emtpy": 0}}, "empty"),
         ({"max_elements": 1}, "leave nothing"),
+        ({"checks": "backwards"}, "backward"),
+        ({"checks": []}, "nothing would run"),
         ({"like": "jagged.sum"}, "not both"),
     ],
 )
@@ -165,3 +168,73 @@ def test_a_formula_may_overflow_where_its_author_says_so_but_not_be_wrong(conven
     limits = {"dtypes": "float32", "max_elements": 2000, "tags": "values=extreme", "conventions": conventions}
     opdb.implements("foreach.neg", backend="mine", **limits)(lambda tensors: [t * 4 / -4 * factor for t in tensors])
     assert kinds(run(level="default")) == expected
+
+
+SINE = {"operands": {"x": "* C"}, "result": "* C", "packed": True, "max_elements": 500}
+SINES = {"torch": torch.sin, "numpy": lambda x: torch.tensor(np.sin(x.numpy()))}
+
+
+def detached_sine(x, cu_seqlens):
+    return x.detach().sin()
+
+
+@pytest.mark.parametrize("checks", [None, "backward"])
+@pytest.mark.parametrize("reference", SINES)
+def test_a_kernel_that_has_lost_autograd_fails(reference, checks):
+    opdb.define("mine.op", detached_sine, SINES[reference], checks=checks, **SINE)
+    [result] = run("backward", "mine.op", backend=None)
+    assert {each.aspect for each in result.new_findings} == {"requires-grad"}
+    assert "checks=" in result.new_findings[0].message
+
+
+def test_checks_can_say_that_a_kernel_is_forward_only():
+    opdb.define("mine.op", detached_sine, torch.sin, checks=["forward", "conditions", "fuzz"], **SINE)
+    outcomes = {each.case.check: each.outcome for each in run((), "mine.op", backend=None, fuzz=10)}
+    assert outcomes == dict.fromkeys(["forward", "conditions", "fuzz"], "passed")
+
+
+def test_checks_goes_with_like_too():
+    sines = opdb.per_tensor(lambda t: t.detach().sin())
+    opdb.define("mine.op", sines, opdb.per_tensor(torch.sin), like="foreach.sin", checks="forward")
+    assert [each.case.check for each in run((), "mine.op", backend=None)] == ["forward"]
+
+
+def test_a_step_function_needs_no_gradient():
+    opdb.define("mine.op", lambda x, cu_seqlens: (x > 0).to(x.dtype), lambda x: (x > 0).to(x.dtype), **SINE)
+    assert [each.outcome for each in run("backward", "mine.op", backend=None)] == ["skipped"]
+
+
+def test_a_backward_that_raises_fails_though_autograd_cannot_differentiate_the_reference():
+    def reference(x):
+        return x.exp().add_(1)  # overwrites what the gradient of exp needs
+
+    def kernel(x, cu_seqlens):
+        result = x.exp() + 1
+        if result.requires_grad:
+            result.register_hook(lambda gradient: gradient.view(-1, 1009))
+        return result
+
+    assert verdict(kernel, reference, "backward", "quick", **SINE) == {"unexpected-error"}
+
+
+@pytest.mark.parametrize(("lost", "expected"), [(0, set()), (1, {"wrong-value"})])
+def test_a_float32_gradient_may_be_a_running_sum_over_thousands_of_rows_but_not_lose_one(lost, expected):
+    def kernel(x, cu_seqlens, bias):
+        spread = bias.expand(len(x), -1)
+        if spread.requires_grad:
+            total = lambda rows: torch.tensor(np.cumsum(rows[lost:].numpy(), 0)[-1])  # noqa: E731
+            spread.register_hook(lambda rows: torch.cat([total(rows)[None], 0 * rows[1:]]))
+        return torch.stack([rows.sum(0) for rows in components(x + spread, cu_seqlens)])
+
+    declared = {"operands": {"x": "* C", "bias": "C"}, "result": "C", "sizes": {"C": 35}, "packed": True}
+    opdb.define("mine.op", kernel, lambda x, bias: (x + bias).sum(0), **declared)
+    assert kinds(run("backward", "mine.op", backend=None, level="default", samples="*cotangent=positive")) == expected
+
+
+def test_a_gradient_that_sums_nothing_gets_no_room_for_a_running_sum():
+    def kernel(x, cu_seqlens):
+        return x.detach() + (x - x.detach()) * (1 + 5e-5 * (len(x) > 4096))
+
+    opdb.define("mine.op", kernel, torch.clone, **SINE | {"max_elements": None})
+    found = run("backward", "mine.op", backend=None, level="default", samples="*cotangent=positive")
+    assert kinds(found) == {"wrong-value"}

@@ -40,6 +40,8 @@ class Adam(torch.optim.Optimizer):
         param -= (
             lr * sign * state["exp_avg"] / (1 - 0.9**step) / ((state["exp_avg_sq"] / (1 - 0.999**step)).sqrt() + 1e-8)
         )
+        if self.bug == "float32":
+            param.copy_(param.float())
 
 
 def results(bug=None, reference=torch.optim.Adam, **declared):
@@ -70,6 +72,12 @@ def test_a_planted_bug_fails(bug, tag):
     found = results(bug)
     assert kinds(found) == {"wrong-value"}
     assert tag is None or all(tag in each.tags for result in found for each in result.new_findings)
+
+
+@pytest.mark.parametrize(("bug", "expected"), [(None, set()), ("float32", {"wrong-value"})])
+def test_float64_parameters_are_held_to_their_own_precision(bug, expected):
+    opdb.define_optimizer("mine.adam", partial(Adam, bug=bug), torch.optim.Adam, dtypes="float64", max_elements=2000)
+    assert kinds(run("forward", "mine.adam", backend=None, dtypes="float64")) == expected
 
 
 def test_state_that_means_something_else_can_be_left_out():

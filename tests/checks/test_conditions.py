@@ -50,6 +50,32 @@ def test_a_kernel_that_is_wrong_under_one_mode(condition):
     assert torch.get_num_threads() == 1
 
 
+def negated(x, factor_in_anomaly_mode):
+    result = -x
+    if result.requires_grad:
+        result.register_hook(lambda grad: grad * factor_in_anomaly_mode if torch.is_anomaly_enabled() else grad)
+    return result
+
+
+def test_a_gradient_that_is_nan_in_anomaly_mode_fails():
+    opdb.implements("foreach.neg", backend="mine")(lambda tensors: [negated(each, torch.nan) for each in tensors])
+    assert conditions_of(run("conditions", level="default")) == {"anomaly-mode"}
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "passed"), (2, "failed"), (torch.nan, "failed")])
+def test_gradients_are_compared_where_anomaly_mode_stops_at_the_nan_in_the_holes(factor, outcome):
+    opdb.implements("jagged.neg", backend="mine")(lambda x: negated(x, factor))
+    [result] = run("conditions", samples="unary:layout=holes:grad=all:condition=anomaly-mode")
+    assert (result.outcome, result.compared) == (outcome, 1)
+
+
+def test_anomaly_mode_may_stop_at_a_masked_nan_that_the_reference_has_too():
+    root = opdb.per_tensor(lambda t: t.where(t > 0, -1).sqrt().where(t > 0, 0))
+    opdb.define("mine.root", root, root, like="foreach.neg")
+    [result] = run("conditions", "mine.root", backend=None, samples="list:grad=all:condition=anomaly-mode")
+    assert (result.outcome, result.compared) == ("passed", 1)
+
+
 def test_a_right_kernel_is_compared_under_every_condition():
     opdb.implements("foreach.add", backend="mine", families="List")(
         lambda x, y, alpha=1: torch._foreach_add(x, y, alpha=alpha)

@@ -107,3 +107,32 @@ def test_a_tie_between_two_operands(share, is_right):
 def test_a_share_may_be_rounded_to_a_narrower_operands_dtype():
     sample = "List:sizes=empty-last:align=3:values=ties:other=narrower"
     assert not kinds(run("backward", "foreach.maximum", backend=None, samples=sample, seed=1))
+
+
+def test_an_op_that_raises_only_under_the_profiler_fails(monkeypatch):
+    def sin(x, real=torch.sin):
+        if torch.autograd._profiler_enabled():
+            raise RuntimeError("no room for the event")
+        return real(x)
+
+    monkeypatch.setattr(torch, "sin", sin)
+    assert kinds(run("backward", "jagged.sin", backend=None, samples="unary")) == set()
+    assert kinds(run("backward", "jagged.sin", backend=None, samples="unary:profiled=True")) == {"unexpected-error"}
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"), [("neg", "unary"), ("tanh", "unary"), ("add", "binary"), ("mul", "scalar")]
+)
+def test_an_op_may_not_lose_the_complex_gradient_that_it_has(monkeypatch, name, sample):
+    def needs_conj(*args, real=getattr(torch, name), **kwargs):  # noqa: B008
+        result = real(*args, **kwargs)
+        if result.is_nested and result.requires_grad:
+            result.register_hook(lambda gradient: gradient.conj().conj())
+        return result
+
+    def found():
+        return kinds(run("backward", f"jagged.{name}", backend=None, dtypes="complex64", samples=sample))
+
+    assert found() == set()
+    monkeypatch.setattr(torch, name, needs_conj)
+    assert found() == {"unexpected-error"}

@@ -1,10 +1,12 @@
 """In half precision a bias and truncation fit each element's tolerance, and are caught over the case."""
 
+import numpy as np
 import pytest
 import torch
 from kernels import components, own_registry, run  # noqa: F401
 
 import opdb
+from opdb.comparison.rounding import RoundingErrors, leaning
 
 
 def rounded(x, dtype):
@@ -82,6 +84,21 @@ def test_in_gradients_too(op, factor):
 def test_truncation_is_caught(op, dtype):
     register(op, truncated, dtype)
     assert ("truncation", "result") in aspects("forward", dtype)
+
+
+@pytest.mark.parametrize(
+    ("samples", "elements", "error", "is_biased"),
+    [(4, 1, -0.033, False), (25, 1, 0.01, True), (6, 8, 0.01, True)],
+)
+def test_a_noisy_reference_excuses_only_a_few_lone_elements(samples, elements, error, is_biased):
+    """As a long product in bfloat16 is: its elements are several percent off, either way."""
+    true, noted = np.linspace(1, 1.5, elements), {}
+    for number, sample in enumerate(opdb.get("foreach.exp").samples(dtype="bfloat16")[:samples]):
+        noise = 0.04 * (-1) ** (number + np.arange(elements))
+        noted[sample] = RoundingErrors()
+        noted[sample].add("result", None, true * (1 + error), true * (1 + noise), true, torch.bfloat16)
+    assert len(noted) == samples
+    assert [each.aspect for each in leaning(noted)] == ["bias"] * is_biased
 
 
 def test_a_bias_is_reported_drafted_and_then_known(njt):

@@ -17,7 +17,7 @@ SIGNATURES = {
     "build": "(sample, device='cpu')",
     "cases": "(ops='*', *, check=None, backend=None, devices=(), dtypes=(), tags=(), without=(), level='quick', seed=0)",
     "check": "(op, sample, device='cpu', *, check=None)",
-    "define": "(name, call, reference, *, like=None, operands=None, result=None, sizes=None, options=None, packed=False, inplace=None, accuracy=None, dtypes=None, devices=None, layouts=None, tiles=(), tags=(), without=(), max_elements=None, conventions=None)",
+    "define": "(name, call, reference, *, like=None, operands=None, result=None, sizes=None, options=None, packed=False, inplace=None, accuracy=None, dtypes=None, devices=None, layouts=None, tiles=(), tags=(), without=(), max_elements=None, conventions=None, checks=None)",
     "define_optimizer": "(name, tested, reference, *, options=None, dtypes=None, state=None, devices=None, tags=(), without=(), max_elements=None)",
     "expected": "(op, sample, device='cpu')",
     "get": "(name, backend=None)",

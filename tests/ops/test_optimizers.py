@@ -104,3 +104,25 @@ def test_an_optimizer_that_ignores_an_option_is_caught(monkeypatch, name, axis, 
     wrong.pop("capturable", None)
     monkeypatch.setattr(torch.optim, sample.call.args[0], planted)
     assert set(new_findings(name, sample.name)) & {"wrong-value", "wrong-metadata"}
+
+
+@pytest.mark.parametrize(
+    ("op", "sample", "function"),
+    [
+        ("optim.asgd", "foreach:steps=1", "_foreach_addcmul_"),
+        ("optim.asgd", "foreach:steps=8:alpha=2.0", "_foreach_addcmul_"),
+        ("train.averaged_model", "snapshots", "_foreach_lerp_"),
+        ("train.averaged_model", "snapshots:decay=None", "_foreach_lerp_"),
+    ],
+)
+def test_float64_is_held_to_its_own_precision_even_beside_a_known_loss_of_it(monkeypatch, op, sample, function):
+    def findings():
+        return run_case(Case(op, "forward", dtype="float64"), Settings(samples=(sample,)), KNOWN).new_findings
+
+    def slightly_off(targets, *args, real=getattr(torch, function), **kwargs):  # noqa: B008
+        real(targets, *args, **kwargs)
+        torch._foreach_mul_(targets, 1 + 1e-11)
+
+    assert findings() == []
+    monkeypatch.setattr(torch, function, slightly_off)
+    assert [each.kind for each in findings()] == ["wrong-value"]

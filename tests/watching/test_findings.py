@@ -25,6 +25,10 @@ def shows_here(bug):
 
 
 SILENT = [bug for bug in known.load().issues if bug.effect == "silent" and not bug.duplicate_of and shows_here(bug)]
+# A watch judges one call at a time, and each call of these is right to the precision of the float32 number that it is
+# given or that it stores.
+BETWEEN_CALLS = ("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-float32")
+SILENT = [bug for bug in SILENT if bug.id not in BETWEEN_CALLS]
 # What the line of the wrong call holds, where that isn't the first line with a call.
 MARKS = re.compile(
     r"_foreach_|mul_|\.step\(|narrow\(|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_"

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from opdb.comparison.compare import ANY_VALUE
 from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
 from opdb.model.types import Argument, Result
+from opdb.runtime import devices
 
 Tensors = Sequence[Tensor]
 
 _LANES = 16  # half-precision numbers in a CPU vector
+_FLOAT32_ERROR = 1e-6  # what a few steps with float32 factors leave in a parameter of about 2
 
 
 def _flat_memory(tensor: Tensor) -> Tensor:
@@ -112,3 +115,41 @@ def matrices_meet_other_state(right: Reference, *args: Argument, **options: Argu
     """Only the state of a matrix can be transposed."""
     params, *rest = right(*args, **options)
     return [[torch.full_like(each, ANY_VALUE) if each.dim() == 2 else each for each in params], *rest]
+
+
+def _recompute_step_sizes(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Compute ASGD's next step size from the tensor that counts the steps, so that each operation rounds to float32."""
+    [group] = optimizer.param_groups
+    for state in filter(None, optimizer.state.values()):
+        state["eta"].copy_(group["lr"] / (1 + group["lambd"] * group["lr"] * state["step"]) ** group["alpha"])
+
+
+@model
+def step_size_is_computed_in_float32(right: Reference, *args: Argument, **options: Argument) -> Result:
+    # The run for the true values has float64 as its default dtype, in which the bug would not show.
+    with devices.default_dtype(torch.float32), register_optimizer_step_post_hook(_recompute_step_sizes):
+        return right(*args, **options)
+
+
+@model
+def weight_of_the_mean_is_float32(
+    right: Reference, snapshots: Sequence[Tensors], decay: None, use_buffers: bool, **options: Argument
+) -> Result:
+    """Each update is one step of a moving average, whose weight is one over the count, rounded to float32."""
+    averages = snapshots[0]
+    for count, snapshot in enumerate(snapshots[1:], 2):
+        weight = torch.tensor(1 / count, dtype=torch.float32).item()
+        averages = right([averages, snapshot], 1 - weight, use_buffers, **options)
+    return averages
+
+
+@model
+def steps_have_float32_precision(right: Reference, *args: Argument, **options: Argument) -> Result:
+    """Allow an error of float32's size, for a bug whose exact roundings depend on the optimizer and the device.
+
+    A result may be a few times as far from the true values as the reference is. So the run for the true values, whose
+    default dtype is float64, stays right, and the other is moved by that much.
+    """
+    shift = 0.0 if torch.get_default_dtype() is torch.float64 else _FLOAT32_ERROR
+    wide = (torch.float64, torch.complex128)
+    return map_tensors(lambda each: each + shift if each.dtype in wide else each, right(*args, **options))
