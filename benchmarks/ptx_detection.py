@@ -120,7 +120,9 @@ def first_finding(bug: Bug) -> str | None:
     """The kind of the first new finding in the op's eager cases, at the default level."""
     _plant(bug)
     settings, checks = Settings(), ("forward", "inplace")
-    cases = selection.select_cases(settings, ops=[bug.target.op], checks=checks, devices=["cuda"], dtypes=[bug.target.dtype])
+    cases = selection.select_cases(
+        settings, ops=[bug.target.op], checks=checks, devices=["cuda"], dtypes=[bug.target.dtype]
+    )
     for case in cases:
         try:
             findings = runner.run_case(case, settings, known.load(), on_step=_restart_clock).new_findings
@@ -152,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not emulation.is_emulated("cuda"):
         parser.error("run it under `pytest-njt emulate`")
 
-    import torch._dynamo  # noqa: F401  (jagged tensors import it, which each child would otherwise do again)
+    import torch._dynamo  # jagged tensors import it, which each child would otherwise do again
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

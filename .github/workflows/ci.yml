@@ -11,6 +11,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v3 # for torch's CUDA build, which the emulator runs
       - run: .ci/run
         env:
           REPORTS: ${{ runner.temp }}/reports

@@ -35,6 +35,10 @@ def _on_lists(count: int, call: Callable[..., object], dtype: torch.dtype = torc
     return lambda: ((call(*lists), lists) for lists in _lists(count, dtype))
 
 
+def _divided(tensors: list[Tensor]) -> object:
+    return torch._foreach_div(tensors, [3] * len(tensors))
+
+
 def _steps(params: list[Tensor]) -> list[Tensor]:
     return [torch.full((), 3.0, device="cuda") for _ in params]
 
@@ -56,7 +60,9 @@ def _unscale(grads: list[Tensor]) -> Tensor:
     return found_inf
 
 
-def _on_jagged(call: Callable[[Tensor], object], *widths: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Witness:
+def _on_jagged(
+    call: Callable[[Tensor], object], *widths: tuple[int, ...], dtype: torch.dtype = torch.float32
+) -> Witness:
     def witness() -> Iterator[object]:
         for lengths in _LENGTHS:
             for width in widths or ((1,), (2,), (7,), (32,), (33,), (64,), (130,)):
@@ -84,7 +90,7 @@ TARGETS = [
     Target("foreach.sqrt", "float16", _FOREACH, _on_lists(1, torch._foreach_sqrt_, torch.float16)),
     Target("foreach.add", "float32", _FOREACH, _on_lists(2, torch._foreach_add)),
     Target("foreach.mul", "bfloat16", _FOREACH, _on_lists(1, lambda x: torch._foreach_mul_(x, 3), torch.bfloat16)),
-    Target("foreach.div", "float64", _FOREACH, _on_lists(1, lambda x: torch._foreach_div(x, [3] * len(x)), torch.double)),
+    Target("foreach.div", "float64", _FOREACH, _on_lists(1, _divided, torch.float64)),
     Target("foreach.addcmul", "float32", _FOREACH, _on_lists(3, torch._foreach_addcmul_)),
     Target("foreach.lerp", "float32", _FOREACH, _on_lists(3, torch._foreach_lerp)),
     Target("foreach.copy", "float32", _FOREACH, _on_lists(2, torch._foreach_copy_)),
@@ -96,7 +102,7 @@ TARGETS = [
     Target("amp.unscale", "float32", _FOREACH, _on_lists(1, _unscale)),
     Target("jagged.to_padded_tensor", "float32", "jagged_dense", _on_jagged(lambda x: x.to_padded_tensor(-1))),
     Target("jagged.padded_dense_to_jagged", "float32", "jagged_output_kernel", _on_jagged(_unpadded)),
-    Target("jagged.softmax", "float32", "softmax_warp_forward", _on_jagged(lambda x: x.softmax(2).values(), (7,), (8,))),
+    Target("jagged.softmax", "float32", "softmax_warp", _on_jagged(lambda x: x.softmax(2).values(), (7,), (8,))),
     Target("jagged.scaled_dot_product_attention", "float32", "fmha_cutlassF", _on_jagged(_attended, (2, 8), (1, 64))),
     Target(
         "jagged.scaled_dot_product_attention",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -195,6 +195,9 @@ class Trial:
         comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
         comparison.nan_is_undefined = not self.sample.tags.isdisjoint(op.undefined_at)
         comparison.may_overflow = not self.sample.tags.isdisjoint(op.may_overflow_at)
+        if op.other_order is not None and self.device != "cpu" and SPECIAL in self.sample.traits:
+            reordered = replace(self, op=replace(op, reference=op.other_order, inplace_reference=None))
+            comparison.other_order = partial(reordered.expected, self.reference_mode)
         if op.counts is not None and not is_by_name:
             comparison.exact = op.counts(ref)
         if len(self.written) > 1:
@@ -206,7 +209,13 @@ class Trial:
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, ref)
             if self.device != "cpu" and SPECIAL not in self.sample.traits:  # the CPU has its own bugs there
                 comparison.opinions["the CPU"] = lambda: self.expected(ReferenceMode())
+                comparison.opinions_dtype = self._narrowest_dtype() if op.pools_its_list else None
         return comparison
+
+    def _narrowest_dtype(self) -> torch.dtype:
+        """The least precise dtype in the list of tensors that is the first argument."""
+        dtypes = (DTYPES[name or self.sample.dtype] for name in self.sample.call.args[0].dtypes)
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     @property
     def is_portable(self) -> bool:

@@ -132,6 +132,9 @@ class Comparison:
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
     # Independent answers, for when the reference is wrong too: who gave it -> how to get it.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    opinions_dtype: torch.dtype | None = None  # the dtype to whose precision they agree, if not the result's
+    # Runs the reference with its steps in another order, which overflows elsewhere. The result may agree with either.
+    other_order: Callable[[], Any] | None = None
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
     arguments: Sequence[int | str] = ()
     rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
@@ -202,10 +205,12 @@ class Comparison:
         own = Precision.of(dtype)
         return own if self.coarsest is None else max(own, Precision.of(self.coarsest)._replace(max=own.max))
 
-    def _other_loops(self, group: Group) -> Iterator[NDArray]:
+    def _other_right_answers(self, group: Group) -> Iterator[NDArray]:
         if self.pointwise and group.pairs.got[group.indices[0]].is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
             runs = (self._run(group, ReferenceMode(loop=loop)) for loop in LOOPS)
             yield from (run for run in runs if run is not None)
+        if self.other_order is not None and (result := self.other_order()) is not None:
+            yield group.take(leaves(result))
 
     def _against_reference(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype
@@ -223,7 +228,7 @@ class Comparison:
 
         bad = differs(ref)
         if bad.any():
-            for other in self._other_loops(group):
+            for other in self._other_right_answers(group):
                 bad &= differs(other)
         return self._wrong(group, bad, ref, None)
 
@@ -254,7 +259,7 @@ class Comparison:
             allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)
         if bad.any():
-            for other in self._other_loops(group):
+            for other in self._other_right_answers(group):
                 room = tolerance.allowance(other, true, self.accuracy, precision)
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
                 if not bad.any():
@@ -298,7 +303,7 @@ class Comparison:
             got, opinion = _array(group.got, dtype), group.take(leaves(answer))
             allowed = None
             if is_inexact(dtype):
-                precision = self._precision(dtype)
+                precision = max(self._precision(dtype), Precision.of(self.opinions_dtype or dtype))
                 if tolerance.loosely_agree(got, opinion, precision):
                     continue
                 allowed = tolerance.loose_allowance(opinion, precision)

@@ -8,6 +8,7 @@ from opdb.checks.call import FORWARD, FUZZ, INPLACE
 from opdb.checks.trial import Trial
 from opdb.engine.asking import Answer, Asker
 from opdb.engine.fuzzing import fuzzed_checks
+from opdb.model.raised import Raised
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Compared, has_compared_results
 
@@ -48,6 +49,15 @@ def _cpu_answers(asker: Asker, sample: Sample) -> bool:
     return "all-empty" not in sample.tags and Trial(asker.op, sample).reference_result().error is None
 
 
+def _cpu_refuses_alike(asker: Asker, sample: Sample, error: Raised) -> bool:
+    """Whether PyTorch's own op raises `error` on the CPU too, so that the refusal is not the device's."""
+    trial = Trial(asker.op, sample)
+    if trial.is_users:  # a user's kernel for a device must not be handed CPU tensors
+        return False
+    on_cpu = trial.attempt(lambda: trial.call(trial.builder().build())).error
+    return on_cpu is not None and Raised.of(on_cpu).text == error.text
+
+
 def why_it_should_work(asker: Asker, check: Check, dtype: str) -> str | None:
     """Goes by all of the level's samples, whichever of them were selected or drawn."""
     op = asker.op
@@ -58,12 +68,11 @@ def why_it_should_work(asker: Asker, check: Check, dtype: str) -> str | None:
     if any(_is_explained(asker, each) for each in questions) or all(_is_unsupported(asker, each) for each in questions):
         return None
     if asker.device != "cpu":
-        errors = [
-            getattr(asker.ask(*each).verdict, "error", None) for each in questions if _cpu_answers(asker, each[1])
-        ]
-        if any(error is not None and not error.is_missing_kernel for error in errors):
+        answered = (each for each in questions if _cpu_answers(asker, each[1]))
+        errors = [(each[1], error) for each in answered if (error := getattr(asker.ask(*each).verdict, "error", None))]
+        if not all(error.is_missing_kernel or _cpu_refuses_alike(asker, sample, error) for sample, error in errors):
             return f"the CPU answers what {asker.device} refuses"
-        if any(errors) or not op.promises(dtype):
+        if errors or not op.promises(dtype):
             return None
     # Where the result has another dtype, as the sine of an integer does, no target can hold it.
     if check is INPLACE and FORWARD.suits(op) and why_it_should_work(asker, FORWARD, dtype) is None:

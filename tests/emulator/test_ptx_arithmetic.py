@@ -298,7 +298,8 @@ def test_comparisons(type, seed):
     for name, holds in relations.items():
         assert_same(each(f"setp.{name}.{type} %q0, a, b; selp.u32 d, 7, 2, %q0;", "u4", a, b), np.where(holds, 7, 2))
         assert_same(each(f"set.{name}.f32.{type} d, a, b;", "f4", a, b), holds)
-    both = f"setp.eq.{type} %q2, a, b; setp.lt.and.{type} %q0|%q1, a, b, !%q2; selp.u32 d, 1, 0, %q0; @%q1 add.u32 d, d, 2;"
+    both = f"setp.eq.{type} %q2, a, b; setp.lt.and.{type} %q0|%q1, a, b, !%q2;"
+    both += "selp.u32 d, 1, 0, %q0; @%q1 add.u32 d, d, 2;"
     assert_same(each(both, "u4", a, b), np.where(a == b, 0, np.where(a < b, 1, 2)))
 
 

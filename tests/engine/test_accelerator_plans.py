@@ -13,7 +13,7 @@ import opdb
 from opdb import Case, Settings, known
 from opdb.engine import selection
 from opdb.engine.selection import samples_of
-from opdb.runtime import devices
+from opdb.runtime import devices, emulation
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,13 +73,22 @@ def test_no_entry_is_strict_on_cuda_for_what_never_ran_there():
         assert listed(op, check) and not any(listed(op, check))
 
 
-def test_a_suspect_applies_but_is_never_strict():
-    suspects = [issue for issue in known.load().issues if issue.suspected]
-    assert suspects and not any(selector.strict for issue in suspects for selector in issue.selectors)
-    for release in (2, 11), (2, 13), (2, 16):
-        rules = known.load().rules(Case("foreach.lerp", "inplace", "cuda"), release)
-        assert [rule.listed for rule in rules if rule.issue.suspected] == [False]
-    assert not any(rule.issue.suspected for rule in known.load().rules(Case("foreach.lerp", "inplace"), (2, 13)))
+def test_what_only_the_emulator_has_shown_is_strict_there_and_merely_applies_on_a_gpu(monkeypatch):
+    def listed(device, release):
+        rules = known.load().rules(Case("foreach.lerp", "inplace", device), release)
+        return [rule.listed for rule in rules if rule.issue.id == "cuda-foreach-lerp-keeps-version"]
+
+    monkeypatch.setattr(emulation, "_incident_log", lambda: None)
+    assert [listed("cuda", release) for release in ((2, 10), (2, 11), (2, 16))] == [[False]] * 3
+    monkeypatch.setattr(emulation, "_incident_log", lambda: bytes)
+    assert (listed("cuda", (2, 10)), listed("cuda", (2, 13)), listed("cpu", (2, 10))) == ([True], [False], [])
+
+
+def test_a_users_suspect_applies_but_is_never_strict(tmp_path):
+    path = tmp_path / "known.toml"
+    path.write_text('[[issue]]\nid = "x"\ntitle = "x"\nops = "foreach.neg"\nsuspected = true\n')
+    rules = known.load([path]).rules(Case("foreach.neg", "forward"), (2, 13))
+    assert [rule.selector.strict for rule in rules if rule.issue.id == "x"] == [False]
 
 
 def test_what_never_ran_on_cuda_goes_first(njt, cuda):

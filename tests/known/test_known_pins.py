@@ -113,7 +113,7 @@ def test_another_bug_in_the_region_of_a_silent_entry_is_red(issue):
         if any(each.kind != "unexpected-error" for each in new):
             return
     assert not tried, "they stayed green"
-    if not refused and (issue.suspected or torch_release() != (2, 13)):
+    if not refused and (issue.id.startswith("cuda-") or torch_release() != (2, 13)):
         pytest.skip("this release gives no result in the region, on the CPU")
     # The samples' holes hold what makes this bug raise. An answer in its place is another bug.
     op, check, sample, rules = refused[0]
@@ -136,7 +136,7 @@ def checks_as_float32(real, grads, found_inf, inv_scale):
 
 
 @pytest.mark.parametrize(
-    ("case", "sample", "as_suspected"),
+    ("case", "sample", "as_on_cuda"),
     [
         (("jagged.scaled_dot_product_attention", "forward", "float16"), "causal:keys=longer", masks_bottom_right),
         (("amp.unscale", "inplace", "float64"), "list:values=extreme", checks_as_float32),
@@ -152,13 +152,13 @@ def checks_as_float32(real, grads, found_inf, inv_scale):
         ),
     ],
 )
-def test_a_suspects_model_excuses_what_it_describes_and_nothing_else(case, sample, as_suspected):
+def test_the_model_of_a_cuda_bug_excuses_what_it_describes_and_nothing_else(case, sample, as_on_cuda):
     op, check, dtype = opdb.get(case[0]), CHECKS[case[1]], case[2]
     sample = planning.named(op, check, dtype, sample, 0)
     rules = SHIPPED.rules(Case(op.name, check.name, "cuda", dtype), torch_release())
-    judged = runner.ask_sample(planted(op, as_suspected), check, sample, rules=rules).judged
-    assert all(rule for _, rule in judged) and any(rule.issue.suspected for _, rule in judged)
-    assert runner.run_sample(planted(planted(op, as_suspected), wrong_values), check, sample, rules=rules)
+    judged = runner.ask_sample(planted(op, as_on_cuda), check, sample, rules=rules).judged
+    assert all(rule for _, rule in judged) and any(rule.issue.id.startswith("cuda-") for _, rule in judged)
+    assert runner.run_sample(planted(planted(op, as_on_cuda), wrong_values), check, sample, rules=rules)
 
 
 def test_an_illegal_access_is_no_way_to_refuse():

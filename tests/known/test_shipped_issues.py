@@ -1,16 +1,18 @@
 """Every shipped `bug` is PyTorch's: its few lines of plain torch fail on just the releases that it lists."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-import torch
 from repros import outcome
 
 import opdb
 from opdb import known
 from opdb.known.markdown import render_markdown
-from opdb.runtime import devices
+from opdb.known.model import measured_as
+from opdb.runtime import devices, emulation
 from opdb.runtime.devices import torch_release
 
 ISSUES = known.load().issues
@@ -29,22 +31,28 @@ def is_described(seen, selectors):
     return any(pin.matches(error) for selector in selectors for pin in selector.raises for error in seen)
 
 
+def assert_reads_outside(bug):
+    if not emulation.is_emulated("cuda"):
+        pytest.skip("only the emulator sees a stray read")
+    command = [sys.executable, "-m", "pytest_njt", "emulate", "--strict-reads", "python", "-c", bug.repro]
+    done = subprocess.run(command, capture_output=True, text=True)
+    kernels = {aspect.partition(":")[2] for selector in bug.selectors for aspect in selector.aspects}
+    assert done.returncode == 1 and any(kernel in done.stderr for kernel in kernels), done.stderr
+
+
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.id)
 def test_plain_torch_shows_the_bug(bug):
     imports = [node for node in ast.walk(ast.parse(bug.repro)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert imports
     assert not any(word in ast.unparse(node) for node in imports for word in ("opdb", "reference_impls", "pytest"))
 
-    if bug.suspected:  # its lines need a GPU, and are its only evidence so far
-        if not torch.cuda.device_count():
-            pytest.skip("suspected on CUDA")
-        assert is_described(outcome(bug.repro), bug.selectors), "the suspect doesn't hold here"
-        return
-    measured = [name for name in devices.available() if torch_release() in bug.measured.get(name, ())]
+    measured = [name for name in devices.available() if torch_release() in bug.measured.get(measured_as(name), ())]
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
         pytest.skip("not measured on this release, or on a device that is present")
     listed = [selector for selector in here if not selector.versions or torch_release() in selector.versions]
+    if bug.effect == "stray-read":
+        return assert_reads_outside(bug)
     seen = outcome(bug.repro)
     assert is_described(seen, listed) if listed else not is_described(seen, here), seen
 
@@ -70,8 +78,7 @@ def test_no_repro_ends_in_a_bare_assertion_error():
     def is_bare(node):
         return isinstance(node, ast.Assert) and node.msg is None
 
-    on_cpu = [bug for bug in BUGS if not Path(bug.source).name.startswith("cuda")]
-    assert [bug.id for bug in on_cpu if any(map(is_bare, ast.walk(ast.parse(bug.repro))))] == []
+    assert [bug.id for bug in BUGS if any(map(is_bare, ast.walk(ast.parse(bug.repro))))] == []
 
 
 NEED_A_WORKAROUND = [bug for bug in BUGS if bug.effect in ("silent", "crash") and not bug.duplicate_of]
@@ -115,7 +122,7 @@ def test_the_page_of_bugs_is_current():
 
 
 def test_the_readme_counts_the_silent_bugs_that_were_seen():
-    seen = [bug for bug in BUGS if bug.effect == "silent" and not bug.duplicate_of and not bug.suspected]
+    seen = [bug for bug in BUGS if bug.effect == "silent" and not bug.duplicate_of]
     assert f"**{len(seen)} ways in which" in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
 
 

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # CI runs the whole selections. Here each command is cut down to its first case, if that is small.
 ONE_CASE = ["--njt-level=quick", "-m", "forward and float32", "-k", "foreach.neg or jagged.sum or mylib.scan"]
+ON_THE_EMULATOR = ("pytest-njt", "emulate", "--njt-device", "cuda")
 
 
 def blocks(page, *languages):
@@ -23,6 +24,10 @@ def blocks(page, *languages):
 def commands(page):
     lines = "".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines()
     parsed = [shlex.split(part, comments=True) for line in lines for part in line.split("&&")]
+    # `emulate` needs a CUDA build. The commands that it is given are run here on the CPU, and under it in CI.
+    parsed = [
+        [word for word in words if word not in ON_THE_EMULATOR] if "emulate" in words else words for words in parsed
+    ]
     return [words for words in parsed if words[:1] in (["pytest"], ["pytest-njt"])]
 
 

@@ -12,6 +12,8 @@ FORBIDDEN = {
     "pytest_njt": (PYTORCHS_TESTS, "tests", "benchmarks", "examples"),
     "opdb": (PYTORCHS_TESTS, "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest"),
     "reference_impls": (PYTORCHS_TESTS, "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest", "opdb"),
+    "njt_toolchain": ("torch", "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest", "opdb"),
+    "pytest_njt/emulator": ("torch", "opdb", "reference_impls", "pytest", "_pytest"),
 }
 
 # Each of opdb's folders imports only from those before it. The modules at its top come last.
