@@ -119,6 +119,7 @@ def build_report(
     cases = sorted(records, key=lambda record: record["id"])
     cited = {finding["known"] for record in cases for finding in record["findings"]}
     cited.update(issue for record in cases for issue in (*record["stale"], *record["fixed"], *record.get("unmet", ())))
+    cited.update(issue for record in cases for each in record["findings"] for issue, _ in each.get("near", ()))
     ops = {record["op"] for record in cases}
     report: Report = {
         "format": FORMAT,

@@ -8,6 +8,7 @@ import pytest
 from report_samples import finding, line, program, report, result, watch_report
 
 from opdb.known.model import EFFECTS
+from opdb.model.findings import Span
 from opdb.model.raised import Raised
 from opdb.model.results import CHECKS
 from opdb.runtime.dtypes import DTYPES
@@ -260,6 +261,26 @@ def test_a_new_exception_has_its_traceback(open_page):
     page = open_page(report(result("foreach.neg", replace(finding(kind="unexpected-error"), error=error))))
     lines = ['File "kernel.py", line 3, in launch', 'File "<b>tile</b>.py", line 41, in load']
     assert page.inner_text(".traceback pre").splitlines() == lines
+
+
+def test_a_new_finding_and_its_cause_say_where_the_wrong_elements_lie(open_page):
+    wrong = [replace(finding(f"s{n}"), spans=(Span("sequence", n, n, 9 - n, 9),)) for n in (3, 5)]
+    page = open_page(report(result("foreach.neg", *wrong)))
+    assert "wrong elements: from sequence 3 on" in page.inner_text(".cause > summary")
+    assert page.inner_text(".finding .place") == "Wrong elements: only in sequence 3"
+    assert page.locator(".near").count() == 0
+
+
+def test_a_new_error_names_the_known_issues_that_it_is_near(open_page):
+    near = (("old", "RuntimeError: no <holes>"), ("untitled", "ValueError: x"))
+    failed = result("foreach.neg", replace(finding(kind="unexpected-error"), near=near))
+    page = open_page(report(failed, titles={"old": "sum refuses holes"}))
+    page.wait_for_selector(".finding")
+    assert page.locator(".near li").all_inner_texts() == [
+        "Near the known issue old (sum refuses holes), which expects RuntimeError: no <holes>",
+        "Near the known issue untitled, which expects ValueError: x",
+    ]
+    assert page.locator(".place").count() == 0
 
 
 @pytest.mark.parametrize("devices", [0, 1])

@@ -1,10 +1,12 @@
 """The HTML report: one file that needs no network. The page draws itself from JSON, and only what is on show."""
 
 import json
+from collections.abc import Mapping
 from importlib import resources
 from string import Template
 
 from pytest_njt.reporting import watched
+from pytest_njt.reporting.location import where_wrong
 from pytest_njt.reporting.records import CaseRecord, FindingRecord, Json, Report
 from pytest_njt.reporting.report import FilePath, group_by_cause, is_failure, printable, rerun_command, write_file
 
@@ -41,6 +43,14 @@ def _traceback(finding: FindingRecord) -> str:
     return "\n".join(f'File "{file}", line {line}, in {function}' for file, line, function in frames)
 
 
+def _near_entries(finding: FindingRecord, titles: Mapping[str, str]) -> str:
+    """A line for each known issue that would explain the finding's error but for its message."""
+    return "\n".join(
+        f"{issue}{f' ({titles[issue]})' if issue in titles else ''}, which expects {expected}"
+        for issue, expected in finding.get("near", ())
+    )
+
+
 def _selectors(report: Report) -> list[str]:
     """What the run was narrowed to, such as "ops jagged.sum, jagged.mean"."""
     given = {name: report["selection"].get(name) for name in _SELECTORS}
@@ -71,7 +81,8 @@ def _page_data(report: Report) -> Json:
         texts = finding["sample"], finding["kind"], finding["check"], finding["message"], " ".join(finding["tags"])
         failing, times = int(is_failure(finding)), finding.get("count", 1)
         extras = finding.get("script", ""), _traceback(finding)
-        return [numbers[record["id"]], failing, times, command(record, finding), *map(shared, texts + extras)]
+        hints = where_wrong([finding]), _near_entries(finding, report["titles"])
+        return [numbers[record["id"]], failing, times, command(record, finding), *map(shared, texts + extras + hints)]
 
     numbers = {record["id"]: number for number, record in enumerate(report["cases"])}
     causes = [
@@ -79,6 +90,7 @@ def _page_data(report: Report) -> Json:
             "known": cause.known,
             "label": cause.label,
             "tags": cause.shared_tags,
+            "place": where_wrong([each for _, each in cause.findings if "spans" in each]),
             "findings": [row(*pair) for pair in cause.findings],
         }
         for cause in group_by_cause(report["cases"])

@@ -6,6 +6,12 @@ const RULES_SHOWN = 3;
 const casesOf = (findings) => distinct(findings.map((f) => f.case));
 const extentOf = (findings) => `${count(findings.length, "finding")} in ${count(casesOf(findings).length, "case")}`;
 
+function nearView(lines) {
+  return el("div", { className: "near" },
+    el("ul", {}, lines.split("\n").map((line) => el("li", {}, `Near the known issue ${line}`))),
+    quiet("If only the wording has changed, add the new message to the entry's raises. Otherwise this is a new bug."));
+}
+
 function findingView(f) {
   const facts = [
     caseId(f.case),
@@ -18,6 +24,8 @@ function findingView(f) {
     el("div", {}, badge(f.kind), el("code", {}, f.sample || "the case as a whole")),
     quiet(dotted(facts)),
     el("pre", {}, f.message),
+    f.place && el("p", { className: "place" }, `Wrong elements: ${f.place}`),
+    f.near && nearView(f.near),
     f.traceback && el("details", { className: "traceback", open: true },
       el("summary", {}, "Traceback, the innermost call last"), el("pre", {}, f.traceback)),
     f.script && quiet(`Script: ${f.script}`),
@@ -47,6 +55,7 @@ function causeView({ cause, findings, unmet }) {
     cause.known && abridged(distinct([...findings, ...unmet].map((each) => each.case.op))),
     cause.known && lines.length && `at ${abridged(lines)}`,
     !cause.known && cause.tags.length && `all tagged ${cause.tags.join(", ")}`,
+    cause.place && `wrong elements: ${cause.place}`,
   ];
   const label = !cause.known ? "new" : cause.effect === "unsorted" ? "known" : `known: ${cause.effect}`;
   const details = el("details", { className: `card cause ${findings.some((f) => f.failing) ? "failed" : "xfailed"}` },

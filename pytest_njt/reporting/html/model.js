@@ -46,8 +46,8 @@ for (const [label, causes] of groupBy(report.causes, (cause) => cause.label)) {
 for (const cause of report.causes) {
   cause.effect = cause.known ? issues.get(cause.known)?.effect || "unsorted" : "new";
   cause.findings = cause.findings.map(([index, failing, times, command, ...texts]) => {
-    const [sample, kind, check, message, tags, script, traceback] = texts.map((text) => report.strings[text]);
-    const facts = { sample, kind, check, message, tags, script, traceback };
+    const [sample, kind, check, message, tags, script, traceback, place, near] = texts.map((text) => report.strings[text]);
+    const facts = { sample, kind, check, message, tags, script, traceback, place, near };
     return { case: report.cases[index], cause, failing, times, command, ...facts };
   });
 }
