@@ -152,6 +152,8 @@ class Supervisor:
                     continue
                 if not any(finding.aspect == UNREPEATED for finding in reply.findings):  # its step was no one sample
                     reply.findings += [self._of_whole_case(case, each, culprit) for each in doubted.values()]
+                if reply.new_findings:  # the case may have had nothing to compare, but a skip would lose the crash
+                    reply.skipped = None
                 reply.seconds += seconds_lost
                 self._after_case(child, reply)
                 return Outcome(reply, fatal=fatal)

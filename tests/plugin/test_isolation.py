@@ -298,6 +298,22 @@ def test_a_child_that_dies_between_cases_is_a_finding_of_the_next_case_as_a_whol
     assert run.cases[FLOAT32]["samples"]["passed"] == len(SAMPLES)
 
 
+def test_a_child_that_dies_before_a_case_that_compares_nothing_is_a_finding_all_the_same(njt):
+    njt.plant("_foreach_neg", LOG_PROCESS + "return real(*args, **kwargs)")
+    njt.conftest(
+        """
+        def pytest_runtest_setup(item):
+            if "bool" in item.name and os.path.exists("processes"):
+                os.kill(int(open("processes").read().split()[0]), signal.SIGTERM)
+        """
+    )
+    refused = "njt::foreach.neg::inplace[cpu-bool]"
+    njt.run(refused).assert_outcomes(skipped=1)
+    run = njt.run(FLOAT32, refused)
+    run.assert_outcomes(passed=1, failed=1)
+    assert [each["aspect"] for each in run.cases[refused]["findings"]] == ["unrepeated"]
+
+
 def test_of_a_flood_of_output_the_head_and_the_tail_are_kept_and_nothing_is_stored(njt):
     flood = "print('first'); [os.write(n, b'x' * (1 << 20)) for n in (1, 2) * 20]; print('last')"
     stored = "print('stored', max(os.fstat(n).st_size for n in (1, 2)) >> 20, 'MB')"
