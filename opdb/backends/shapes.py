@@ -23,7 +23,7 @@ from opdb.model.families import (
     option,
     require,
 )
-from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, OneSequence, Ragged, Values, by_argument
+from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, OneSequence, Packing, Ragged, Values, by_argument
 from opdb.model.tags import operand_tags
 from opdb.runtime.dtypes import INEXACT, dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
@@ -191,16 +191,23 @@ class Shapes:
         layout, offset = ("contiguous", 1) if p.layout == "unaligned" else (p.layout, 0)
         return Dense((sum(p.lengths), *regular), declared.dtype, layout, offset, values)
 
-    def _middle_sequence(self, p: Picks, arrange: Arrange) -> OneSequence:
-        in_batch = middle_of_batch(p.lengths)
-        in_ragged = middle_of_buffer(p.lengths) if self.packed else in_batch
-        named: dict[str, range | None] = dict.fromkeys([*self.operands, *self.options, OFFSETS, LONGEST])
+    def _by_kind_of_rows(self, arrange: Arrange, in_ragged: Any, in_batch: Any) -> tuple[Any, dict[int | str, Any]]:
+        """Return `in_ragged` or `in_batch` for each result, and for each argument that the sequences don't share."""
+        named: dict[str, Any] = dict.fromkeys([*self.operands, *self.options, OFFSETS, LONGEST])
         named |= {name: in_batch for name, dims in self.dims.items() if self.is_batched(dims)}
         named |= {name: in_ragged for name in self.dims if self.is_ragged(name)}
-        return OneSequence(
+        return (
             tuple(in_ragged if dims[:1] == (RAGGED,) else in_batch for dims in self.results),
             {argument: rows for argument, rows in by_argument(*arrange(named)) if rows is not None},
         )
+
+    def _middle_sequence(self, p: Picks, arrange: Arrange) -> OneSequence:
+        in_batch = middle_of_batch(p.lengths)
+        in_ragged = middle_of_buffer(p.lengths) if self.packed else in_batch
+        return OneSequence(*self._by_kind_of_rows(arrange, in_ragged, in_batch))
+
+    def _packing(self, p: Picks, arrange: Arrange) -> Packing | None:
+        return Packing(*self._by_kind_of_rows(arrange, p.lengths, (1,) * len(p.lengths))) if self.packed else None
 
     def family(self, arrange: Arrange) -> Family:
         """`arrange` makes the kernel's arguments of what it is given by name."""
@@ -215,7 +222,8 @@ class Shapes:
                 LONGEST: max(p.lengths),
             }
             args, kwargs = arrange(named)
-            made = Call(tuple(args), kwargs, labels=tuple(operand_tags(Jagged(structure, (2,)))) * self.packed)
+            labels = tuple(operand_tags(Jagged(structure, (2,)))) * self.packed
+            made = Call(tuple(args), kwargs, labels=labels, packing=self._packing(p, arrange))
             require(made.elements <= _MOST_ELEMENTS or p.lengths == LENGTHS.options[0].value)
             return replace(made, overflowing=self._middle_sequence(p, arrange)) if has_infinite_gradient(p) else made
 

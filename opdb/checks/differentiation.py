@@ -174,6 +174,8 @@ class Differentiation:
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = self.trial.op.ties and self.is_second_order
+        if (packing := self.trial.sample.call.packing) is not None:
+            comparison.lengths = [packing.arguments.get(argument) for argument in self.arguments]
         if self._pick("cotangent") == "positive":
             comparison.terms = self._equal_terms(ref)
         if SPECIAL in self.trial.sample.traits:

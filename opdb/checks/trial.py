@@ -198,6 +198,8 @@ class Trial:
         if op.other_order is not None and self.device != "cpu" and SPECIAL in self.sample.traits:
             reordered = replace(self, op=replace(op, reference=op.other_order, inplace_reference=None))
             comparison.other_order = partial(reordered.expected, self.reference_mode)
+        if self.sample.call.packing is not None:
+            comparison.lengths = self.sample.call.packing.results
         if op.counts is not None and not is_by_name:
             comparison.exact = op.counts(ref)
         if len(self.written) > 1:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from opdb.comparison import tolerance
 from opdb.comparison.rounding import RoundingErrors, is_half_precision
-from opdb.comparison.spans import wrong_spans
+from opdb.comparison.spans import Lengths, wrong_spans
 from opdb.comparison.structure import Malformed, Pairs, in_common_dtypes, leaves, pair_up
 from opdb.comparison.tolerance import Mask, Precision
 from opdb.model.findings import Finding, wrong_element
@@ -87,7 +87,7 @@ class Group:
         owners = np.repeat(items, [self.pairs.got[index].numel() for index in self.indices])
         return {int(item): (owners if self.only is None else owners[self.only]) == item for item in set(items)}
 
-    def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = "") -> Finding:
+    def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str, lengths: Lengths) -> Finding:
         got = self._narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
@@ -99,7 +99,7 @@ class Group:
             None if allowed is None else float(allowed[worst]),
             f"{int(bad.sum())} of {self.got.numel()} elements are wrong{remark}",
         )
-        return replace(finding, spans=wrong_spans(self.pairs, self.indices, places[bad]))
+        return replace(finding, spans=wrong_spans(self.pairs, self.indices, places[bad], lengths))
 
 
 def following(findings: Sequence[Finding]) -> list[Finding]:
@@ -143,6 +143,7 @@ class Comparison:
     nan_is_undefined: bool = False
     may_overflow: bool = False  # an element that isn't finite, or is zero, will do too
     is_modelled: bool = False  # the reference is the model of a bug
+    lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
     def findings(self, got: Result, ref: Result) -> list[Finding]:
@@ -184,9 +185,9 @@ class Comparison:
         if not bad.any():
             return []
         if not self.is_gradient:
-            return [group.finding(bad, expected, allowed, remark)]
+            return [group.finding(bad, expected, allowed, remark, self.lengths)]
         return [
-            replace(group.finding(bad & own, expected, allowed, remark), argument=self.arguments[item])
+            replace(group.finding(bad & own, expected, allowed, remark, self.lengths), argument=self.arguments[item])
             for item, own in sorted(group.parts().items())
             if (bad & own).any()
         ]

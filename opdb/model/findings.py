@@ -42,7 +42,7 @@ ASPECTS = (
 class Span(NamedTuple):
     """How far the wrong elements of a result reach, counted in one unit."""
 
-    unit: str  # "tensor" of a list or "component"; within a tensor, "element", "row" or "column"
+    unit: str  # "tensor" of a list, "component" or packed "sequence"; within one, "element", "row" or "column"
     first: int  # the lowest position that has a wrong element
     last: int  # the highest
     from_end: int  # all are among the last so many

@@ -135,6 +135,14 @@ class OneSequence:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Which dense tensors hold a batch's sequences end to end, and how many rows of dim 0 each sequence has in them."""
+
+    results: tuple[tuple[int, ...], ...]  # for each of the op's results
+    arguments: Mapping[int | str, tuple[int, ...]]  # by position or keyword
+
+
+@dataclass(frozen=True)
 class Call:
     """Arguments: recipes, Python values, and lists or tuples of both."""
 
@@ -147,6 +155,7 @@ class Call:
     joined: int = 0  # so many of the first arguments are views of one tensor, side by side in its dim 1
     # Under `cotangent=infinite`: the only sequence whose output gradient is infinite. Without it, scattered ones are.
     overflowing: OneSequence | None = None
+    packing: Packing | None = None  # lets a finding say in which sequences the wrong elements lie
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

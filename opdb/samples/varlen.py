@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 from opdb.model.families import ONCE, RARE, Picks, axis, family, fragile, option, require
-from opdb.model.recipes import MAY_REFUSE, Call, Dense, OneSequence, Values
+from opdb.model.recipes import MAY_REFUSE, Call, Dense, OneSequence, Packing, Values
 from opdb.samples.overflowing import has_infinite_gradient, middle_of_buffer
 
 OTHER_KEY_LENGTHS = "other-key-lengths"
@@ -125,4 +125,5 @@ def attention(p: Picks) -> Call:
         labels=tuple(name for name, holds in labels.items() if holds),
         joined=3 * (p.layout == "packed"),
         overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
+        packing=Packing((tuple(queries),), {0: tuple(queries), 1: tuple(keys), 2: tuple(keys)}),
     )

@@ -77,8 +77,12 @@ def _may_be_convention(record: FindingRecord, convention: str, op: Op) -> bool:
         return convention == "empty"
     if finding.kind not in ("wrong-value", "missing-error") or convention not in _stateable(op):
         return False
-    if convention == "empty":  # an empty component has no element to be wrong, so this one is a neighbour's
-        return "component" not in finding.path
+    if convention == "empty":  # an empty sequence has no row to be wrong, so this one is a neighbour's
+        sizes = {span.unit: span.size for span in finding.spans}
+        is_packed_row = (
+            "sequence" in sizes and sizes["row"] > 1
+        )  # as opposed to a sequence's one row of a pooled result
+        return "component" not in finding.path and not is_packed_row
     got, expected = finding.got, finding.expected
     if not isinstance(got, int | float | complex) or not isinstance(expected, int | float | complex):
         return False

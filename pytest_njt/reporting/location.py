@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from opdb.model.findings import Span
 from pytest_njt.reporting.records import FindingRecord
 
-_OF_A_RESULT = ("tensor", "component")  # the other units count within one tensor
+_OF_A_RESULT = ("tensor", "component", "sequence")  # the other units count within one of these
 _END_PART = 4  # "the last 3" is only worth saying if that is at most a quarter of the whole
 
 
@@ -21,19 +21,23 @@ def _joined_spans(findings: Sequence[FindingRecord]) -> Iterator[Span]:
             yield Span(unit, min(firsts), max(lasts), max(from_ends), max(sizes))
 
 
-def _in_words(span: Span) -> Iterator[str]:
-    """Yield nothing for a span that leaves out too little to be a hint."""
+def _in_words(span: Span, *, is_packed: bool) -> Iterator[str]:
+    """Yield nothing for a span that leaves out too little to be a hint.
+
+    The rows of a packed tensor count from the start of their sequence, which the words have to say.
+    """
     unit, first, last, from_end, size = span
     position = "index" if unit == "element" else unit
-    of_each = "" if unit in _OF_A_RESULT else " of each tensor"
+    of_a_sequence = " of each sequence" if is_packed and unit == "row" else ""
+    of_each = of_a_sequence or ("" if unit in _OF_A_RESULT else " of each tensor")
 
     def some(count: int) -> str:
         return unit if count == 1 else f"{count:,} {unit}s"
 
     if first == last and size > 1:
-        yield f"only {'at' if unit == 'element' else 'in'} {position} {first:,}"
+        yield f"only {'at' if unit == 'element' else 'in'} {position} {first:,}{of_a_sequence}"
     elif first > 0:
-        yield f"from {position} {first:,} on"
+        yield f"from {position} {first:,}{of_a_sequence} on"
     elif (last + 1) * _END_PART <= size:
         yield f"in the first {some(last + 1)}{of_each}"
     if from_end * _END_PART <= size or from_end == 1 < size:
@@ -42,4 +46,6 @@ def _in_words(span: Span) -> Iterator[str]:
 
 def where_wrong(findings: Sequence[FindingRecord]) -> str:
     """Return words such as "only in component 0; from row 64 on", or "" if the wrong elements are all over."""
-    return "; ".join(words for span in _joined_spans(findings) for words in _in_words(span))
+    spans = list(_joined_spans(findings))
+    is_packed = any(span.unit == "sequence" for span in spans)
+    return "; ".join(words for span in spans for words in _in_words(span, is_packed=is_packed))

@@ -4,11 +4,12 @@ import re
 
 import pytest
 import torch
-from kernels import own_registry, run  # noqa: F401
+from kernels import components, own_registry, run  # noqa: F401
 
 import opdb
 from pytest_njt.reporting.location import where_wrong
 from pytest_njt.reporting.records import finding_record
+from reference_impls import varlen
 
 
 def spoilt(tensor, part, value=12345):
@@ -88,3 +89,63 @@ def test_a_convention_is_offered_only_if_it_would_give_the_wrong_value(njt, wron
     shown = summary(njt, "foreach.neg")
     assert "share the tag values=big" in shown
     assert ('conventions={"overflow": True}' in shown) == ('without="values=big"' in shown) == is_convention
+
+
+def spoilt_rows(tensor, rows):
+    return tensor.index_fill(0, torch.arange(len(tensor))[rows], 12345)
+
+
+def positions(offsets):
+    """Of each row of a packed buffer, in its sequence."""
+    return torch.arange(offsets[-1]) - offsets[:-1].repeat_interleave(offsets.diff())
+
+
+PACKED = {"operands": {"x": "* C"}, "packed": True, "max_elements": 5000}
+
+
+@pytest.mark.parametrize("check", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        (lambda offsets: slice(*offsets[1:3]) if len(offsets) > 2 else slice(0), "only in sequence 1"),
+        (lambda offsets: offsets[1:][offsets.diff() > 0] - 1, "in the last row of each sequence"),
+        (lambda offsets: positions(offsets) >= 16, "from row 16 of each sequence on"),
+    ],
+)
+def test_a_packed_result_or_gradient_is_located_by_sequence(rows, words, check):
+    def kernel(x, cu_seqlens):
+        if check == "forward":
+            return spoilt_rows(-x, rows(cu_seqlens))
+        result = -x
+        if result.requires_grad:
+            result.register_hook(lambda gradient: spoilt_rows(gradient, rows(cu_seqlens)))
+        return result
+
+    opdb.define("mine.op", kernel, torch.neg, result="* C", **PACKED)
+    assert words in location(run(check, "mine.op", backend=None)).split("; ")
+
+
+def test_of_several_packed_results_the_wrong_one_and_its_sequence_are_named():
+    def kernel(x, cu_seqlens):
+        return -x, spoilt_rows(torch.stack([each.sum(0) for each in components(x, cu_seqlens)]), slice(1))
+
+    opdb.define("mine.op", kernel, lambda x: (-x, x.sum(0)), result=["* C", "C"], **PACKED)
+    assert {"only in tensor 1", "only in sequence 0"} <= set(location(run(ops="mine.op", backend=None)).split("; "))
+
+
+def test_varlen_attention_is_located_by_the_sequences_of_its_queries():
+    @opdb.implements("varlen.attention", backend="mine", dtypes="float32", max_elements=5000, without="nonfinite")
+    def attention(q, k, v, cu_seqlens_q, cu_seqlens_k):
+        return spoilt_rows(varlen.attention(q, k, v, cu_seqlens_q, cu_seqlens_k, 0, 0), positions(cu_seqlens_q) == 0)
+
+    assert "only in row 0 of each sequence" in location(run()).split("; ")
+
+
+def test_no_convention_is_offered_where_an_empty_sequence_spoils_its_packed_neighbour(njt):
+    def kernel(x, cu_seqlens):
+        return spoilt_rows(-x, slice(int((cu_seqlens.diff() == 0).any())))
+
+    opdb.define("mine.op", kernel, torch.neg, result="* C", **PACKED)
+    failed = njt.run("--njt-op=mine.op", "--njt-check=forward")
+    assert "share the tag empty-component" in failed.output
+    assert "conventions=" not in failed.output
