@@ -109,6 +109,7 @@ def define(
         undefined_at=("values=inf",),
         default_checks=("forward", "backward", "conditions", "fuzz"),
         is_declared=True,
+        promised_axes=declaration.shapes.listed,
         **_dtype_fields(dtypes),
     )
     declaration.check_reference(op.lead_dtype)
@@ -183,7 +184,7 @@ def define_optimizer(
 
     `state` names the state to compare. The default is all that both keep under one name.
     """
-    family, kept = optimizers.family(options), None if state is None else tuple(names(state))
+    axes, kept = optimizers.own_axes(options), None if state is None else tuple(names(state))
     for what, factory in (("tested optimizer", tested), ("reference", reference)):
         if not callable(factory):
             raise UsageError(f"the {what} of {name} has to be a class or a function that makes one, not {factory!r}")
@@ -196,9 +197,10 @@ def define_optimizer(
         name,
         partial(optimizers.stepped, tested, kept),
         partial(optimizers.uninterrupted, partial(optimizers.stepped, reference, kept)),
-        (family,),
+        (optimizers.family(axes),),
         without_checks=(*ONLY_EAGER, "conditions"),
         is_declared=True,
+        promised_axes=tuple(each.name for each in axes.values()),
         costs={"forward": 4},
         **_dtype_fields(dtypes),
     )

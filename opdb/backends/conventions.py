@@ -31,6 +31,7 @@ def under(op: Op, stated: Mapping[str, Any]) -> Op:
     if EMPTY in stated and EMPTY in op.conventions and op.reference:
         observe = reference.with_empty_observed(op.observe)
         op = replace(op, reference=reference.with_empty(op.reference, stated[EMPTY]), observe=observe, numpy=None)
+        op = replace(op, defined_at=("reduces-ragged",))
     if MASKED in stated and op.reference:
         op = replace(op, reference=reference.with_masked(op.reference, stated[MASKED]))
         op = replace(op, observe=reference.without_infinite_slices, numpy=None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opdb.backends.shapes import option_axes
-from opdb.model.families import LARGE, RARE, Family, Picks, axis, option, require
+from opdb.model.families import LARGE, RARE, Axis, Family, Picks, axis, option, require
 from opdb.model.op import Function
 from opdb.model.recipes import ORDINARY, Call, TensorList, Values
 from opdb.model.tags import CHUNK
@@ -76,8 +76,12 @@ def uninterrupted(run: Function, initial: Any, gradients: Any, plan: dict[str, A
     return run(initial, gradients, plan | {"event": plan["event"].replace("reloaded", "none")}, **options)
 
 
-def family(options: Mapping[str, Any] | None) -> Family:
-    own = option_axes(options, ["dtype", "values", "family", *(each.name for each in _AXES)])
+def own_axes(options: Mapping[str, Any] | None) -> dict[str, Axis]:
+    """Return an axis for each of the optimizer's options, by keyword."""
+    return option_axes(options, ["dtype", "values", "family", *(each.name for each in _AXES)])
+
+
+def family(own: Mapping[str, Axis]) -> Family:
 
     def make(p: Picks) -> Call:
         require(len(p.sizes) > 1 or (p.groups == 1 and not p.absent))

@@ -155,6 +155,8 @@ class Shapes:
             name: _size_axis(name, n, fixed.get(name)) for n, name in enumerate(dict.fromkeys([*used, *fixed]))
         }
         self.options = option_axes(options, [*_TAKEN, *self.sizes])
+        # The axes whose options the author listed.
+        self.listed = tuple(each.name for each in (*map(self.sizes.__getitem__, fixed), *self.options.values()))
         if twice := sorted(self.options.keys() & given.keys()):
             raise UsageError(f"{twice[0]!r} is both an operand and an option")
 

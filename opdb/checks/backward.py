@@ -28,6 +28,8 @@ from opdb.tensors.builder import Operands
 _DERIVATIVE = re.compile(r"\w+Backward\d*")  # as opposed to the nodes that autograd adds by itself
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
+# How it says that a function wrote to an operand, or to a tensor that autograd had saved.
+_OVERWRITTEN = re.compile(r"in-?place operation")
 # Of one sign, so that a sum of many stalls in half precision; and as they are after a scaled loss has overflowed.
 _AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
 
@@ -60,10 +62,12 @@ def _has_no_derivative_either(trial: Trial, error: Raised, of_reference: Excepti
     """Whether the op may raise because the reference can't be differentiated, as opposed to a fault in its backward."""
     if of_reference is None or _lacks_autograd(of_reference):
         return False
-    if not trial.is_users or error.text == Raised.of(of_reference).text:
+    if not trial.is_users:
         return True
-    # A declared reference may only have written to what autograd saved, which says nothing of the derivative.
-    return not (error.is_accident or trial.op.is_declared)
+    refusal = Raised.of(of_reference).text
+    if trial.has_own_reference and trial.variant == "functional" and _OVERWRITTEN.search(refusal):
+        return False  # that says how the reference is written, and nothing of the derivative
+    return error.text == refusal or not (error.is_accident or trial.op.is_declared)
 
 
 def _raised(differentiation: Differentiation, expected: Expected, error: Exception, *, in_backward: bool) -> Verdict:
@@ -89,10 +93,13 @@ def _gradient_verdict(
         return _without_gradients(differentiation, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
         differentiation.output_gradients(differentiation.used(ref))
+        # A sample that is left out by design would excuse a user's whole case for comparing no gradient.
+        is_pytorchs = not trial.is_users
         if SPECIAL in trial.sample.traits and trial.sample.call.overflowing is None:
-            return NoReference("finite differences say nothing at special values", by_design=True)
+            return NoReference("finite differences say nothing at special values", by_design=is_pytorchs)
         if differentiation.is_second_order:
-            return NoReference("the reference has no second derivative", by_design=expected.error is not None)
+            by_design = is_pytorchs and expected.error is not None
+            return NoReference("the reference has no second derivative", by_design=by_design)
     gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
     if error is not None:
         return _raised(differentiation, expected, error, in_backward=True)

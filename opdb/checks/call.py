@@ -171,8 +171,9 @@ def _may_refuse(trial: Trial, error: Raised) -> bool:
     tags = trial.sample.tags
     if trial.op.pointwise and trial.variant == "inplace" and _writes_jagged_into_dense(trial.sample):
         return True  # though it happens to fit, where every component has one row
+    is_undefined = MAY_REFUSE in tags and tags.isdisjoint(trial.op.defined_at)
     # A dense op that has nothing to compute may return before it looks at the dtype.
-    return (MAY_REFUSE in tags and not error.is_accident) or ("all-empty" in tags and error.is_missing_kernel)
+    return (is_undefined and not error.is_accident) or ("all-empty" in tags and error.is_missing_kernel)
 
 
 def refusal_verdict(trial: Trial, refusal: Finding, others: Sequence[Finding] = ()) -> Verdict:

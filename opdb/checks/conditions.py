@@ -215,7 +215,7 @@ def check_condition(asked: Trial) -> Verdict:
     verdict = check_call(prepared, versions=False)
     error = next((each.error for each in verdict.findings if each.aspect == "call"), None)
     if error is not None and error.is_refusal and _reference_refuses_too(prepared):
-        return BothRefused(error, by_design=True)
+        return BothRefused(error, [each for each in verdict.findings if each.aspect != "call"], by_design=True)
     return verdict
 
 

@@ -54,10 +54,21 @@ class _Loss:
     differentiation: Differentiation
     point: Point
     weights: NDArray
+    is_rough: bool = False  # a reference that rounds to a narrower dtype will do, as it does to see any slope at all
 
     def __post_init__(self) -> None:
         self._steps = _STEP * np.maximum(np.abs(self.point.elements), 1)
         self._here = self._outputs(0 * self._steps)
+        if not self.is_rough and self._rounds_to_float32():
+            raise _NoResult
+
+    def _rounds_to_float32(self) -> bool:
+        """Whether the reference computes in float32 and converts back, so that its slopes are several percent off."""
+        moved = self._outputs(self._steps)
+        distance = np.abs(moved - self._here)
+        nudged = moved[(distance > 0) & (distance < _KINK * (np.abs(moved) + 1))]
+        narrow = np.complex64 if np.iscomplexobj(nudged) else np.float32
+        return bool(len(nudged) and (nudged.astype(narrow) == nudged).all())
 
     def _outputs(self, steps: NDArray) -> NDArray:
         trial, needs_grad = self.differentiation.trial, self.differentiation.needs_grad
@@ -67,9 +78,8 @@ class _Loss:
             leaf.requires_grad_(False)
         result, error = trial.attempt_reference(lambda: trial.call_reference(operands, _WIDE))
         outputs = [] if error else _inexact(self.differentiation, result)
-        if sum(each.numel() for each in outputs) != len(self.weights) or any(
-            each.dtype != widest(each.dtype) for each in outputs
-        ):
+        is_precise = self.is_rough or all(each.dtype == widest(each.dtype) for each in outputs)
+        if sum(each.numel() for each in outputs) != len(self.weights) or not is_precise:
             raise _NoResult
         return vector(outputs)
 
@@ -133,7 +143,7 @@ def _in_other_sequences(differentiation: Differentiation, gradients: Result) -> 
     return places[np.argsort(np.isfinite(vector(gradients)[places]), kind="stable")[:_MOST_PROBED]]
 
 
-def verdict(differentiation: Differentiation, gradients: Result, ref: Result) -> Verdict:
+def verdict(differentiation: Differentiation, gradients: Result, ref: Result, *, is_rough: bool = False) -> Verdict:
     """Holds the op's gradients to the slopes of the float64 reference."""
     trial, point = differentiation.trial, differentiation.point()
     try:
@@ -149,7 +159,7 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result) ->
     if not len(got):
         return Compared()
     try:
-        loss = _Loss(differentiation, point, _weights(differentiation, ref))
+        loss = _Loss(differentiation, point, _weights(differentiation, ref), is_rough)
         is_overflowing = trial.sample.call.overflowing is not None
         places = _in_other_sequences(differentiation, components) if is_overflowing else loss.probed(got)
         slopes = loss.slopes(places)
@@ -182,7 +192,7 @@ def has_slopes(differentiation: Differentiation) -> bool:
         return False
     operands = trial.reference_operands(trial.reference_mode, needs_grad=differentiation.needs_grad)
     zeros = map_tensors(torch.zeros_like, operands.leaves)
-    return bool(verdict(differentiation, zeros, trial.reference_result().value).findings)
+    return bool(verdict(differentiation, zeros, trial.reference_result().value, is_rough=True).findings)
 
 
 def follows_own_result(differentiation: Differentiation, findings: list[Finding], ref_gradients: Result) -> bool:

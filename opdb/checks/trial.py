@@ -18,7 +18,7 @@ from opdb.model.recipes import Dense, Jagged, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.types import Argument, Result
 from opdb.model.verdicts import Verdict
-from opdb.ops import READ_ONLY
+from opdb.ops import READ_ONLY, has_own_reference
 from opdb.runtime import devices, emulation
 from opdb.runtime.dtypes import DTYPES, INEXACT, is_inexact, widest
 from opdb.runtime.errors import BrokenReference, EmulatorGap
@@ -86,8 +86,7 @@ class Trial:
 
     @property
     def has_own_reference(self) -> bool:
-        """Whether a user wrote it, as opposed to one of the database's."""
-        return id(self.op.reference) not in READ_ONLY or id(self.op.observe) not in READ_ONLY
+        return has_own_reference(self.op)
 
     @property
     def is_users(self) -> bool:
@@ -198,6 +197,7 @@ class Trial:
         if op.other_order is not None and self.device != "cpu" and SPECIAL in self.sample.traits:
             reordered = replace(self, op=replace(op, reference=op.other_order, inplace_reference=None))
             comparison.other_order = partial(reordered.expected, self.reference_mode)
+        comparison.items_apart = op.is_declared and op.several_outputs
         if self.sample.call.packing is not None:
             comparison.lengths = self.sample.call.packing.results
         if op.counts is not None and not is_by_name:

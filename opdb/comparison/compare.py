@@ -143,6 +143,8 @@ class Comparison:
     nan_is_undefined: bool = False
     may_overflow: bool = False  # an element that isn't finite, or is zero, will do too
     is_modelled: bool = False  # the reference is the model of a bug
+    # The result's items are unrelated, so a large one makes no room for errors in a small one.
+    items_apart: bool = False
     lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
@@ -255,7 +257,9 @@ class Comparison:
         true = self._run(group, ReferenceMode(wide=True))
         true = ref if true is None else true
         floor = _GRADIENT_TERMS * self.gradient_scale * self.is_gradient
-        allowed = tolerance.allowance(ref, true, self.accuracy, precision, floor)
+        allowed = np.empty(len(ref))
+        for own in group.parts().values() if self.items_apart else [slice(None)]:
+            allowed[own] = tolerance.allowance(ref[own], true[own], self.accuracy, precision, floor)
         if self.terms:
             allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)

@@ -11,7 +11,9 @@ from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, Labels
 from opdb.model.families import Family, check_labels
 from opdb.model.op import Accuracy, Op
+from opdb.model.recipes import TensorList
 from opdb.model.sample import Sample
+from opdb.ops import has_own_reference
 from opdb.samples.numbers import NARROW_RANGE_KINDS
 
 _EAGER = (FORWARD, INPLACE)
@@ -27,6 +29,16 @@ def _has_own_kernel(op: Op) -> bool:
 
 def takes_long_components(family: Family) -> bool:
     return any(each.name == "lengths" and each.lists("around-1024") for each in family.axes)
+
+
+def _is_users_pointwise(op: Op) -> bool:
+    return op.pointwise and (op.backend is not None or has_own_reference(op))
+
+
+def _takes_only_lists(family: Family) -> bool:
+    """Whether no operand is a lone tensor, whose gradient would be a sum over all elements of the lists."""
+    simplest = family.unrestricted().with_labels({}, "float32")
+    return simplest is not None and all(isinstance(each, TensorList) for each in simplest.call.operands)
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ CORNERS = (
         (BACKWARD,), _MANY_ROWS | _POSITIVE, _NARROW, ("bfloat16", "float32"), _has_own_kernel, takes_long_components
     ),
     Corner((BACKWARD,), {"sizes": "1500x2_4100x1"} | _POSITIVE, dtypes=("bfloat16",)),
+    # PyTorch's foreach gradients are dense formulas, but a user's backward may be a kernel that works in chunks.
+    Corner((BACKWARD,), {"sizes": "chunks"}, ops=_is_users_pointwise, families=_takes_only_lists),
     # A long reduction that loses its first or last element.
     *(
         Corner((FORWARD,), {"values": "heavy-ends", **sizes}, _NARROW, ops=lambda op: op.accuracy is Accuracy.REDUCTION)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from opdb.checks import CHECKS, FUZZ
+from opdb.checks import CHECKS, FORWARD, FUZZ
 from opdb.checks.base import Check, Question
 from opdb.comparison import rounding
 from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
@@ -20,9 +20,11 @@ from opdb.known.model import KnownIssues, Rule
 from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding
 from opdb.model.op import Op
+from opdb.model.raised import Raised
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult, Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import BothRefused, Compared, NoReference
+from opdb.ops import has_own_reference
 from opdb.runtime import devices, emulation
 from opdb.runtime.devices import torch_release
 
@@ -64,7 +66,9 @@ class _Run:
         samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
         if check.batching is not None:
             asker.ask_in_batches(check, check.batching, samples)
-        is_thinned = not (settings.selects_samples or check.invalid or levels.SCHEDULES[check].choose)
+        is_whole = settings.selects_samples or check.invalid or levels.SCHEDULES[check].choose
+        # The database's references refuse by dtype. A user's may refuse by size, and answer the next sample.
+        is_thinned = not (is_whole or has_own_reference(asker.op.stands_in_for or asker.op))
         ask = partial(self.record, check)
         ask_each = partial(Refusals(check).ask_unless_repeated, ask=ask) if is_thinned else ask
         for sample in samples:
@@ -75,6 +79,8 @@ class _Run:
             )
             samples = [sample for _, sample in self.recorded]
             self._find_leaning(samples)
+            if check is FORWARD and asker.op.promised_axes:
+                self._find_unanswered_options(samples)
             if settings.seed == DEFAULT_SEED:
                 self._find_stale(samples)
 
@@ -132,6 +138,37 @@ class _Run:
         for found in rounding.leaning({sample: errors for sample, errors in noted.items() if errors is not None}):
             finding = replace(found, check=self.check.name)
             self.result.findings.append(self._listed(finding, explaining_rule(finding, self.asker.rules)))
+
+    def _find_unanswered_options(self, samples: list[Sample]) -> None:
+        """Fail for each listed option or size that the op answers, but its reference never does.
+
+        The other options' samples would make the case pass, whatever the op gives for this one.
+        """
+        asker, check = self.asker, self.check
+
+        def listed_picks(sample: Sample) -> list[str]:
+            return [f"{name}={sample.picks[name]}" for name in asker.op.promised_axes]
+
+        def is_compared(sample: Sample) -> bool:
+            return "all-empty" not in sample.tags and isinstance(asker.ask(check, sample).verdict, Compared)
+
+        compared = {tag for sample in samples if is_compared(sample) for tag in listed_picks(sample)}
+        if not compared:  # `conclude` speaks of the case as a whole
+            return
+        refusals: dict[str, Raised] = {}
+        for sample in samples:
+            verdict = asker.ask(check, sample).verdict
+            if isinstance(verdict, NoReference) and verdict.error is not None and not verdict.findings:
+                refusals |= {tag: verdict.error for tag in listed_picks(sample) if tag not in (*compared, *refusals)}
+        for tag, error in refusals.items():
+            # This level may have met the option only beside others that the reference refuses.
+            further = planning.thorough(asker.op, check, self.result.case.dtype, asker.settings.seed)
+            if answered := next((each for each in further if tag in each.tags and is_compared(each)), None):
+                if (check, answered) not in self.recorded:
+                    self.record(check, answered)
+                continue
+            message = f"no result was compared with {tag}, which {asker.op.name} lists; the reference raises {error}"
+            self.result.findings.append(Finding("nothing-compared", message, check.name, tags=(tag,), error=error))
 
     def _fails(self, sample: Sample) -> bool:
         return bool(self.asker.ask(self.check, sample).without_stray_reads)

@@ -154,7 +154,9 @@ class Semantics:
     pools_its_list: bool = field(default=False, kw_only=True)
     # In samples with one of these tags, any value will do where the reference has NaN.
     undefined_at: tuple[str, ...] = field(default=(), kw_only=True)
-    # In these, an element may also be what a step that overflows leaves: not finite, or zero.
+    # In these, a stated convention defines the whole result, so the op may not refuse the call as others may.
+    defined_at: tuple[str, ...] = field(default=(), kw_only=True)
+    # In samples with one of these tags, an element may also be what a step that overflows leaves: not finite, or zero.
     may_overflow_at: tuple[str, ...] = field(default=(), kw_only=True)
     # Its samples follow from a user's declaration, so a reference that refuses one doesn't make it invalid.
     is_declared: bool = field(default=False, kw_only=True)
@@ -172,6 +174,8 @@ class Scheduling(Semantics):
     needs: tuple[Function | JaggedKernel | InModule | SharedMemory, ...] = ()  # without these, it can't be run here
     # Those that have to work; None: all that `dtypes` lists.
     promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
+    # The axes whose options its author listed. The reference has to answer each that the op does.
+    promised_axes: tuple[str, ...] = field(default=(), kw_only=True)
     # The only device types that PyTorch has a kernel for. They, and `needs`, don't bind a backend.
     torch_has_it_on: tuple[str, ...] | None = field(default=None, kw_only=True)
     accelerator_dtype: str | None = field(default=None, kw_only=True)  # leads there, where the kernels are its alone

@@ -1,5 +1,6 @@
 """The database: every op that ships, as data."""
 
+from opdb.model.op import Op
 from opdb.ops.foreach import (
     foreach_binary_db,
     foreach_minmax_db,
@@ -51,3 +52,8 @@ ALL = [
 
 # The references that are known to leave their arguments alone, so that samples can share them.
 READ_ONLY = frozenset(id(each) for op in ALL for each in (op.reference, op.numpy, op.observe, op.replay, None))
+
+
+def has_own_reference(op: Op) -> bool:
+    """Whether a user wrote the op's reference, as opposed to its being one of the database's."""
+    return id(op.reference) not in READ_ONLY or id(op.observe) not in READ_ONLY
