@@ -37,13 +37,22 @@ def each_with_value(function: Function) -> Function:
     return with_value
 
 
-def scaled_last(combine: Function) -> Function:
-    """addcmul or addcdiv as `tensor + value * combine(first, second)`, with half precision worked on in float32."""
+def scaled_last(combine: Function, headroom: int = 1) -> Function:
+    """addcmul or addcdiv as `tensor + value * combine(first, second)`, with half precision worked on in float32.
+
+    With a `headroom`, a power of two, it works on numbers that are so many times smaller. Then a step may pass the
+    largest float, as one inside a fused multiply-add may.
+    """
+
+    def times(factor: float, tensor: Tensor) -> Tensor:
+        """Part by part, since a complex product would make NaN of an infinity."""
+        return torch.complex(tensor.real * factor, tensor.imag * factor) if tensor.is_complex() else tensor * factor
 
     def dense(tensor: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
         working = torch.promote_types(tensor.dtype, torch.float32)
-        combined = combine(first.to(working), second.to(working))
-        return torch.add(tensor.to(working), combined, alpha=value * 1).to(tensor.dtype)  # alpha takes no bool
+        combined = combine(times(1 / headroom, first.to(working)), second.to(working))
+        total = torch.add(times(1 / headroom, tensor.to(working)), combined, alpha=value * 1)  # alpha takes no bool
+        return times(headroom, total).to(tensor.dtype)
 
     return each_with_value(dense)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from opdb.comparison.rounding import RoundingErrors
 from opdb.comparison.structure import leaves
 from opdb.model.families import LARGE, SPECIAL
 from opdb.model.op import Accuracy, Function, Op, PerSample
-from opdb.model.recipes import Dense, Jagged, shapes_of
+from opdb.model.recipes import Dense, Jagged, TensorList, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.types import Argument, Result
 from opdb.model.verdicts import Verdict
@@ -194,9 +195,9 @@ class Trial:
         comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
         comparison.nan_is_undefined = not self.sample.tags.isdisjoint(op.undefined_at)
         comparison.may_overflow = not self.sample.tags.isdisjoint(op.may_overflow_at)
-        if op.other_order is not None and self.device != "cpu" and SPECIAL in self.sample.traits:
-            reordered = replace(self, op=replace(op, reference=op.other_order, inplace_reference=None))
-            comparison.other_order = partial(reordered.expected, self.reference_mode)
+        if self.device != "cpu" and SPECIAL in self.sample.traits:
+            others = (replace(op, reference=each, inplace_reference=None) for each in op.other_orders)
+            comparison.other_orders = [partial(replace(self, op=each).expected, self.reference_mode) for each in others]
         comparison.items_apart = op.is_declared and op.several_outputs
         if self.sample.call.packing is not None:
             comparison.lengths = self.sample.call.packing.results
@@ -211,13 +212,14 @@ class Trial:
                 comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, ref)
             if self.device != "cpu" and SPECIAL not in self.sample.traits:  # the CPU has its own bugs there
                 comparison.opinions["the CPU"] = lambda: self.expected(ReferenceMode())
-                comparison.opinions_dtype = self._narrowest_dtype() if op.pools_its_list else None
+                comparison.opinions_dtype = self._least_precise_dtype()
         return comparison
 
-    def _narrowest_dtype(self) -> torch.dtype:
-        """The least precise dtype in the list of tensors that is the first argument."""
-        dtypes = (DTYPES[name or self.sample.dtype] for name in self.sample.call.args[0].dtypes)
-        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    def _least_precise_dtype(self) -> torch.dtype | None:
+        """Of the operands. A step on a float32 operand rounds differently on each device, even for a float64 result."""
+        tensors = (each if isinstance(each, TensorList) else [each] for each in self.sample.call.operands)
+        dtypes = {DTYPES[each.dtype or self.sample.dtype] for each in chain.from_iterable(tensors)}
+        return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
     @property
     def is_portable(self) -> bool:

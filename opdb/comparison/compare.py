@@ -133,8 +133,8 @@ class Comparison:
     # Independent answers, for when the reference is wrong too: who gave it -> how to get it.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
     opinions_dtype: torch.dtype | None = None  # the dtype to whose precision they agree, if not the result's
-    # Runs the reference with its steps in another order, which overflows elsewhere. The result may agree with either.
-    other_order: Callable[[], Any] | None = None
+    # Each runs the reference with its steps in another order, which overflows elsewhere. The result may agree with any.
+    other_orders: Sequence[Callable[[], Any]] = ()
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
     arguments: Sequence[int | str] = ()
     rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
@@ -212,8 +212,7 @@ class Comparison:
         if self.pointwise and group.pairs.got[group.indices[0]].is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
             runs = (self._run(group, ReferenceMode(loop=loop)) for loop in LOOPS)
             yield from (run for run in runs if run is not None)
-        if self.other_order is not None and (result := self.other_order()) is not None:
-            yield group.take(leaves(result))
+        yield from (group.take(leaves(result)) for run in self.other_orders if (result := run()) is not None)
 
     def _against_reference(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype

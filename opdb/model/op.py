@@ -148,10 +148,8 @@ class Semantics:
     # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
     packed_families: tuple[str, ...] = field(default=(), kw_only=True)
     conventions: tuple[str, ...] = field(default=(), kw_only=True)  # those that a kernel may state, such as "empty"
-    # A reference that takes the same steps in another order, where PyTorch's own kernels differ in that.
-    other_order: Function | None = field(default=None, kw_only=True)
-    # Every result depends on all tensors of a list, so two devices agree only to the precision of its narrowest dtype.
-    pools_its_list: bool = field(default=False, kw_only=True)
+    # References that take the same steps in other orders, as a device's kernels may, and so overflow elsewhere.
+    other_orders: tuple[Function, ...] = field(default=(), kw_only=True)
     # In samples with one of these tags, any value will do where the reference has NaN.
     undefined_at: tuple[str, ...] = field(default=(), kw_only=True)
     # In these, a stated convention defines the whole result, so the op may not refuse the call as others may.

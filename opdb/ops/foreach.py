@@ -68,10 +68,11 @@ def minmax(name: str, numpy: Function, dense: str) -> Op:
 def pointwise(name: str, numpy: Function, *, divides: bool = False) -> Op:
     misuse = samples.misuse("Scalar", "ScalarList", "Tensor", lists=3)
     op = foreach(name, *samples.pointwise(divides=divides), misuse, numpy=numpy, lift=reference.each_with_value)
+    combine = torch.div if divides else torch.mul
     return replace(
         op,
         routing=Routing(INEXACT, unsettled=routing.has_zero_dim_factor),
-        other_order=reference.scaled_last(torch.div if divides else torch.mul),
+        other_orders=(reference.scaled_last(combine), reference.scaled_last(combine, headroom=16)),
     )
 
 

@@ -170,11 +170,9 @@ def optimizer(name: str, *forms: str, sparse: bool = False, more: tuple[Family, 
 _NESTEROV = samples.interrupted("SGD", "foreach", momentum=0.5, nesterov=True)
 
 training_db = [
-    utility("clip_grad_norm", clip_grad_norm, samples.clip_grad_norm, Accuracy.REDUCTION, pools_its_list=True),
+    utility("clip_grad_norm", clip_grad_norm, samples.clip_grad_norm, Accuracy.REDUCTION),
     utility("clip_grad_value", clip_grad_value, samples.clip_grad_value, Accuracy.EXACT, dtypes=FLOATS, ties=True),
-    utility(
-        "total_norm", Torch("nn.utils.get_total_norm"), samples.total_norm, Accuracy.REDUCTION, pools_its_list=True
-    ),
+    utility("total_norm", Torch("nn.utils.get_total_norm"), samples.total_norm, Accuracy.REDUCTION),
     utility(
         "averaged_model",
         averaged_model,

@@ -130,9 +130,11 @@ def comparable(device: str) -> Iterator[None]:
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch_private.set_deterministic(True, warn_only=True)
-        if emulation.is_emulated(device):  # it lacks cuDNN, and torch has convolutions of its own
+        if emulation.is_emulated(device):  # it lacks cuDNN, and torch has convolutions and attention of its own
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
         for generator in generators(device):
             stack.push(partial(_restore, generator, generator.get_state()))
         yield

@@ -1,5 +1,6 @@
 """Bugs of the foreach ops, and of the dense kernels behind them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from opdb.comparison.compare import ANY_VALUE
 from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
+from opdb.model.tags import CHUNK
 from opdb.model.types import Argument, Result
 
 
@@ -71,3 +73,31 @@ def divisor_is_multiplied_by_one(right: Reference, tensors: list[Tensor], diviso
 @model
 def copies_the_real_part(right: Reference, targets: list[Tensor], sources: list[Tensor], *args: Argument) -> Result:
     return right(targets, [source.real for source in sources], *args)
+
+
+@model
+def base_is_cut_to_an_integer(right: Reference, base: float, exponents: list[Tensor]) -> Result:
+    return right(int(base), exponents)
+
+
+@model
+def shorter_tensors_are_padded_with_zero(right: Reference, tensors: list[Tensor]) -> Result:
+    """Each chunk's maximum goes into a table of zeros, whose rows are as long as the longest tensor needs."""
+    chunks = [math.ceil(each.numel() / CHUNK) for each in tensors]
+    return [own.clamp_min(0) if count < max(chunks) else own for own, count in zip(right(tensors), chunks, strict=True)]
+
+
+@model
+def wrong_where_the_parts_add_up_to_infinity(right: Reference, x: Result, *args: Argument) -> Result:
+    return _open_where(lambda z: (z.real.abs() + z.imag.abs()).isinf(), x, lambda: right(x, *args))
+
+
+@model
+def bound_is_cast_to_uint8(right: Reference, x: Result, bound: Result) -> Result:
+    return right(x, map_tensors(Tensor.byte, bound))
+
+
+@model
+def one_sixth_is_float32(right: Reference, x: Result) -> Result:
+    sixth = torch.tensor(1 / 6, dtype=torch.float32).item()
+    return map_tensors(lambda each: (each + 3).clamp(0, 6) * sixth, x)

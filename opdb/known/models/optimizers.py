@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from opdb.comparison.compare import ANY_VALUE
 from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
+from opdb.model.tags import VECTOR_WIDTH
 from opdb.model.types import Argument, Result
 from opdb.runtime import devices
 
@@ -102,6 +103,23 @@ def checks_in_float32(right: Reference, grads: list[Tensor], found_inf: Tensor, 
     if not all(grad.float().isfinite().all() for grad in grads):
         found_inf.fill_(1)
     right(grads, found_inf, inv_scale)
+
+
+@model
+def whole_vectors_may_stay_scaled(
+    right: Reference, params: Tensors, grads: Tensors, *state: Tensors, **options: Argument
+) -> None:
+    """Whether such a gradient is stored depends on its alignment, which the reference's operands don't share."""
+    right(params, grads, *state, **options)
+    for grad in grads:
+        if grad.numel() % VECTOR_WIDTH == 0:
+            grad.fill_(ANY_VALUE)
+
+
+@model
+def parameters_hold_anything(right: Reference, *args: Argument, **options: Argument) -> Result:
+    params, *rest = right(*args, **options)
+    return [[torch.full_like(each, ANY_VALUE) for each in params], *rest]
 
 
 @model

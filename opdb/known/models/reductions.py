@@ -11,6 +11,8 @@ from opdb.model.types import Argument, Result
 from opdb.tensors.builder import Stored
 from reference_impls.components import Components
 
+_HIGHEST_EXACT_INTEGER = 2**53 - 1  # up to here, a float64 holds every integer
+
 
 @model
 def reduces_unused_rows(right: Reference, x: Stored, *args: Argument, **kwargs: Argument) -> Result:
@@ -59,6 +61,16 @@ def pads_with_lowest_float(right: Reference, x: Components, *args: Argument, **k
 @model
 def pads_with_highest_float(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
     return right(_padded_with(torch.finfo(x[0].dtype).max, x, right.tags), *args, **kwargs)
+
+
+@model
+def pads_with_lowest_exact_integer(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
+    return right(_padded_with(-_HIGHEST_EXACT_INTEGER, x, right.tags), *args, **kwargs)
+
+
+@model
+def pads_with_highest_exact_integer(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Result:
+    return right(_padded_with(_HIGHEST_EXACT_INTEGER, x, right.tags), *args, **kwargs)
 
 
 @model
