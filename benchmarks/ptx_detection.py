@@ -31,11 +31,13 @@ from opdb.runtime.errors import DeviceLost
 
 SECONDS_UNTIL_HUNG = 20
 _SWAPPED_BOUNDS = {"lt": "le", "le": "lt", "gt": "ge", "ge": "gt"}
+# A constant that is added to a register or an address, or that an index is multiplied by to give an address.
+_OFFSET = r"((?:add\.s\d+|m(?:ul|ad)\.wide\.\w+)\s+%\w+, %\w+, |(?:global|shared)[^;]*\[%\w+\+)([1-9]\d*)"
 
 # Each kind of bug: where it can go, and what is put there.
 KINDS: dict[str, tuple[str, Callable[[re.Match[str]], str]]] = {
     "bound": (r"setp\.(lt|le|gt|ge)(?=\.[su]\d)", lambda found: f"setp.{_SWAPPED_BOUNDS[found[1]]}"),
-    "offset": (r"(add\.s\d+\s+%\w+, %\w+, )(\d+);", lambda found: f"{found[1]}{2 * int(found[2])};"),
+    "offset": (_OFFSET, lambda found: f"{found[1]}{2 * int(found[2])}"),
     "dropped store": (r"(@!?%?\w+\s+)?st\.(global|shared)[^;]*;", lambda found: ""),
 }
 

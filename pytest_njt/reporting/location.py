@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 
-from opdb.model.findings import Span
-from pytest_njt.reporting.records import FindingRecord
+from pytest_njt.reporting.records import FindingRecord, SpanRecord
 
 _OF_A_RESULT = ("tensor", "component", "sequence")  # the other units count within one of these
 _END_PART = 4  # "the last 3" is only worth saying if that is at most a quarter of the whole
 
 
-def _joined_spans(findings: Sequence[FindingRecord]) -> Iterator[Span]:
+def _joined_spans(findings: Sequence[FindingRecord]) -> Iterator[SpanRecord]:
     """Yield a span that covers all of the findings, for each unit that every one of them is counted in."""
-    by_unit: dict[str, list[Span]] = {}
+    by_unit: dict[str, list[SpanRecord]] = {}
     for finding in findings:
-        for span in map(Span._make, finding.get("spans", ())):
-            by_unit.setdefault(span.unit, []).append(span)
+        for span in finding.get("spans", ()):
+            by_unit.setdefault(span[0], []).append(span)
     for unit, spans in by_unit.items():
         if len(spans) == len(findings):
             _, firsts, lasts, from_ends, sizes = zip(*spans, strict=True)
-            yield Span(unit, min(firsts), max(lasts), max(from_ends), max(sizes))
+            yield unit, min(firsts), max(lasts), max(from_ends), max(sizes)
 
 
-def _in_words(span: Span, *, is_packed: bool) -> Iterator[str]:
+def _in_words(span: SpanRecord, *, is_packed: bool) -> Iterator[str]:
     """Yield nothing for a span that leaves out too little to be a hint.
 
     The rows of a packed tensor count from the start of their sequence, which the words have to say.
@@ -47,5 +46,5 @@ def _in_words(span: Span, *, is_packed: bool) -> Iterator[str]:
 def where_wrong(findings: Sequence[FindingRecord]) -> str:
     """Return words such as "only in component 0; from row 64 on", or "" if the wrong elements are all over."""
     spans = list(_joined_spans(findings))
-    is_packed = any(span.unit == "sequence" for span in spans)
+    is_packed = any(unit == "sequence" for unit, *_ in spans)
     return "; ".join(words for span in spans for words in _in_words(span, is_packed=is_packed))

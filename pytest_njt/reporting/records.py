@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from opdb.model.findings import Finding
 
 Json = dict[str, Any]
+SpanRecord = tuple[str, int, int, int, int]  # the fields of a `Span`, which can't be imported without torch
 
 
 class ErrorRecord(TypedDict, total=False):
@@ -22,7 +23,7 @@ class _Facts(TypedDict, total=False):
     aspect: str
     error: ErrorRecord
     # Of a new finding.
-    spans: list[tuple[str, int, int, int, int]]  # the fields of each `Span`
+    spans: list[SpanRecord]
     near: list[tuple[str, str]]
     # Of a watched call.
     where: str

@@ -73,6 +73,15 @@ def ignores_lengths(right: Reference, *args: Argument, **kwargs: Argument) -> Re
     return right(*map(_with_holes, args), **{name: _with_holes(value) for name, value in kwargs.items()})
 
 
+def _from_row_zero(value: Argument) -> Argument:
+    return value.like([torch.cat([value.unused[0], value[0]]), *value[1:]]) if isinstance(value, Stored) else value
+
+
+@model
+def first_component_starts_at_row_zero(right: Reference, *args: Argument, **kwargs: Argument) -> Result:
+    return right(*map(_from_row_zero, args), **{name: _from_row_zero(value) for name, value in kwargs.items()})
+
+
 @model
 def closes_the_gap(
     right: Reference, tensor: Tensor, dim: int, start: object, length: object, **options: Argument
