@@ -6,6 +6,7 @@ pytest-njt emulate python -m benchmarks.ptx_detection [--jobs N] [OP_GLOB...]
 import argparse
 import ctypes
 import multiprocessing
+import os
 import random
 import re
 import signal
@@ -13,7 +14,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ _kept_alive: list[object] = []
 
 
 class Bug(NamedTuple):
-    target: Target
+    target: int  # its place in TARGETS, whose functions can't be sent to a worker
     kernel: str  # its mangled name
     kind: str
     line: int
@@ -105,7 +106,7 @@ def _sound_kernel(target: Target) -> tuple[str, str, str]:
     return *next(each for each in sources.items() if re.search(target.kernel, each[0])), outcome
 
 
-def bugs_in(target: Target, kernel: str, source: str, each: int) -> Iterator[Bug]:
+def bugs_in(target: int, kernel: str, source: str, each: int) -> Iterator[Bug]:
     """Up to `each` bugs of each kind, in places that are drawn at random."""
     for kind, (pattern, replacement) in KINDS.items():
         places = list(re.finditer(pattern, source))
@@ -121,10 +122,9 @@ def _plant(bug: Bug) -> None:
 def first_finding(bug: Bug) -> str | None:
     """The kind of the first new finding in the op's eager cases, at the default level."""
     _plant(bug)
-    settings, checks = Settings(), ("forward", "inplace")
-    cases = selection.select_cases(
-        settings, ops=[bug.target.op], checks=checks, devices=["cuda"], dtypes=[bug.target.dtype]
-    )
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch warns of each `out=` that it resizes
+    settings, checks, target = Settings(), ("forward", "inplace"), TARGETS[bug.target]
+    cases = selection.select_cases(settings, ops=[target.op], checks=checks, devices=["cuda"], dtypes=[target.dtype])
     for case in cases:
         try:
             findings = runner.run_case(case, settings, known.load(), on_step=_restart_clock).new_findings
@@ -137,7 +137,7 @@ def first_finding(bug: Bug) -> str | None:
 
 def _witnessed_with(bug: Bug) -> str:
     _plant(bug)
-    return witnessed(bug.target)
+    return witnessed(TARGETS[bug.target])
 
 
 def verdict(bug: Bug, sound: str) -> tuple[str, str]:
@@ -162,12 +162,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.simplefilter("ignore")
     known.load()
     tally: Counter[str] = Counter()
-    for target in (each for each in TARGETS if any(fnmatchcase(each.op, glob) for glob in options.ops)):
+    for number, target in enumerate(TARGETS):
+        if not any(fnmatchcase(target.op, glob) for glob in options.ops):
+            continue
         kernel, source, sound = in_a_process(_sound_kernel, target)
-        if unplanted := in_a_process(first_finding, Bug(target, kernel, "", 0, source)):
+        if unplanted := in_a_process(first_finding, Bug(number, kernel, "", 0, source)):
             sys.exit(f"{target.op} has a finding with no bug planted: {unplanted}")
-        bugs = list(bugs_in(target, kernel, source, options.each))
-        with ThreadPoolExecutor(options.jobs) as pool:
+        bugs = list(bugs_in(number, kernel, source, options.each))
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
             for bug, (word, how) in zip(bugs, pool.map(verdict, bugs, [sound] * len(bugs)), strict=True):
                 tally.update([word, how])
                 print(f"{word:8} {target.op:36} {target.dtype:9} {bug.kind:14} line {bug.line:<6} {how}", flush=True)

@@ -93,7 +93,7 @@ TARGETS = [
     Target("foreach.div", "float64", _FOREACH, _on_lists(1, _divided, torch.float64)),
     Target("foreach.addcmul", "float32", _FOREACH, _on_lists(3, torch._foreach_addcmul_)),
     Target("foreach.lerp", "float32", _FOREACH, _on_lists(3, torch._foreach_lerp)),
-    Target("foreach.copy", "float32", _FOREACH, _on_lists(2, torch._foreach_copy_)),
+    Target("foreach.copy", "float16", _FOREACH, _on_lists(2, torch._foreach_copy_, torch.float16)),
     Target("foreach.norm", "float32", _FOREACH, _on_lists(1, torch._foreach_norm)),
     Target("foreach.norm", "float32", "lpnorm_cleanup", _on_lists(1, torch._foreach_norm)),
     Target("foreach.max", "float32", _FOREACH, _on_lists(1, torch._foreach_max)),

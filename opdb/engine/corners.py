@@ -14,6 +14,7 @@ from opdb.model.op import Accuracy, Op
 from opdb.model.recipes import TensorList
 from opdb.model.sample import Sample
 from opdb.ops import has_own_reference
+from opdb.runtime.dtypes import DTYPES
 from opdb.samples.numbers import NARROW_RANGE_KINDS
 
 _EAGER = (FORWARD, INPLACE)
@@ -65,6 +66,10 @@ CORNERS = (
         Corner((FORWARD,), {"values": "heavy-ends", **sizes}, _NARROW, ops=lambda op: op.accuracy is Accuracy.REDUCTION)
         for sizes in (_MANY_ROWS, {"sizes": "chunks"})
     ),
+    # Each dtype, overload and variant has a kernel of its own, and only aligned tensors reach its vector loop.
+    Corner(_EAGER, {"sizes": "loop-edges"}, dtypes=tuple(DTYPES), ops=lambda op: op.routed or op.call is None),
+    # Attention has a kernel for each head size, and each has code of its own for its last tile.
+    *(Corner((FORWARD, BACKWARD), {"lengths": "full-tiles", "head_size": size}) for size in ("24", "64")),
     # A step that is done in 16 bits.
     *(Corner(_EAGER, {"values": kind}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     *(Corner(_EAGER, {"values": kind, "scalar": "small"}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS[:2]),

@@ -7,7 +7,7 @@ from rows that lie end to end.
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import ONCE, RARE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.families import ONCE, RARE, Axis, Family, Picks, aimed, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import Call, Dense, Jagged, OneSequence, Same, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
@@ -25,6 +25,7 @@ _LENGTHS = MODEST_LENGTHS.without(
     option("around-64", (65, 31, 64), ONCE),
     option("around-128", (129, 2, 130), ONCE),
     option("beyond-256", (5, 259), ONCE, RARE),
+    aimed("full-tiles", (127, 128, 250)),  # the last tile, which kernels mask, is full or nearly so
 )
 _JAGGED = jagged_axes(lengths=_LENGTHS, shapes=None, layouts=BUFFER_LAYOUTS)
 _FEW_LENGTHS = _LENGTHS.only("short", "around-32", "around-128", "batch-1")
@@ -55,6 +56,7 @@ _HEAD_SIZES = axis(
     fragile("5", (5, 5)),
     *(option(str(size), (size, size), ONCE) for size in (64, 128)),
     *(option(str(size), (size, size), ONCE, RARE) for size in (1, 256, 264)),
+    aimed("24", (24, 24)),  # the largest that flash pads to 32
 )
 _KEYS = axis("keys", "same", "twin", "longer", "reversed", fragile("single"), fragile("query"), key=True)
 _CAUSAL = axis("is_causal", False, fragile("True", True), key=True)

@@ -97,6 +97,8 @@ def sizes(lists: int = 1, *, scalar_list: bool = False, in_place: bool = False) 
         *boundaries.values(),
         option("block-limit", _beyond_blocks(BLOCKS_PER_LAUNCH), LARGE, HUGE),
         option("2240-blocks", _beyond_blocks(BLOCKS_PER_LAUNCH * LARGE_LAUNCH_FACTOR), LARGE, HUGE, APART),
+        # A block of 512 threads takes 2,048 elements at each turn of its loop: ends on a turn's edge, and just beyond.
+        aimed("loop-edges", _flat(2048, 2052, 4096, 2049, 4097)),
         free="shapes",
     )
 

@@ -114,7 +114,11 @@ class Draw(NamedTuple):
 
     dtype: str
     kind: str
-    seed: tuple[int, ...]
+    seed: tuple[int, ...]  # the sample's, the operand's position among those of its call, and that of a part of it
+
+    @property
+    def operand(self) -> int:
+        return self.seed[1]
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -170,7 +174,7 @@ def dense_block(operand: Dense | TensorList, how: Draw) -> Block:
     else:
         slots, writable, sizes, length = _dense_slots(operand.shapes, operand.layouts, operand.offsets)
     dtype = how.torch_dtype
-    bits = filler(dtype, length, poison=False)
+    bits = filler(dtype, length, poison=False, operand=how.operand)
     buffer = from_bits(bits, dtype)
     elements = how.elements(operand.values, sizes)
     source, start = as_bits(elements), 0

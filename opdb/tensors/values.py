@@ -150,12 +150,13 @@ def _sprinkle(data: NDArray, specials: NDArray, sizes: Sequence[int], random: np
     return data
 
 
-def filler(dtype: torch.dtype, count: int, *, poison: bool) -> NDArray:
+def filler(dtype: torch.dtype, count: int, *, poison: bool, operand: int = 0) -> NDArray:
     """The bits that lie in the memory that belongs to no tensor.
 
-    Poison shows a stray read. A stray write needs finite numbers, since most ops turn NaN into NaN.
+    Poison shows a stray read. A stray write needs finite numbers, since most ops turn NaN into NaN. Those differ
+    with the `operand`'s position in its call, or a copy that runs past both ends would write what is there already.
     """
-    pattern = _pattern(dtype, poison and is_inexact(dtype))
+    pattern = _pattern(dtype, poison and is_inexact(dtype))[operand:]
     return pattern[:count].copy() if count <= len(pattern) else np.resize(pattern, count)
 
 

@@ -195,3 +195,26 @@ def test_a_step_function_in_float32_still_needs_no_gradient():
         "mine.op", lambda x, cu_seqlens: x.detach().floor(), in_float32(np.floor), **ROWS | {"max_elements": 150}
     )
     assert [each.outcome for each in run_own("backward", level="default")] == ["skipped"]
+
+
+@pytest.mark.parametrize(("extra", "expected"), [(0, set()), (1, {"out-of-bounds"})])
+def test_a_copy_that_runs_past_the_end_of_both_tensors_is_seen(extra, expected):
+    @opdb.implements("foreach.copy", backend="mine", variant="inplace", layouts="contiguous", tags="source=same")
+    def copy(targets, sources, non_blocking=False):
+        for target, source in zip(targets, sources, strict=True):
+            span = (target.numel() + extra,), (1,)
+            target.as_strided(*span).copy_(source.as_strided(*span))
+
+    assert kinds(run("inplace", samples="List")) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize(("edge", "expected"), [(-1, set()), (4096, {"wrong-value"})])
+def test_the_edge_of_a_vector_loop_is_met_in_place_in_every_dtype(edge, expected, dtype):
+    @opdb.implements("foreach.neg", backend="mine", variant="inplace")
+    def neg(tensors):
+        for each in tensors:
+            is_lost = each.numel() == edge and each.data_ptr() % (4 * each.element_size()) == 0
+            (each[:-4] if is_lost else each).neg_()
+
+    assert kinds(run("inplace", dtypes=dtype, level="default")) == expected
