@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from opdb.runtime.emulation import is_emulated
+from pytest_njt import cli
 
 pytestmark = pytest.mark.skipif(not is_emulated("cuda"), reason="needs `pytest-njt emulate`, and a torch with PTX")
 
@@ -54,13 +55,17 @@ def test_a_model_trains_as_on_the_cpu_on_either_of_two_devices():
 
 def test_a_stray_write_stops_the_call():
     done = python("x = torch.ones(3, device='cuda'); overlong(x).fill_(2); torch.cuda.synchronize()")
-    assert done.returncode == 1 and "illegal memory access" in done.stderr and "FillFunctor" in done.stderr
+    assert (
+        done.returncode == 1 and "illegal memory access" in done.stderr and "elementwise_kernel writes" in done.stderr
+    )
 
 
 @pytest.mark.parametrize(("options", "status"), [((), 0), (("--strict-reads",), 1)])
 def test_a_stray_read_is_reported_and_stops_the_call_only_if_asked(options, status):
     done = python("x = torch.ones(3, device='cuda'); assert overlong(x).neg()[:3].tolist() == [-1] * 3", *options)
-    assert done.returncode == status and "neg_kernel" in done.stderr, done.stderr
+    assert done.returncode == status and "elementwise_kernel reads 4 bytes up to 4 past the end" in done.stderr, (
+        done.stderr
+    )
 
 
 def test_a_library_that_it_lacks_is_named():
@@ -76,10 +81,10 @@ def test_the_commands_status_is_passed_on_and_a_missing_command_is_named():
 
 def test_shards_with_workers_take_the_fast_route_and_say_where_they_ran(njt):
     for shard in (1, 2):
-        run = njt.run(*NEG, "-n2", f"--njt-shard={shard}/2")
+        run = njt.run(*NEG, "--njt-check=forward,path", "-n2", f"--njt-shard={shard}/2")
         assert run.ret == 0 and "CUDA ran on the emulator, and not on a GPU" in run.output
         njt.write(f"shard-{shard}.json", json.dumps(run.report))
-    assert emulated("pytest-njt", "merge", "shard-1.json", "shard-2.json", "-o", "all.json").returncode == 0
+    assert cli.main(["merge", "shard-1.json", "shard-2.json", "-o", "all.json"]) == 0
     cases = json.loads((njt.path / "all.json").read_text())["cases"]
     assert {case["emulated_devices"] for case in cases} == {1}
     assert sum(case["routes"].get("fast", 0) for case in cases) > 0
@@ -87,7 +92,7 @@ def test_shards_with_workers_take_the_fast_route_and_say_where_they_ran(njt):
 
 def test_a_kernel_with_right_values_fails_for_a_stray_read(njt):
     njt.conftest(OVERLONG)
-    njt.plant("_foreach_neg", "overlong(torch.ones(3, device='cuda')).neg(); return real(*args)")
+    njt.plant("_foreach_neg", "x = torch.ones(3, device='cuda'); overlong(x).neg(); return real(*args)")
     run = njt.run(*NEG, "--njt-check=forward", subprocess=True)
     assert run.ret == 1 and {(each["kind"], each["aspect"]) for each in run.findings} == {
         ("out-of-bounds", "stray-read")
@@ -97,7 +102,7 @@ def test_a_kernel_with_right_values_fails_for_a_stray_read(njt):
 
 def test_a_gap_is_neither_a_finding_nor_a_pass(njt):
     njt.plant("_foreach_neg", "torch.fft.fft(torch.ones(4, device='cuda')); return real(*args)")
-    run = njt.run(*NEG, "--njt-check=forward", "--njt-tag=variant=functional", subprocess=True)
+    run = njt.run(*NEG, "--njt-check=forward", subprocess=True)
     [case] = run.cases.values()
     assert (run.ret, run.findings) == (5, []) and "the emulator lacks cuFFT" in case["skipped"]
 
