@@ -4,6 +4,9 @@ import argparse
 import gc
 import json
 import multiprocessing
+import os
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -18,7 +21,6 @@ from unittest import mock
 
 import torch
 
-from benchmarks import cost
 from opdb import known
 from opdb.checks import CHECKS
 from opdb.checks.trial import Trial
@@ -136,13 +138,24 @@ def ours(name: str, op: str, surveyed: Survey | None) -> tuple[Rate, Rate]:
     )
 
 
+def _cpu_seconds_of_pytest(*arguments: str) -> float:
+    """Runs op cases from this checkout, and returns the CPU time of pytest and of its children."""
+    checkout = Path(__file__).resolve().parent.parent
+    environment = os.environ | {"PYTHONPATH": str(checkout), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "--njt-ops", "--njt-device=cpu", "-q", *arguments]
+    before = os.times()
+    subprocess.run(command, cwd=checkout, env=environment, stdout=subprocess.DEVNULL, check=True)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
 def end_to_end(name: str) -> Rate:
     """A user's whole run: starting pytest and torch, the child process, refusals and the large samples."""
     job = JOBS[name]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         options = f"--njt-op={','.join(job.ops)}", f"--njt-check={job.check}", "--njt-dtype=float32"
-        seconds = cost.cpu_seconds(cost.start_pytest(cost.ROOT, *options, f"--njt-report={report}"))
+        seconds = _cpu_seconds_of_pytest(*options, f"--njt-report={report}")
         return Rate(sum(case["compared"] for case in json.loads(report.read_text())["cases"]), seconds)
 
 

@@ -1,47 +1,5 @@
 """Axes and sample families, for an op with samples of its own."""
 
-from opdb.model.families import (
-    FRAGILE,
-    HUGE,
-    LARGE,
-    MINOR,
-    ONCE,
-    RARE,
-    SPECIAL,
-    Axis,
-    Family,
-    Incompatible,
-    Option,
-    Picks,
-    axis,
-    family,
-    fragile,
-    invalid,
-    label_of,
-    once,
-    option,
-    require,
-)
+from opdb.model.families import axis, family, fragile, invalid, option, require
 
-__all__ = [
-    "FRAGILE",
-    "HUGE",
-    "LARGE",
-    "MINOR",
-    "ONCE",
-    "RARE",
-    "SPECIAL",
-    "Axis",
-    "Family",
-    "Incompatible",
-    "Option",
-    "Picks",
-    "axis",
-    "family",
-    "fragile",
-    "invalid",
-    "label_of",
-    "once",
-    "option",
-    "require",
-]
+__all__ = ["axis", "family", "fragile", "invalid", "option", "require"]

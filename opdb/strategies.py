@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from opdb.checks import CHECKS
 from opdb.engine import registry
-from opdb.engine.drawing import checked_samples, lengths, shapes
+from opdb.engine.drawing import checked_samples
 from opdb.model.op import Op
 from opdb.model.sample import Sample
 from opdb.runtime.dtypes import dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
 
-__all__ = ["lengths", "samples", "shapes"]
+__all__ = ["samples"]
 
 
 def samples(

@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument("--all", action="store_true", help="check every call, and not ever fewer of those that repeat")
     watch.add_argument("--known", action="append", default=[], metavar="FILE", help="its entries excuse findings")
     watch.add_argument("--scripts", metavar="DIR", help="write a plain-torch repro of each finding")
-    watch.add_argument("--report", "--json", metavar="FILE", help="write the JSON report")
+    watch.add_argument("--report", metavar="FILE", help="write the JSON report")
     watch.add_argument("--html", metavar="FILE", help="write the HTML report")
     watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")
     watch.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script and its arguments")
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     merge = commands.add_parser("merge", help="join the reports of shards, or of watched programs, into one")
     merge.set_defaults(run=_merge)
     merge.add_argument("reports", nargs="+", metavar="REPORT", help="every shard's JSON report")
-    merge.add_argument("-o", "--output", "--json", metavar="FILE", help="write the merged JSON report")
+    merge.add_argument("-o", "--output", metavar="FILE", help="write the merged JSON report")
     merge.add_argument("--html", metavar="FILE", help="write the merged HTML report, even if it is partial")
 
     diff = commands.add_parser("diff", help="say what broke and what was fixed; exit 1 if a case broke or vanished")
@@ -116,7 +116,7 @@ def _show(text: str) -> None:
 def _watch(arguments: argparse.Namespace) -> int:
     with importing():
         from opdb.runtime.errors import UsageError
-        from pytest_njt.watch_command import watch_program
+        from pytest_njt.command.watch import watch_program
 
     try:
         return watch_program(arguments)
@@ -136,7 +136,7 @@ def _emulate(arguments: argparse.Namespace) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     from opdb.runtime.errors import UsageError
-    from pytest_njt.listing import listing
+    from pytest_njt.command.listing import listing
 
     try:
         _show(listing(arguments))
@@ -147,8 +147,8 @@ def _list(arguments: argparse.Namespace) -> int:
 
 def _show_op(arguments: argparse.Namespace) -> int:
     from opdb.runtime.errors import UsageError
-    from pytest_njt.describing import description
-    from pytest_njt.listing import import_module
+    from pytest_njt.command.describing import description
+    from pytest_njt.command.listing import import_module
 
     try:
         for module in arguments.modules:

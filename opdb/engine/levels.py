@@ -12,7 +12,7 @@ from opdb.checks.compile_samples import followers
 from opdb.checks.conditions import ON_ACCELERATOR, ON_CPU
 from opdb.engine import conditioned, corners, traced
 from opdb.model.families import HUGE, LARGE, RARE, check_labels
-from opdb.model.op import Op, Scheduling
+from opdb.model.op import Op
 from opdb.model.recipes import Jagged
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
@@ -200,7 +200,7 @@ def strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
     return min(schedule.strongest(op), Strength.PAIRS if is_lead else Strength.KEY_PAIRS)
 
 
-def left_out(op: Scheduling, dtype: str, level: str) -> set[str]:
+def left_out(op: Op, dtype: str, level: str) -> set[str]:
     """The traits of the options that it doesn't run."""
     is_lead = dtype == op.lead_dtype
     if level == FULL:

@@ -1,7 +1,7 @@
 """An op: one row of the database."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from functools import cached_property, reduce
 from importlib import import_module
@@ -112,15 +112,26 @@ class PerSample:
 
 
 @dataclass(frozen=True, eq=False)
-class Semantics:
-    """What an op means: what is called, what it should give, and on which calls."""
+class Op:
+    """One op of the database: what is called, what it should give, and on which samples.
 
+    `name` is like "mylib.scale". `call` is the function under test. `reference` takes the same arguments, with each
+    jagged tensor as a list of its components, and gives the right answer. `families` make the samples, and `accuracy`
+    says how far a float result may be from the true value. All other fields are keywords.
+
+        opdb.register(opdb.Op("mylib.scale", scale, opdb.per_component(torch.mul), (scaled,)))
+
+    `opdb.define` is the shorter way, wherever an op needs no samples of its own.
+    """
+
+    # What it means.
     name: str
     call: Function | None  # the functional variant
     reference: Function | None  # takes the same arguments, with each jagged tensor as `Components`
     families: tuple[Family, ...]
     accuracy: Accuracy = Accuracy.ELEMENTWISE
 
+    _: KW_ONLY
     inplace: Function | None = None
     inplace_reference: Function | None = None  # None: the reference's result, copied into the first argument
     mutates: tuple[int, ...] = (0,)  # the positions that the in-place variant writes
@@ -140,77 +151,50 @@ class Semantics:
     routed: bool = False  # it has a fast and a slow route, and its results keep the reference's strides
     routing: Routing = Routing()  # what keeps a call off the fast route, besides the rules that all ops share
     # Picks the flags and counts out of the reference's result. They are held in floats, but get no tolerance.
-    counts: Function | None = field(default=None, kw_only=True)
+    counts: Function | None = None
     # What autocast does to a float32 call: "keeps" its dtype, "lowers" it to half precision, or "either".
-    autocast: str = field(default="keeps", kw_only=True)
-    defaults: Defaults | None = field(default=None, kw_only=True)
-    by_name: ByName | None = field(default=None, kw_only=True)
+    autocast: str = "keeps"
+    defaults: Defaults | None = None
+    by_name: ByName | None = None
     # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
-    packed_families: tuple[str, ...] = field(default=(), kw_only=True)
-    conventions: tuple[str, ...] = field(default=(), kw_only=True)  # those that a kernel may state, such as "empty"
+    packed_families: tuple[str, ...] = ()
+    conventions: tuple[str, ...] = ()  # those that a kernel may state, such as "empty"
     # References that take the same steps in other orders, as a device's kernels may, and so overflow elsewhere.
-    other_orders: tuple[Function, ...] = field(default=(), kw_only=True)
+    other_orders: tuple[Function, ...] = ()
     # In samples with one of these tags, any value will do where the reference has NaN.
-    undefined_at: tuple[str, ...] = field(default=(), kw_only=True)
+    undefined_at: tuple[str, ...] = ()
     # In these, a stated convention defines the whole result, so the op may not refuse the call as others may.
-    defined_at: tuple[str, ...] = field(default=(), kw_only=True)
+    defined_at: tuple[str, ...] = ()
     # In samples with one of these tags, an element may also be what a step that overflows leaves: not finite, or zero.
-    may_overflow_at: tuple[str, ...] = field(default=(), kw_only=True)
+    may_overflow_at: tuple[str, ...] = ()
     # Its samples follow from a user's declaration, so a reference that refuses one doesn't make it invalid.
-    is_declared: bool = field(default=False, kw_only=True)
+    is_declared: bool = False
 
-
-@dataclass(frozen=True, eq=False)
-class Scheduling(Semantics):
-    """Which cases it has, and how many samples they get."""
-
+    # Which cases it has, and how many samples they get.
     dtypes: tuple[str, ...] | None = None  # None: all, where those that the reference refuses have to be refused
     lead_dtype: str = "float32"  # the one that gets every pair of options below the full level
     dtype_blind: bool = False  # PyTorch has no code per dtype for it, so below the full level a few stand for all
     without_checks: tuple[str, ...] = ()  # those whose question makes no sense for it
+    costs: Mapping[str, float] = field(default_factory=dict)  # by check: how many times longer than usual it takes
     light: bool = False  # one of many ops on one code path: below the full level, it gets each option but not each pair
     needs: tuple[Function | JaggedKernel | InModule | SharedMemory, ...] = ()  # without these, it can't be run here
     # Those that have to work; None: all that `dtypes` lists.
-    promised_dtypes: tuple[str, ...] | None = field(default=None, kw_only=True)
+    promised_dtypes: tuple[str, ...] | None = None
     # The axes whose options its author listed. The reference has to answer each that the op does.
-    promised_axes: tuple[str, ...] = field(default=(), kw_only=True)
+    promised_axes: tuple[str, ...] = ()
     # The only device types that PyTorch has a kernel for. They, and `needs`, don't bind a backend.
-    torch_has_it_on: tuple[str, ...] | None = field(default=None, kw_only=True)
-    accelerator_dtype: str | None = field(default=None, kw_only=True)  # leads there, where the kernels are its alone
+    torch_has_it_on: tuple[str, ...] | None = None
+    accelerator_dtype: str | None = None  # leads there, where the kernels are its alone
 
-    @property
-    def shares_its_kernel(self) -> bool:
-        """One of the pointwise ops that go down one fallback, where a few others stand for it."""
-        return self.light and self.pointwise
-
-    def promises(self, dtype: str) -> bool:
-        """Whether its author says that it works in this dtype."""
-        listed = self.dtypes if self.promised_dtypes is None else self.promised_dtypes
-        return dtype == self.lead_dtype or dtype in (listed or ())
-
-
-@dataclass(frozen=True, eq=False)
-class Restrictions(Scheduling):
-    """What a backend's implementation leaves out of the op that it stands in for. PyTorch's own has none."""
-
+    # What a backend's implementation leaves out of the op that it stands in for. PyTorch's own has none.
     backend: str | None = None
     devices: tuple[str, ...] | None = None
     default_checks: tuple[str, ...] | None = None  # the others run only when asked for; None leaves it to each check
     forward_only: bool = False  # it may have no gradients: the backward check then skips it
     accepts: Callable[[Sample], bool] | None = None
-    stands_in_for: "Op | None" = field(default=None, kw_only=True)
+    stands_in_for: "Op | None" = None
     # Slow work, such as a build, that its cases in a dtype need first. It gets a function to tell of its progress.
-    prepare: Callable[[str, Callable[[str], None]], None] | None = field(default=None, kw_only=True)
-
-    def takes(self, sample: Sample) -> bool:
-        return self.accepts is None or self.accepts(sample)
-
-
-@dataclass(frozen=True, eq=False)
-class Op(Restrictions):
-    """Its three parts extend each other so that they make one list of arguments, whose order is released."""
-
-    costs: Mapping[str, float] = field(default_factory=dict)  # by check: how many times longer than usual it takes
+    prepare: Callable[[str, Callable[[str], None]], None] | None = None
 
     samples: ClassVar[Callable[..., list[Sample]]]  # `opdb.list_samples`, bound by the library: the engine lies above
 
@@ -223,6 +207,19 @@ class Op(Restrictions):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Hypothesis describes a strategy at each rejected draw, and would spend a second on an op's fields."""
         printer.text(repr(self))
+
+    @property
+    def shares_its_kernel(self) -> bool:
+        """One of the pointwise ops that go down one fallback, where a few others stand for it."""
+        return self.light and self.pointwise
+
+    def promises(self, dtype: str) -> bool:
+        """Whether its author says that it works in this dtype."""
+        listed = self.dtypes if self.promised_dtypes is None else self.promised_dtypes
+        return dtype == self.lead_dtype or dtype in (listed or ())
+
+    def takes(self, sample: Sample) -> bool:
+        return self.accepts is None or self.accepts(sample)
 
     @property
     def _functions(self) -> dict[str, Function | None]:

@@ -26,8 +26,6 @@ class Case:
     def namespace(self) -> str:
         return self.op.partition(".")[0]
 
-    family = namespace  # its released name
-
 
 @dataclass(frozen=True)
 class Settings:

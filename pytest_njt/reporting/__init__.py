@@ -1,1 +1,1 @@
-"""What comes of a run: the summary, the JSON and HTML reports, and drafted known issues."""
+"""What comes of a run: the JSON and HTML reports, and drafted known issues."""

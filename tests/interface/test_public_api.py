@@ -1,46 +1,14 @@
-"""The names and signatures that users rely on. One may be added to; whatever is renamed keeps its old name too."""
+"""The attributes and lists of ops that the manual shows, and what importing the library needs."""
 
 import dataclasses
-import inspect
 import subprocess
 import sys
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
 import opdb
 
-# ruff: noqa: E501
-SIGNATURES = {
-    "assert_close": "(actual, expected, *, rtol=None, atol=None, equal_nan=True, check_dtype=True, check_device=True)",
-    "build": "(sample, device='cpu')",
-    "cases": "(ops='*', *, check=None, backend=None, devices=(), dtypes=(), tags=(), without=(), level='quick', seed=0)",
-    "check": "(op, sample, device='cpu', *, check=None)",
-    "define": "(name, call, reference, *, like=None, operands=None, result=None, sizes=None, options=None, packed=False, inplace=None, accuracy=None, dtypes=None, devices=None, layouts=None, tiles=(), tags=(), without=(), max_elements=None, conventions=None, checks=None)",
-    "define_optimizer": "(name, tested, reference, *, options=None, dtypes=None, state=None, devices=None, tags=(), without=(), max_elements=None)",
-    "expected": "(op, sample, device='cpu')",
-    "get": "(name, backend=None)",
-    "implements": "(name, *, backend, variant=None, packed=False, dtypes=None, devices=None, layouts=None, tiles=(), checks=None, families=None, tags=(), without=(), accepts=None, second_order=False, max_elements=None, conventions=None)",
-    "indices": "(shape, below, dtype='int64')",
-    "list_ops": "(pattern='*', *, backend=None)",
-    "list_samples": "(op, dtype=None, *, check=None, level='default', seed=0)",
-    "per_component": "(function)",
-    "per_tensor": "(function)",
-    "register": "(op)",
-    "run": "(ops='*', checks=(), *, backend=None, devices=(), dtypes=(), samples=(), level='default', seed=0, fuzz=None, known=())",
-    "watch": "(*, check_all=False, known=(), scripts=None)",
-    "within": "(shape, low, high)",
-    "scripts.script_for": "(case, finding, settings=Settings(), known=None)",
-    "scripts.write_scripts": "(directory, result, settings=Settings(), known=None)",
-    "strategies.samples": "(op, dtype='float32', *, check=None, seed=0)",
-    "strategies.lengths": "()",
-    "strategies.shapes": "()",
-    "Op.samples": "(self, dtype=None, **choices)",
-    "Sample.build": "(self, device='cpu')",
-    "SampleCase.build": "(self)",
-    "SampleCase.expected": "(self)",
-}
 ATTRIBUTES = {
     "Accuracy": "EXACT ELEMENTWISE REDUCTION MATMUL",
     "Case": "op check device dtype id",
@@ -57,19 +25,6 @@ ATTRIBUTES = {
     "WatchFinding": "op where kind message known",
 }
 LISTS = "amp foreach foreach_binary foreach_minmax foreach_pointwise foreach_reduce foreach_unary fused jagged optim"
-
-
-def test_every_exported_name_is_pinned():
-    functions = [name for name in SIGNATURES if "." not in name]
-    assert sorted(opdb.__all__) == sorted([*functions, *ATTRIBUTES, *(f"{name}_db" for name in LISTS.split())])
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
-    signature = inspect.signature(attrgetter(name)(opdb))
-    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    shown = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
-    assert shown.replace(repr(opdb.Settings()), "Settings()") == SIGNATURES[name]
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)

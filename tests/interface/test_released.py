@@ -9,7 +9,7 @@ import pytest
 from kernels import kinds, own_registry, run  # noqa: F401
 
 import opdb
-from opdb.engine.selection import samples_of, select_cases
+from opdb.engine.selection import samples_of
 from pytest_njt import cli
 
 RELEASED = Path(__file__).parents[1] / "data" / "released"
@@ -41,18 +41,6 @@ def test_the_manuals_own_tests(njt):
     njt.write("test_mine.py", header + examples("library")[1] + examples("dynamo")[0])
     done = njt.run("-k", "not test_holes or softmax", report=False)
     assert done.ret == 0 and done.result.parseoutcomes()["passed"] > 20, done.output
-
-
-def test_every_case_id():
-    released = {
-        opdb.Case(op, check, "cpu", dtype).id
-        for group in json.loads((RELEASED / "cases.json").read_text())
-        for op in group["ops"].split()
-        for check, dtypes in group["dtypes"].items()
-        for dtype in dtypes.split()
-    }
-    assert len(released) == 7047
-    assert released - {case.id for case in select_cases(devices=["cpu"])} == set()
 
 
 def test_sample_names_and_tags():

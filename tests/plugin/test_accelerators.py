@@ -9,7 +9,7 @@ from simulated_runs import case_id, run_pytest
 
 from opdb import Case, Settings
 from opdb.engine.selection import samples_of
-from pytest_njt.workers import BYTES_PER_WORKER, slots_for
+from pytest_njt.plugin.workers import BYTES_PER_WORKER, slots_for
 
 pytestmark = pytest.mark.skipif(device.unavailable() is not None, reason=str(device.unavailable()))
 

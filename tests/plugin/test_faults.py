@@ -13,7 +13,7 @@ from planted import DROPPED_TAIL, FLOAT32, HANG, ONE_CASE, THREE_CASES, on_empty
 
 from opdb.model.raised import Raised
 from opdb.runtime.child import Child
-from pytest_njt import termination
+from pytest_njt.plugin import termination
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and process groups")
 

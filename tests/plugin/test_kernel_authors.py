@@ -11,7 +11,7 @@ from kernels import kinds, own_registry, run  # noqa: F401
 
 import opdb
 from pytest_njt import cli
-from pytest_njt.describing import description
+from pytest_njt.command.describing import description
 
 SEGMENT_SUM = """
     import torch, opdb
@@ -78,9 +78,9 @@ def test_list_known_goes_by_dtype_and_device(capsys):
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
 def test_a_slow_case_shows_its_progress_on_a_terminal(njt):
     njt.conftest("""
-        import time, opdb, pytest_njt.progress
+        import time, opdb, pytest_njt.plugin.progress
 
-        pytest_njt.progress._QUIET_SECONDS = pytest_njt.progress._PERIOD = 0
+        pytest_njt.plugin.progress._QUIET_SECONDS = pytest_njt.plugin.progress._PERIOD = 0
 
         @opdb.implements("foreach.neg", backend="mine", max_elements=100, tags="sizes=small")
         def neg(tensors):

@@ -10,7 +10,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_njt import sharding
+from pytest_njt.plugin import sharding
 
 SELECTION = ("--njt-op=foreach.neg,foreach.abs", "--njt-check=forward", "--njt-device=cpu", "--njt-level=quick")
 SIX = (*SELECTION, "--njt-dtype=float32,float64,int64")
@@ -38,7 +38,7 @@ def test_estimates_are_scaled_to_the_machine_that_measured():
 
 def test_the_split_is_the_same_under_any_hash_seed():
     script = (
-        "from pytest_njt.sharding import *\n"
+        "from pytest_njt.plugin.sharding import *\n"
         "names = {f'case{n}' for n in range(40)}\n"
         "seconds = costs(dict.fromkeys(names, 0.1), {name: len(name) / 7 for name in names if '1' in name})\n"
         "print(sorted(assign(seconds, 3).items()), [by_hash(name, 3) for name in sorted(names)])"

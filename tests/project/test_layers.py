@@ -13,6 +13,9 @@ FORBIDDEN = {
     "opdb": (PYTORCHS_TESTS, "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest"),
     "reference_impls": (PYTORCHS_TESTS, "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest", "opdb"),
     "njt_toolchain": ("torch", "tests", "benchmarks", "examples", "pytest_njt", "pytest", "_pytest", "opdb"),
+    "pytest_njt/reporting": ("pytest_njt.plugin", "pytest_njt.command"),
+    "pytest_njt/plugin": ("pytest_njt.command",),
+    "pytest_njt/command": ("pytest_njt.plugin", "pytest", "_pytest"),
     "pytest_njt/emulator": ("torch", "opdb", "reference_impls", "pytest", "_pytest"),
 }
 

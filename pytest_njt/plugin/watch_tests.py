@@ -8,8 +8,8 @@ import torch
 
 import opdb
 from opdb import known
-from pytest_njt.item import CaseItem
-from pytest_njt.options import Options, ops_requested
+from pytest_njt.plugin.item import CaseItem
+from pytest_njt.plugin.options import Options, ops_requested
 from pytest_njt.reporting import watched as reporting
 from pytest_njt.reporting.html import write_html
 from pytest_njt.reporting.report import ReportError, check_writable, write_report

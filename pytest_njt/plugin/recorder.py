@@ -13,10 +13,11 @@ from opdb.model.results import CaseResult
 from opdb.runtime.emulation import is_emulated
 from opdb.runtime.errors import UsageError
 from opdb.runtime.interrupts import uninterrupted
-from pytest_njt.collection import Collection, take_census
-from pytest_njt.isolation.supervisor import broken_result
-from pytest_njt.plan import Plan, shown_path
-from pytest_njt.reporting import context, terminal, watched
+from pytest_njt.plugin import terminal
+from pytest_njt.plugin.collection import Collection, take_census
+from pytest_njt.plugin.isolation.supervisor import broken_result
+from pytest_njt.plugin.plan import Plan, shown_path
+from pytest_njt.reporting import context, watched
 from pytest_njt.reporting.records import CaseRecord, Json, Report
 from pytest_njt.reporting.report import (
     ReportError,

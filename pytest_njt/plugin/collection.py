@@ -9,10 +9,10 @@ import pytest
 from opdb.engine.selection import estimated_seconds
 from opdb.model.results import CHECKS, Case
 from opdb.runtime.dtypes import DTYPES
-from pytest_njt import sharding
-from pytest_njt.isolation.supervisor import Supervisor
-from pytest_njt.item import CaseItem
-from pytest_njt.plan import Plan
+from pytest_njt.plugin import sharding
+from pytest_njt.plugin.isolation.supervisor import Supervisor
+from pytest_njt.plugin.item import CaseItem
+from pytest_njt.plugin.plan import Plan
 
 
 class Census(TypedDict):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_njt import options
+from pytest_njt.plugin import options
 
 _ARGUMENT = "case"
 _FATAL = {"crash", "timeout"}

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from pytest_njt import options
+from pytest_njt.plugin import options
 
 ENVIRONMENT_VARIABLE = "PYTORCH_TEST_WITH_DYNAMO"
 _MARKERS = (

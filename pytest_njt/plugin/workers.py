@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from pytest_njt.imports import importing_opdb
-from pytest_njt.options import AUTOMATIC_WORKERS, Options
+from pytest_njt.plugin.options import AUTOMATIC_WORKERS, Options
 
 BYTES_PER_WORKER = 2 << 30  # a context with its libraries, and the default level's largest sample
 _SLOTS = "njt_device_slots"
@@ -34,8 +34,8 @@ def _free_memory(config: pytest.Config, options: Options) -> list[int]:
     with importing_opdb():
         from opdb.runtime import devices
         from opdb.runtime.child import Child
-        from pytest_njt.isolation.server import FreeMemory
-        from pytest_njt.isolation.spawned import spawn
+        from pytest_njt.plugin.isolation.server import FreeMemory
+        from pytest_njt.plugin.isolation.spawned import spawn
 
     present = devices.available()[1:]
     name = next((each for each in map(str.lower, options.devices or present) if devices.type_of(each) in present), None)

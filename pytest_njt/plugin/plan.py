@@ -15,7 +15,7 @@ from opdb.known.loader import KnownIssueWarning
 from opdb.known.model import KnownIssues
 from opdb.model.results import DEFAULT_SEED, Case, Settings
 from opdb.runtime.errors import UsageError
-from pytest_njt.options import DEFAULT_TIMEOUT, Options, typed_options
+from pytest_njt.plugin.options import DEFAULT_TIMEOUT, Options, typed_options
 from pytest_njt.reporting.report import ReportError, read_report
 
 _ID = re.compile(r"njt::(?P<op>[^:\[\]]+)(?:::(?P<check>\w+)(?:\[(?P<device>.+)-(?P<dtype>[^-]+)\])?)?")

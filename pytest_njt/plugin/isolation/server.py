@@ -13,7 +13,7 @@ from opdb.model.results import Case, CaseResult
 from opdb.runtime import devices
 from opdb.runtime.channel import Board, Ready
 from pytest_njt.imports import import_compiler
-from pytest_njt.plan import Plan
+from pytest_njt.plugin.plan import Plan
 
 
 class TryOut(NamedTuple):

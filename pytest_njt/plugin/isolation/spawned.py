@@ -9,8 +9,8 @@ from types import ModuleType
 import pytest
 
 from opdb.runtime.channel import Descriptors
-from pytest_njt.isolation.server import answer
-from pytest_njt.plan import Plan
+from pytest_njt.plugin.isolation.server import answer
+from pytest_njt.plugin.plan import Plan
 
 _VARIABLE = "_PYTEST_NJT_CHILD"
 # Keep the second pytest from starting workers, hiding its output or overwriting the log. Each only if its plugin is on.

@@ -9,7 +9,7 @@ from opdb.known.model import PYTORCHS_OPS
 from opdb.model.op import Op
 from opdb.model.results import Case
 from opdb.model.sample import Sample
-from pytest_njt.plan import Plan
+from pytest_njt.plugin.plan import Plan
 from pytest_njt.reporting.records import CaseRecord, FindingRecord, finding_from_record
 from pytest_njt.reporting.report import counted
 

@@ -13,8 +13,8 @@ import torch
 import opdb
 from opdb.known.model import EFFECTS
 from opdb.runtime import devices
-from pytest_njt.plan import Plan
-from pytest_njt.reporting.advice import advice, usual_tags
+from pytest_njt.plugin.advice import advice, usual_tags
+from pytest_njt.plugin.plan import Plan
 from pytest_njt.reporting.location import where_wrong
 from pytest_njt.reporting.records import CaseRecord, FindingRecord
 from pytest_njt.reporting.report import Cause, counted, group_by_cause, rerun_command

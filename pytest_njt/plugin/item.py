@@ -14,9 +14,9 @@ import pytest
 from opdb.engine.runner import prepare, run_case
 from opdb.model.results import Case
 from opdb.runtime.errors import UsageError
-from pytest_njt.isolation.supervisor import Outcome, Supervisor, broken_result
-from pytest_njt.plan import Plan
-from pytest_njt.reporting import terminal
+from pytest_njt.plugin import terminal
+from pytest_njt.plugin.isolation.supervisor import Outcome, Supervisor, broken_result
+from pytest_njt.plugin.plan import Plan
 from pytest_njt.reporting.report import case_record
 
 _ONE_AT_A_TIME = threading.Lock()  # builds run side by side

@@ -20,14 +20,14 @@ from opdb.runtime import devices
 from opdb.runtime.channel import Death, Failed, Interrupted, Ready
 from opdb.runtime.errors import DeviceLost
 from pytest_njt.imports import import_compiler
-from pytest_njt.isolation.growth import Growth
-from pytest_njt.isolation.history import History
-from pytest_njt.isolation.server import RunCase, TryOut, answer
-from pytest_njt.isolation.spawned import spawn
-from pytest_njt.options import COMPILE_TIMEOUT_FACTOR
-from pytest_njt.plan import Plan
-from pytest_njt.progress import Progress
-from pytest_njt.workers import device_index
+from pytest_njt.plugin.isolation.growth import Growth
+from pytest_njt.plugin.isolation.history import History
+from pytest_njt.plugin.isolation.server import RunCase, TryOut, answer
+from pytest_njt.plugin.isolation.spawned import spawn
+from pytest_njt.plugin.options import COMPILE_TIMEOUT_FACTOR
+from pytest_njt.plugin.plan import Plan
+from pytest_njt.plugin.progress import Progress
+from pytest_njt.plugin.workers import device_index
 
 if TYPE_CHECKING:
     from opdb.runtime.child import Child

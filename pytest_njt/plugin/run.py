@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pytest_njt.imports import importing_opdb
-from pytest_njt.options import Options
-from pytest_njt.workers import Workers
+from pytest_njt.plugin.options import Options
+from pytest_njt.plugin.workers import Workers
 
 
 def activate(config: pytest.Config, options: Options) -> None:
@@ -50,10 +50,10 @@ class _Starter:
     def pytest_collection(self, session: pytest.Session) -> None:
         config = session.config
         with importing_opdb():
-            from pytest_njt.collection import Collection
-            from pytest_njt.isolation.spawned import SpawnedChild
-            from pytest_njt.plan import make_plan
-            from pytest_njt.reporting.recorder import Recorder
+            from pytest_njt.plugin.collection import Collection
+            from pytest_njt.plugin.isolation.spawned import SpawnedChild
+            from pytest_njt.plugin.plan import make_plan
+            from pytest_njt.plugin.recorder import Recorder
 
             plan = make_plan(config, self._options)
         if (child := SpawnedChild.from_environment(plan)) is not None:

@@ -13,7 +13,7 @@ from opdb.model.op import Op
 from opdb.model.recipes import Dense, Jagged, TensorList, by_argument
 from opdb.model.sample import Sample
 from opdb.runtime.dtypes import DTYPES
-from pytest_njt.listing import described
+from pytest_njt.command.listing import described
 
 _WIDTH = 110
 _USUAL_NAMES = ("x", "other", "third", "fourth")

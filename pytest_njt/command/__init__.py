@@ -1,0 +1,1 @@
+"""The longer subcommands of `pytest-njt`, whose arguments `cli.py` parses."""
