@@ -62,12 +62,59 @@ def define(
     conventions: Mapping[str, float | bool] | None = None,
     checks: Names | None = None,
 ) -> Op:
-    """Registers a new op, either with declared `operands` and `result`, or with the arguments of one that it is `like`.
+    """Register a new op, so that `pytest --njt-op NAME` and `opdb.run` test it, and return it.
 
-    With shapes, `reference` handles one sequence. With `like`, it gets each jagged tensor as a list of components.
+    Describe its arguments in one of two ways. Either declare their shapes, with `operands` and `result`, or name an
+    existing op that takes the same arguments, with `like`. To test a kernel for an op that the database already
+    has, use `implements` instead.
 
-    `checks` names the only checks to run. A kernel has to have gradients if its reference does, unless `checks` leaves
-    out "backward".
+    Args:
+        name: A namespace and a name, such as "mylib.scan".
+        call: The function under test.
+        reference: A slow function that is plainly right. With `operands`, it is called once for each sequence, on
+            dense tensors. With `like`, it gets the arguments of `call`, with each jagged tensor as `Components`. It
+            is also run in float64, so it must not fix a dtype.
+        like: The op, or the name of the op, whose samples the new op gets.
+        operands: The shape of each tensor argument, by name, such as `{"x": "* C", "weight": "C"}`. A dim is a name
+            or a number. The first dim may be "*", which is ragged, or "B", which has one row for each sequence. At
+            least one operand is ragged, and all that are have the same lengths. Use `indices` or `within` in place
+            of a string to limit an operand's values.
+        result: The shape of the result, or a list of shapes if there are several. One that doesn't start with "*"
+            has one row for each sequence. Only with `operands`.
+        sizes: The values to try for a named dim, such as `{"C": [2, 4]}`. The default is several from 1 to 130.
+            Only with `operands`.
+        options: The values to try for each keyword argument, such as `{"reverse": [False, True]}`. Both functions
+            get them. Only with `operands`.
+        packed: Give `call` each ragged operand as one dense tensor with all of its rows, and not as a jagged tensor.
+            The offsets go to a parameter with a name such as `offsets` or `cu_seqlens`, or else after the first
+            ragged operand. A parameter named `max_seqlen` gets the longest length. Only with `operands`.
+        inplace: The in-place variant of `call`, which writes to its first argument. Only with `like`.
+        accuracy: How much rounding error to allow: "exact", "elementwise", "reduction" or "matmul". The default is
+            "matmul" with `operands`. With `like` it is that op's, except that "exact" becomes "elementwise".
+        dtypes: The dtypes that the op takes. The default is float32 with `operands`, and with `like` that op's.
+        devices: The device types that the op runs on. The default is all.
+        layouts: The memory layouts that the op takes, as for `implements`. The default is all, or only "contiguous"
+            if it is packed.
+        tiles: The kernel's block sizes. Each N adds samples with sizes of N - 1, N, N + 1 and 2N + 1.
+        tags: Use only the samples that have all of these tags. "a|b" stands for either.
+        without: Leave out the samples that have any of these tags.
+        max_elements: Leave out the samples whose operands have more elements than this in all.
+        conventions: The op's answer where libraries differ, as for `implements`. For example, `{"empty": 0}` says
+            that an empty sequence reduces to 0.
+        checks: Run these checks and no others. With `operands`, the default is "forward", "backward", "conditions"
+            and "fuzz". If the reference has gradients then `call` needs them too, unless "backward" is left out.
+
+    Raises:
+        UsageError: The declaration is wrong. With `operands`, the reference is tried at once to find that out.
+
+    Example:
+        >>> def scan_one(x):  # one sequence, of shape [length, C]
+        ...     return x.cumsum(0)
+        >>> def scan(x, offsets):  # all sequences, of shape [total, C]
+        ...     return torch.cat([rows.cumsum(0) for rows in x.split(offsets.diff().tolist())])
+        >>> op = opdb.define("mylib.scan", scan, scan_one, operands={"x": "* C"}, result="* C", packed=True)
+        >>> opdb.check(op, op.samples(level="quick")[0])
+        []
     """
     if not (callable(call) and callable(reference) and (inplace is None or callable(inplace))):
         raise UsageError(f"the call, the reference and the in-place variant of {name} have to be functions")
@@ -180,9 +227,32 @@ def define_optimizer(
     without: Names = (),
     max_elements: int | None = None,
 ) -> Op:
-    """Registers an optimizer. Each factory takes the parameters, and the options as keywords.
+    """Register an optimizer as an op, so that `pytest --njt-op NAME` and `opdb.run` test it, and return the op.
 
-    `state` names the state to compare. The default is all that both keep under one name.
+    The tested optimizer and the reference take up to 12 steps with the same gradients. Their parameters and state
+    then have to agree. Samples vary the parameter groups, leave out gradients, change the learning rate, and save
+    and load the tested optimizer's `state_dict` halfway.
+
+    Args:
+        name: A namespace and a name, such as "mylib.sgd".
+        tested: The optimizer's class, or a function that makes one. It is called with the parameters or their
+            groups, and with the options as keywords.
+        reference: The same for an optimizer that you trust.
+        options: The values to try for each keyword, such as `{"momentum": [0.0, 0.9]}`. Unless "lr" is among them,
+            the learning rate is set to 0.0625, because a usual one moves a parameter by less than its rounding.
+        dtypes: The dtypes of the parameters. The default is float32.
+        state: The names of the state entries to compare. The default is all that both optimizers keep. An entry that
+            only one of them keeps is never compared.
+        devices: The device types that the optimizer runs on. The default is all.
+        tags: Use only the samples that have all of these tags. "a|b" stands for either.
+        without: Leave out the samples that have any of these tags.
+        max_elements: Leave out the samples whose parameters and gradients have more elements than this in all.
+
+    Example:
+        >>> from functools import partial
+        >>> fast, slow = partial(torch.optim.SGD, foreach=True), partial(torch.optim.SGD, foreach=False)
+        >>> opdb.define_optimizer("mylib.sgd", fast, slow, options={"momentum": [0.0, 0.9]})
+        Op('mylib.sgd')
     """
     axes, kept = optimizers.own_axes(options), None if state is None else tuple(names(state))
     for what, factory in (("tested optimizer", tested), ("reference", reference)):

@@ -41,7 +41,17 @@ _OWN_AXES = {
 
 
 def list_ops(pattern: str = "*", *, backend: str | None = None) -> list[Op]:
-    """The ops whose names match a glob."""
+    """Return the ops whose names match a pattern.
+
+    Args:
+        pattern: A glob over names. A name has a namespace and an op, as in "foreach.add" or "jagged.softmax".
+        backend: List the ops that this backend has kernels for. The default lists PyTorch's ops and those that you
+            have added with `define`, `define_optimizer` or `register`.
+
+    Example:
+        >>> opdb.list_ops("jagged.*softmax")
+        [Op('jagged.softmax'), Op('jagged.log_softmax')]
+    """
     return [op for op in registry.ops(backend) if fnmatchcase(op.name, pattern)]
 
 
@@ -71,7 +81,24 @@ def list_samples(
     level: str = "default",
     seed: int = DEFAULT_SEED,
 ) -> list[Sample]:
-    """The samples that a check runs: by default those of the eager call, in float32 if the op has it."""
+    """Return the samples that a check runs for an op. Some of them may be calls that have to raise.
+
+    Args:
+        op: An op, or its name.
+        dtype: A `torch.dtype` or its name. The default is the op's main dtype, which is float32 for most ops. The
+            list is empty if the op or the check doesn't run in this dtype.
+        check: "forward", "inplace", "backward", "errors", "meta", "compile", "path" or "conditions". The default is
+            "forward", or "inplace" for an op that only works in place.
+        level: "quick", "default" or "full". A higher level has more samples.
+        seed: The seed of the values in the samples' tensors.
+
+    Raises:
+        UsageError: A name is unknown, or the check doesn't apply to the op.
+
+    Example:
+        >>> opdb.list_samples("jagged.sum", "float64", level="quick")[0]
+        Sample('reduce', float64)
+    """
     op = _op(op)
     if level not in LEVELS:
         raise unknown_name("level", level, LEVELS)
@@ -83,12 +110,30 @@ def list_samples(
 
 
 def _samples(self: Op, dtype: Dtype | None = None, **choices: Any) -> list[Sample]:
-    """See `opdb.list_samples`."""
+    """Return the samples that a check runs for this op. Some of them may be calls that have to raise.
+
+    Args:
+        dtype: A `torch.dtype` or its name. The default is the op's main dtype, which is float32 for most ops.
+        **choices: `check`, `level` and `seed`, as `opdb.list_samples` takes them.
+
+    Example:
+        >>> opdb.get("foreach.neg").samples("int64", level="quick")[0].dtype
+        'int64'
+    """
     return list_samples(self, dtype, **choices)
 
 
 def _build(self: Sample, device: str | torch.device = "cpu") -> Operands:
-    """Fresh arguments for one call: `op(*built.args, **built.kwargs)`."""
+    """Return new tensors for one call of the sample's op, as `args` and `kwargs`.
+
+    Args:
+        device: The device to put the tensors on.
+
+    Example:
+        >>> op = opdb.get("foreach.neg")
+        >>> built = op.samples(level="quick")[0].build("cpu")
+        >>> result = op(*built.args, **built.kwargs)
+    """
     return build(self, device)
 
 
@@ -106,9 +151,20 @@ registry.SHIPPED_BACKENDS["cuda-host"] = _load_cuda_host
 
 
 def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:
-    """The reference's result, with each jagged tensor as a list of components. Raises if the call is invalid.
+    """Return what the op should give for a sample, as its slow reference computes it.
 
-    For an in-place sample it is what the written arguments hold afterwards.
+    Each jagged tensor in the result is a list of its components. For an in-place sample, the result is what the
+    written arguments should hold afterwards. If the sample is an invalid call, the reference's error is raised.
+
+    Args:
+        op: An op, or its name.
+        sample: One of that op's samples.
+        device: The device of the result.
+
+    Example:
+        >>> sample = opdb.list_samples("foreach.neg", level="quick")[0]
+        >>> [tensors] = sample.build().args
+        >>> opdb.assert_close([-t for t in tensors], opdb.expected("foreach.neg", sample))
     """
     trial, mode = Trial(_op(op), sample, str(device)), ReferenceMode(str(device))
     with devices.default_dtype(torch.float32):
@@ -118,7 +174,25 @@ def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -
 def check(
     op: str | Op, sample: Sample, device: str | torch.device = "cpu", *, check: str | None = None
 ) -> list[Finding]:
-    """What is wrong with the op on one sample, known or not. `check` is the one that the sample was listed for."""
+    """Run one check on one sample, and return a finding for each thing that is wrong.
+
+    Known issues are not looked up, so a known bug is returned like any other. The op runs in this process, which a
+    crash therefore ends.
+
+    Args:
+        op: An op, or the name of one. For a backend's kernel, pass `opdb.get(name, backend)`.
+        sample: One of that op's samples.
+        device: The device to run on.
+        check: The name of the check that the sample was listed for. By default it is worked out from the sample.
+
+    Example:
+        >>> @opdb.implements("foreach.neg", backend="mine")
+        ... def wrong_neg(tensors):
+        ...     return [t.abs() for t in tensors]
+        >>> op = opdb.get("foreach.neg", backend="mine")
+        >>> opdb.check(op, op.samples(level="quick")[0])[0].kind
+        'wrong-value'
+    """
     op = _op(op)
     implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.check_picks), "forward")
     is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
@@ -153,7 +227,32 @@ def run(
     fuzz: int | None = None,
     known: Files = (),
 ) -> list[CaseResult]:
-    """Runs the cases that `pytest --njt-ops` would with these selectors, in this process: a crash ends it."""
+    """Run the cases that `pytest --njt-ops` would select, and return a result for each.
+
+    A case is one op, check, device and dtype. A wrong result raises nothing, so look at each `outcome`. The ops run
+    in this process, which a crash therefore ends. Each selector takes one value or several.
+
+    Args:
+        ops: Ops, their names, or globs over names.
+        checks: Of "forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions" and "fuzz". The
+            default is those that the level runs for each op.
+        backend: Test this backend's kernels in place of PyTorch's. An op from `get(name, backend)` implies it.
+        devices: The devices to run on. The default is every device present.
+        dtypes: The dtypes to run in. The default is those that the level picks for each op and check.
+        samples: Names of samples, or globs over them. The default is all that the level has.
+        level: "quick", "default" or "full". A higher level has more samples and dtypes.
+        seed: The seed of the values in the samples' tensors.
+        fuzz: How many examples Hypothesis draws in each "fuzz" case. The default depends on the level.
+        known: Paths of your own known-issues files. They are read in addition to the shipped ones.
+
+    Raises:
+        UsageError: A name is unknown, or the selectors match no case.
+
+    Example:
+        >>> for result in opdb.run("foreach.neg", "forward", devices="cpu", dtypes="float32", level="quick"):
+        ...     print(result.case.id, result.outcome)
+        njt::foreach.neg::forward[cpu-float32] passed
+    """
     settings = Settings(level, seed, fuzz, backend_of(ops, backend), tuple(names(samples)))
     issues = known_issues.load(known)
     cases = select_cases(settings, ops=names(ops), checks=names(checks), devices=names(devices), dtypes=names(dtypes))

@@ -27,16 +27,30 @@ ATTRIBUTE = "_opdb_cases"  # on a decorated test
 
 @dataclass(frozen=True)
 class SampleCase:
-    """One sample of one op on one device."""
+    """One sample of one op on one device. A test that `opdb.cases` parametrizes gets one as `case`.
+
+    Attributes:
+        op: The op that the sample is for.
+        sample: The recipe for the call, with its name and tags.
+        device: The device that `build` and `expected` put their tensors on.
+        check: The name of the check that the sample was listed for.
+        xfails_pytorch_bugs: Whether PyTorch's known bugs excuse a failure of the test.
+
+    Example:
+        >>> case = opdb.cases("foreach.neg", devices="cpu", dtypes="float32")[0]
+        >>> built = case.build()
+        >>> opdb.assert_close(case.function(*built.args, **built.kwargs), case.expected())
+    """
 
     op: Op
     sample: Sample
     device: str
     check: str
-    xfails_pytorch_bugs: bool = False  # the test is one of PyTorch's op, so the shipped entries excuse it
+    xfails_pytorch_bugs: bool = False
 
     @property
     def id(self) -> str:
+        """The id that pytest shows: the op, the device, the dtype and the sample's name."""
         return f"{self.op.name}-{self.device}-{self.sample.dtype}-{self.sample.name}"
 
     def __repr__(self) -> str:
@@ -44,19 +58,23 @@ class SampleCase:
 
     @property
     def function(self) -> Function:
-        """What the sample is a call of: the op's functional or in-place variant."""
+        """The function that the sample is a call of: the op's functional or in-place variant."""
         return Trial(self.op, self.sample, self.device).function
 
     def build(self) -> Operands:
-        """Fresh arguments, as `args` and `kwargs`."""
+        """Return new tensors for one call, on the case's device, as `args` and `kwargs`."""
         return builder.build(self.sample, self.device)
 
     def expected(self) -> Any:
-        """The reference's result."""
+        """Return the reference's result, with each jagged tensor as a list of its components."""
         return library.expected(self.op, self.sample, self.device)
 
     def known_issues(self, known: KnownIssues) -> list[Rule]:
-        """The rules that select the sample, shipped ones too."""
+        """Return the rules that select this sample on the installed torch. The plugin uses them to mark the test.
+
+        Args:
+            known: The known issues to look in, as `opdb.known.load` returns them.
+        """
         case = Case(self.op.name, self.check, self.device, self.sample.dtype)
         rules = known.rules(case, torch_release(), self.op.backend)
         return [rule for rule in rules if rule.selector.selects_sample(self.check, self.sample.name, self.sample.tags)]
@@ -66,13 +84,25 @@ class SampleCases(list[SampleCase]):
     """Values for `pytest.mark.parametrize`, and a decorator that parametrizes a test's `case` argument."""
 
     def __call__(self, test: F) -> F:
+        """Parametrize a test with these cases, and return it.
+
+        Args:
+            test: A test function with an argument named `case`.
+        """
         setattr(test, ATTRIBUTE, [*self, *getattr(test, ATTRIBUTE, ())])
         return test
 
     def xfail_pytorch_bugs(self) -> "SampleCases":
-        """Return the same cases for a test of PyTorch's own op: a sample that a shipped entry selects is an xfail.
+        """Return the same cases for a test of PyTorch's own op, where its known bugs are expected failures.
 
-        Any failure on such a sample is then excused, so this is not for a test of your own code.
+        A sample that a shipped known issue selects becomes a non-strict xfail, and isn't run if it would crash or
+        hang. Any failure on such a sample is excused, so don't use this in a test of your own code.
+
+        Example:
+            >>> @opdb.cases("jagged.sum", dtypes="float32").xfail_pytorch_bugs()
+            ... def test_pytorchs_sum(case):
+            ...     built = case.build()
+            ...     opdb.assert_close(case.function(*built.args, **built.kwargs), case.expected())
         """
         return SampleCases(replace(case, xfails_pytorch_bugs=True) for case in self)
 
@@ -89,7 +119,29 @@ def cases(
     level: str = "quick",
     seed: int = DEFAULT_SEED,
 ) -> SampleCases:
-    """The valid calls among the ops' samples, or with `check="errors"` the invalid ones."""
+    """Return the database's samples as parameters for a test of your own, with one `SampleCase` for each.
+
+    Use the result to decorate a test that has a `case` argument, or pass it to `pytest.mark.parametrize`. Calls that
+    the reference refuses are left out, and so are calls with `out=`. Each selector takes one value or several.
+
+    Args:
+        ops: Ops, their names, or globs over names.
+        check: The one check whose samples to take. The default is "forward", or "inplace" for an op that only works
+            in place. With "errors", you get only calls that are to be refused.
+        backend: Take only the ops and samples that this backend's kernels take. `case.function` is then its kernel.
+        devices: The devices to make cases for. The default is every device present.
+        dtypes: The dtypes to make cases for. The default is those that the level picks for each op.
+        tags: Take only the samples that have all of these tags. "a|b" stands for either.
+        without: Leave out the samples that have any of these tags.
+        level: "quick", "default" or "full". A higher level has more samples and dtypes.
+        seed: The seed of the values in the samples' tensors.
+
+    Example:
+        >>> @opdb.cases("foreach.neg", dtypes=["float32", "int64"])
+        ... def test_neg(case):
+        ...     [tensors] = case.build().args
+        ...     opdb.assert_close([-t for t in tensors], case.expected())
+    """
     settings = Settings(level, seed, backend=library.backend_of(ops, backend))
     checks = [check] if check else ["forward", "inplace"]
     selectors = {"ops": library.names(ops), "devices": library.names(devices), "dtypes": library.names(dtypes)}

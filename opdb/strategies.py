@@ -24,7 +24,23 @@ __all__ = ["samples"]
 def samples(
     op: str | Op, dtype: str | torch.dtype = "float32", *, check: str | None = None, seed: int = 0
 ) -> st.SearchStrategy[Sample]:
-    """Samples of an op, with free sizes and lengths. They shrink towards its simplest."""
+    """Return a Hypothesis strategy for an op's samples, with free sizes and lengths. They shrink to the simplest.
+
+    Some of the samples may be calls that have to raise.
+
+    Args:
+        op: An op, or its name.
+        dtype: A `torch.dtype` or its name.
+        check: The check to draw samples for. The default is "forward", or "inplace" for an op that only works in
+            place.
+        seed: The seed of the values in the samples' tensors.
+
+    Example:
+        >>> from hypothesis import given
+        >>> @given(opdb.strategies.samples("foreach.neg"))
+        ... def test_neg(sample):
+        ...     assert opdb.check("foreach.neg", sample) == []
+    """
     found = registry.get(op) if isinstance(op, str) else op
     name = check or ("forward" if found.call is not None else "inplace")
     if name not in CHECKS:

@@ -6,7 +6,16 @@ from torch import Tensor
 
 
 class Components(list[Tensor]):
-    """The components of a jagged tensor. Dims are counted as on the jagged tensor, where 0 is the batch."""
+    """The components of a jagged tensor. Dims are counted as on the jagged tensor, where 0 is the batch.
+
+    Args:
+        tensors: One dense tensor for each sequence. They differ in size only in the ragged dim.
+        ragged_dim: The jagged tensor's ragged dim. In a component, that is dim `ragged_dim - 1`.
+
+    Example:
+        >>> Components([torch.ones(2, 4), torch.ones(3, 4)]).lengths
+        [2, 3]
+    """
 
     def __init__(self, tensors: Iterable[Tensor], ragged_dim: int = 1) -> None:
         super().__init__(tensors)

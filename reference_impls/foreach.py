@@ -10,7 +10,18 @@ Function = Callable[..., Any]
 
 
 def each(function: Function) -> Function:
-    """Lifts a dense function to lists. List arguments go element by element; the others go to every call."""
+    """Turn a function of tensors into a function of tensor lists, as the reference of a foreach op has to be.
+
+    Positional arguments that are lists are taken element by element, and need the same length, which can't be 0.
+    All other arguments go to every call.
+
+    Args:
+        function: The function to call for each position in the lists.
+
+    Example:
+        >>> per_tensor(torch.add)([torch.ones(1), torch.zeros(2)], 10)
+        [tensor([11.]), tensor([10., 10.])]
+    """
 
     def over_lists(*args: Any, **kwargs: Any) -> list[Tensor]:
         counts = {len(arg) for arg in args if isinstance(arg, list)}

@@ -25,7 +25,18 @@ def broadcast_part(operand: Any, index: int, jagged: Components) -> Any:
 
 
 def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lifts a dense function, with any mix of jagged, dense and scalar operands."""
+    """Turn a pointwise function of dense tensors into the reference of a jagged op.
+
+    The reference takes any mix of `Components`, dense tensors and scalars, with at least one `Components`. Dense
+    tensors broadcast as they would against the jagged tensor. It returns `Components`, or a tuple of them.
+
+    Args:
+        function: The function to call for each component.
+
+    Example:
+        >>> per_component(torch.mul)(Components([torch.ones(1), torch.ones(2)]), 3)
+        [tensor([3.]), tensor([3., 3.])]
+    """
 
     def over_components(*args: Any, **kwargs: Any) -> Any:
         jagged = next(each for each in (*args, *kwargs.values()) if isinstance(each, Components))

@@ -119,10 +119,49 @@ def implements(
     max_elements: int | None = None,
     conventions: Mapping[str, float | bool] | None = None,
 ) -> Callable[[F], F]:
-    """Registers the decorated function as `backend`'s kernel for an op, and returns it unchanged.
+    """Return a decorator that registers a function as your kernel for an op, and leaves the function unchanged.
 
-    It is called with torch's own arguments, for the samples that its signature binds and the other options allow.
-    With `packed`, each jagged operand is two arguments, `values, offsets`, and a jagged result is its buffer.
+    Put it in `conftest.py`, and `pytest --njt-backend NAME` tests the kernel in place of PyTorch's. The kernel is
+    called with torch's own arguments. A sample is left out if the kernel's signature can't take it, or if an option
+    below rules it out. `pytest-njt show OP` prints how an op is called, with its families and tags.
+
+    An op can have several kernels in one backend. Where two take a sample, the later one gets it.
+
+    Args:
+        name: The name of an op in the database, such as "jagged.softmax".
+        backend: A name of your choice for the set of kernels that this one belongs to.
+        variant: "functional", "inplace" or "out". The default is the first of these that the op has.
+        packed: Pass each jagged operand as two arguments, `values, offsets`, where `values` has the rows of all
+            sequences. A `dim` still counts the batch as 0, so it is dim `dim - 1` of `values`. For a jagged result,
+            return its `values`. A parameter named `max_seqlen` gets the longest length.
+        dtypes: The dtypes that the kernel takes. It then gets no call that mixes dtypes. The default is the op's.
+        devices: The device types that it runs on. It then gets no call that mixes devices. The default is all.
+        layouts: The memory layouts that it takes, of "contiguous", "transposed", "channels-last", "strided",
+            "expanded", "conjugate", "negative", "holes" and "offset-start". The default is all, or only "contiguous"
+            if it is packed.
+        tiles: Its block sizes. Each N adds samples with sizes of N - 1, N, N + 1 and 2N + 1.
+        checks: Run these checks and no others. The default is "forward", "inplace", "backward", "conditions" and
+            "fuzz", where they apply, and "errors" too unless the kernel is packed or has `tags`. "backward" is
+            skipped for a kernel that autograd never tracks, unless it is listed here.
+        families: The overloads that it takes, such as "List" or "Scalar". The default is all.
+        tags: Use only the samples that have all of these tags, such as "dim=ragged". "a|b" stands for either.
+        without: Leave out the samples that have any of these tags, such as "nonfinite".
+        accepts: A function that gets a `Sample`, and returns whether the kernel takes it.
+        second_order: Check the gradients of its gradients too. A packed kernel can't ask for this.
+        max_elements: Leave out the samples whose operands have more elements than this in all.
+        conventions: Its answer where libraries differ. `{"empty": 0}` says what an empty sequence reduces to.
+            `{"masked": 0}` gives the softmax of a slice that holds only minus infinity. `{"overflow": True}` lets a
+            step of its formula overflow on huge values.
+
+    Raises:
+        UsageError: A name is unknown, or the signature and the options leave no sample.
+
+    Example:
+        >>> @opdb.implements("jagged.softmax", backend="mine", packed=True, dtypes="float32")
+        ... def softmax(values, offsets, dim):
+        ...     return torch.cat([rows.softmax(dim - 1) for rows in values.split(offsets.diff().tolist())])
+        >>> opdb.list_ops(backend="mine")
+        [Op('jagged.softmax')]
     """
     if not isinstance(name, str):
         raise UsageError('opdb.implements takes the name of an op: @opdb.implements("foreach.neg", backend="mine")')

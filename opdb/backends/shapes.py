@@ -55,14 +55,32 @@ class Declared:
 
 
 def indices(shape: str, below: int | str, dtype: str | torch.dtype = "int64") -> Declared:
-    """An operand of integers from 0 up to a number, or up to a size such as "V"."""
+    """Declare an operand of `define` that holds integers from 0 up to a bound, such as token ids.
+
+    Args:
+        shape: The operand's shape, such as "*" for one integer in each row of a sequence.
+        below: The bound, which no value reaches. It is a number, or the name of a dim such as "V".
+        dtype: The operand's integer dtype, which stays the same whatever dtype the op is tested in.
+
+    Example:
+        >>> operands = {"ids": opdb.indices("*", below="V", dtype="int32"), "table": "V C"}
+    """
     if not isinstance(below, str) and not (type(below) is int and below > 0):
         raise UsageError(f"below takes the name of a size or a number above 0, not {below!r}")
     return Declared(shape, 0, below if isinstance(below, str) else below - 1, dtype_name(dtype))
 
 
 def within(shape: str, low: float, high: float) -> Declared:
-    """An operand whose values stay in a range, as a gate's or a decay's do."""
+    """Declare an operand of `define` whose values stay in a range, as those of a gate or a decay do.
+
+    Args:
+        shape: The operand's shape, such as "* C".
+        low: The lower end of the range, a finite number.
+        high: The upper end of the range, a finite number.
+
+    Example:
+        >>> operands = {"x": "* C", "gate": opdb.within("* C", 0, 1)}
+    """
     if not all(isinstance(each, int | float) and math.isfinite(each) for each in (low, high)) or low > high:
         raise UsageError(f"within takes two finite numbers, the lower first, not {low!r} and {high!r}")
     return Declared(shape, low, high)

@@ -22,10 +22,26 @@ def assert_close(
     check_dtype: bool = True,
     check_device: bool = True,
 ) -> None:
-    """Like `torch.testing.assert_close`, with its tolerances, for any nesting of lists, tuples and dicts.
+    """Raise `AssertionError` unless two results agree. They may be any nesting of lists, tuples and dicts.
 
-    Jagged tensors are compared by their components: holes and the identity of their offsets don't count, and their
-    caches stay as they are. A list of tensors can stand for one.
+    Jagged tensors are compared component by component. Rows of the buffer that belong to no component don't count,
+    and the offsets needn't be the same object. A list of tensors can stand for a jagged tensor. Cached sequence
+    lengths are checked, but never filled in.
+
+    The default tolerances are those of `torch.testing.assert_close`, and not those that the checks use.
+
+    Args:
+        actual: The result under test.
+        expected: What it should be.
+        rtol: The relative tolerance. Give both this and `atol`, or neither. The default depends on the dtype.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN agrees with NaN. Unlike in torch, it does by default.
+        check_dtype: Whether the dtypes have to be the same.
+        check_device: Whether the devices have to be the same.
+
+    Example:
+        >>> x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+        >>> opdb.assert_close(x + x, [torch.full((2,), 2.0), torch.full((3,), 2.0)])
     """
     __tracebackhide__ = True
     try:

@@ -47,7 +47,19 @@ def _table(backend: str | None) -> dict[str, Op]:
 
 
 def register(op: Op) -> Op:
-    """Adds an op, which then gets every check that applies to it. Registering a name again replaces it."""
+    """Add an op to the database, and return it. It then gets every check that applies to it.
+
+    This is for an op with sample families of its own. For most ops, `define` is simpler. Registering a name again
+    replaces the earlier op, but the ops that ship with the database can't be replaced.
+
+    Args:
+        op: The op. It needs a name such as "mylib.neg", a function to call, a reference and a sample family.
+
+    Example:
+        >>> families = opdb.get("foreach.neg").families
+        >>> opdb.register(opdb.Op("mylib.neg", torch._foreach_neg, opdb.per_tensor(torch.neg), families))
+        Op('mylib.neg')
+    """
     namespace, _, name = op.name.partition(".")
     if not (namespace.isidentifier() and name.replace(".", "_").isidentifier()):
         raise UsageError(f"an op's name reads <namespace>.<name>, such as 'mine.softmax', not {op.name!r}")
@@ -65,6 +77,19 @@ def registered(name: str, backend: str) -> Op | None:
 
 
 def get(name: str, backend: str | None = None) -> Op:
+    """Return the op with this name. Calling the op calls the function under test.
+
+    Args:
+        name: The op's whole name, such as "foreach.add" or "jagged.softmax". `list_ops` lists them.
+        backend: Return the op as this backend implements it, with only the samples that its kernels take.
+
+    Raises:
+        UsageError: There is no such op or backend. The message suggests the nearest name.
+
+    Example:
+        >>> opdb.get("foreach.neg")([torch.ones(2)])[0]
+        tensor([-1., -1.])
+    """
     table = _table(backend)
     if name not in table:
         raise unknown_name("op" if backend is None else f"op of backend {backend!r}:", name, table)

@@ -51,30 +51,63 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """What went wrong with one sample or, where `sample` is empty, with a case as a whole."""
+    """One thing that went wrong. `opdb.check` returns these, and a `CaseResult` lists them.
+
+    The first six fields are the ones to read first. The others hold the message's facts as data, where they apply,
+    and don't count when findings are compared for equality.
+
+    Attributes:
+        kind: What sort of fault it is, such as "wrong-value", "wrong-metadata", "unexpected-error" or "crash".
+        message: The fault in words.
+        check: The check that got the wrong answer. It may be "forward" in a backward, compile or fuzz case.
+        sample: The sample's name. It is empty if the finding is about a case as a whole.
+        tags: The sample's tags.
+        known: The id of the known bug that explains it, or None.
+        aspect: What is wrong, more finely than `kind` says it, such as "gradient" or "dtype".
+        argument: The position or keyword of the operand concerned.
+        path: The way to the wrong tensor, such as `("result", "component", 2)`.
+        index: The index of the wrong element in that tensor.
+        attribute: What was read of the tensor, where `aspect` leaves a choice.
+        got: What the op gave.
+        expected: What it should have given.
+        allowed: How far `got` may be from `expected`. None means that they have to be equal.
+        error: The exception that was raised.
+        follows: Whether it may be a mere effect of wrong metadata in the same sample.
+        incidental: Whether it is the true gradient of a wrong result, and so no second bug.
+        second_batch: Whether it took a second call of a compiled function to show it.
+        spans: Where all of the wrong elements lie.
+        near: The known issues that would explain this error but for its message: each id, and the message it expects.
+
+    Example:
+        >>> @opdb.implements("foreach.neg", backend="mine")
+        ... def wrong_neg(tensors):
+        ...     return [t.abs() for t in tensors]
+        >>> op = opdb.get("foreach.neg", backend="mine")
+        >>> finding = opdb.check(op, op.samples(level="quick")[0])[0]
+        >>> finding.kind, finding.got == -finding.expected
+        ('wrong-value', True)
+    """
 
     kind: str
     message: str
-    # The question that got the wrong answer. A backward, compile or fuzz case can meet a forward bug.
     check: str = ""
     sample: str = ""
     tags: tuple[str, ...] = ()
-    known: str | None = None  # the id of the `bug` entry that explains it
+    known: str | None = None
 
     aspect: str = field(default="", compare=False)
-    argument: int | str | None = field(default=None, compare=False)  # position or keyword of the operand concerned
+    argument: int | str | None = field(default=None, compare=False)
     path: Path = field(default=(), compare=False)
     index: tuple[int, ...] | None = field(default=None, compare=False)
-    attribute: str = field(default="", compare=False)  # what was read of the tensor, where the aspect leaves a choice
+    attribute: str = field(default="", compare=False)
     got: Fact = field(default=None, compare=False)
     expected: Fact = field(default=None, compare=False)
-    allowed: float | None = field(default=None, compare=False)  # how far `got` may be from `expected`; None: exactly
+    allowed: float | None = field(default=None, compare=False)
     error: Raised | None = field(default=None, compare=False)
-    follows: bool = field(default=False, compare=False)  # it may be a mere effect of the sample's wrong metadata
-    incidental: bool = field(default=False, compare=False)  # the true gradient of a wrong result: no second bug
-    second_batch: bool = field(default=False, compare=False)  # it took a second call of a compiled function
-    spans: tuple[Span, ...] = field(default=(), compare=False)  # where all of the wrong elements lie
-    # The entries that would explain this error but for its message: the id of each, and what it expects.
+    follows: bool = field(default=False, compare=False)
+    incidental: bool = field(default=False, compare=False)
+    second_batch: bool = field(default=False, compare=False)
+    spans: tuple[Span, ...] = field(default=(), compare=False)
     near: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:

@@ -12,17 +12,36 @@ from opdb.runtime.dtypes import INEXACT
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The recipe for one call. Its name says every choice that differs from the family's simplest."""
+    """The recipe for one call of an op. It holds no tensors, and `build` makes the same values from it each time.
+
+    Get samples from `Op.samples`, `opdb.list_samples` or `opdb.strategies.samples`.
+
+    Attributes:
+        name: The family's name, and then each choice that differs from the simplest, as in "reduce:layout=holes".
+        family: The name of the group of samples that it comes from, which is often one overload of the op.
+        call: A description of each argument.
+        dtype: The name of the dtype that it tests.
+        picks: Every choice that was made for it, the check's too, such as `{"layout": "holes", ...}`.
+        traits: Marks on those choices that decide how often they are run, such as that one is large.
+        seed: The seed of the values in its tensors.
+        check_picks: Only the check's own choices, such as which operands need a gradient.
+        op: The name of the op that it was listed for. It is empty inside the engine, where ops share samples.
+
+    Example:
+        >>> sample = opdb.get("jagged.sum").samples(level="quick")[0]
+        >>> sample.name, sample.dtype, "layout=contiguous" in sample.tags
+        ('reduce', 'float32', True)
+    """
 
     name: str
     family: str
     call: Call
     dtype: str
-    picks: dict[str, str]  # axis -> the label of the option picked; a check's own axes too
+    picks: dict[str, str]
     traits: frozenset[str] = frozenset()
     seed: int = 0
-    check_picks: dict[str, str] = field(default_factory=dict)  # those on the check's axes, which no family's can shadow
-    op: str = ""  # whose sample a user asked for; within the engine, ops with one family share their samples
+    check_picks: dict[str, str] = field(default_factory=dict)
+    op: str = ""
 
     build: ClassVar[Callable[..., Any]]  # `opdb.build`, bound by the library: tensors lie above the model
 
@@ -41,6 +60,7 @@ class Sample:
 
     @property
     def values(self) -> str:
+        """The kind of values that its tensors hold, such as "ordinary" or "nan"."""
         return self.picks.get("values", "ordinary")
 
     @property
@@ -75,6 +95,7 @@ class Sample:
 
     @cached_property
     def tags(self) -> frozenset[str]:
+        """The words that select it: each choice, such as "layout=holes", and facts such as "nonfinite"."""
         tags = {f"family={self.family}", *self.call.labels, *(f"{axis}={label}" for axis, label in self.picks.items())}
         if self.values in ("nan", "inf", "masked"):
             tags.add("nonfinite")

@@ -12,7 +12,15 @@ DEVICE_FAULT = re.compile(
 
 
 class UsageError(ValueError):
-    """Bad input from the user. The message names the cause."""
+    """Raised for bad input, such as an unknown name or a wrong declaration. The message names the cause.
+
+    Example:
+        >>> try:
+        ...     opdb.get("jagged.sofmax")
+        ... except opdb.UsageError as error:
+        ...     print(error)
+        unknown op 'jagged.sofmax'; did you mean 'jagged.softmax'?
+    """
 
 
 class DeviceLost(RuntimeError):

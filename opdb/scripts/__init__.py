@@ -20,9 +20,22 @@ _DEFAULTS = Settings()
 
 
 def script_for(case: Case, finding: Finding, settings: Settings = _DEFAULTS, known: KnownIssues | None = None) -> str:
-    """The script's text. The kernel runs only in child processes, so it may crash or hang.
+    """Return the text of a script that repeats a finding, and needs only torch and the kernel.
 
-    Shrinking steers clear of the samples that `known` explains otherwise: by default, the shipped issues.
+    The sample is first shrunk for as long as the finding remains. The kernel runs only in child processes, so it is
+    safe if it crashes or hangs.
+
+    Args:
+        case: The case that had the finding, which is `result.case`.
+        finding: One of that result's findings.
+        settings: The backend, seed and level of the run that found it.
+        known: Known issues, as `opdb.known.load` returns them. Shrinking avoids the samples that these explain in
+            another way. The default is the shipped issues.
+
+    Example:
+        >>> [result] = opdb.run("foreach.neg", "forward", backend="mine", dtypes="float32")  # doctest: +SKIP
+        >>> settings = opdb.Settings(backend="mine")
+        >>> print(opdb.scripts.script_for(result.case, result.new_findings[0], settings))  # doctest: +SKIP
     """
     op = registry.get(case.op, settings.backend)
     return Search(op, case, finding, settings, known_issues.load() if known is None else known).script()
@@ -34,7 +47,21 @@ def write_scripts(
     settings: Settings = _DEFAULTS,
     known: KnownIssues | None = None,
 ) -> list[Path]:
-    """Writes one script for the case's new findings that differ only in their numbers, and up to three of a kind."""
+    """Write scripts that repeat the new findings of a case, and return their paths.
+
+    Findings that differ only in their numbers share a script, and each kind of finding gets at most three. If a
+    script can't be made, there is a warning, and the others are still written.
+
+    Args:
+        directory: The folder to write to. It is made if it is missing.
+        result: One of the results of `opdb.run`.
+        settings: The backend, seed and level of that run.
+        known: Known issues, as for `script_for`.
+
+    Example:
+        >>> for result in opdb.run(backend="mine"):  # doctest: +SKIP
+        ...     opdb.scripts.write_scripts("bugs", result, opdb.Settings(backend="mine"))
+    """
     by_kind: dict[tuple[str, str], dict[object, Finding]] = {}
     of_samples = (each for each in result.new_findings if each.sample and each.kind not in UNTESTED_KINDS)
     for finding in sorted(of_samples, key=lambda each: len(each.sample)):

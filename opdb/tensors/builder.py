@@ -34,15 +34,32 @@ class Memory(NamedTuple):
 
 @dataclass
 class Operands:
-    """A sample's arguments, built. They serve one call: even reading a jagged tensor can fill its cache."""
+    """The arguments that `build` made from a sample. Use `args` and `kwargs`; the other fields serve the checks.
+
+    Build them again for each call, because even reading a jagged tensor can fill its cached lengths.
+
+    Attributes:
+        args: The positional arguments.
+        kwargs: The keyword arguments.
+        memory: The buffers that the tensors lie in, and what each held before the call.
+        tensors: What each tensor, jagged tensor or tensor list of the recipe became, in order.
+        leaves: The tensors that need a gradient.
+        structures: The offsets and lengths that jagged operands share.
+        leaf_arguments: The position or keyword of each leaf.
+
+    Example:
+        >>> built = opdb.get("jagged.softmax").samples(level="quick")[0].build()
+        >>> built.args[0].is_nested
+        True
+    """
 
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     memory: list[Memory] = field(default_factory=list)
-    tensors: list[Any] = field(default_factory=list)  # what each of `Call.operands` became
-    leaves: list[Any] = field(default_factory=list)  # those of them that need a gradient
+    tensors: list[Any] = field(default_factory=list)
+    leaves: list[Any] = field(default_factory=list)
     structures: dict[Ragged, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
-    leaf_arguments: list[int | str] = field(default_factory=list)  # the position or keyword of each leaf
+    leaf_arguments: list[int | str] = field(default_factory=list)
 
 
 class Stored(Components):
@@ -233,5 +250,15 @@ def _index_tensor(numbers: tuple[int, ...], dtype: str) -> torch.Tensor:
 
 
 def build(sample: Sample, device: str | torch.device = "cpu") -> Operands:
-    """Fresh arguments for one call of the sample's op: `op(*built.args, **built.kwargs)`."""
+    """Return new tensors for one call of a sample's op, as `args` and `kwargs`. `sample.build` does the same.
+
+    Args:
+        sample: The sample. It gives the same values each time that it is built.
+        device: The device to put the tensors on.
+
+    Example:
+        >>> op = opdb.get("foreach.neg")
+        >>> built = opdb.build(op.samples(level="quick")[0])
+        >>> result = op(*built.args, **built.kwargs)
+    """
     return Builder(sample, str(device), separate=True).build()

@@ -15,10 +15,24 @@ FilePath = str | os.PathLike[str]
 
 
 class watch:
-    """`with opdb.watch() as watched:` holds this thread's calls to the database's references.
+    """A context manager that checks your program's own jagged, foreach and fused calls as they happen.
 
-    `check_all` checks every call, and not just each distinct one its first few times and then ever more rarely.
-    `known` are known-issues files, whose entries excuse findings. `scripts` is a folder for a repro of each finding.
+    It compares each call's result, and the gradients that pass through it, with those of a slow reference. A wrong
+    result raises nothing: it is added to the `Watched` that the `with` statement gives. Calls in other threads or
+    processes, and inside `torch.compile`, are not checked.
+
+    Args:
+        check_all: Check every call. By default, a call that repeats with the same line, op, dtypes and layouts is
+            checked its first three times, and then ever more rarely.
+        known: Paths of your own known-issues files. A finding that one of their entries matches goes to
+            `watched.excused`. PyTorch's known bugs are named, but stay in `watched.findings`.
+        scripts: A folder to write a plain-torch script to, for each finding that can be repeated.
+
+    Example:
+        >>> with opdb.watch() as watched:
+        ...     result = torch._foreach_neg([torch.ones(3)])
+        >>> watched.compared, watched.findings
+        (1, [])
     """
 
     def __init__(

@@ -9,47 +9,83 @@ from opdb.model.results import Case
 
 @dataclass
 class WatchFinding:
-    """One line's wrong calls of one op, with the facts of the first."""
+    """The wrong calls of one op from one line of a watched program. The details are those of the first.
+
+    Attributes:
+        op: The op's name, such as "jagged.sum".
+        where: The file and line, such as "model.py:41". For a gradient, they are those of the forward call.
+        kind: What sort of fault it is, such as "wrong-value".
+        message: What is wrong, and by how much.
+        known: The id of the known issue that explains it, or None.
+        title: That issue's title.
+        workaround: How to avoid that issue, if it says so.
+        excused: Whether an entry in your own known-issues file excuses it.
+        count: How many of the calls that were checked went wrong in this way.
+        script: The path of the script that repeats it, if one was written.
+        case: The op, check, device and dtype of the call.
+        facts: The `Finding`, which has the numbers of the message as fields.
+
+    Example:
+        >>> with opdb.watch() as watched:
+        ...     result = torch._foreach_neg([torch.ones(3)])
+        >>> for finding in watched.findings:
+        ...     print(finding.where, finding.op, finding.message, finding.workaround)
+    """
 
     op: str
-    where: str  # "model.py:41"; for a gradient, the forward call's
+    where: str
     kind: str
     message: str
-    known: str | None = None  # the id of the known issue that explains it
+    known: str | None = None
     title: str = ""
     workaround: str = ""
-    excused: bool = False  # by an entry in the user's own known-issues file
-    count: int = 1  # of the calls that were checked
-    script: str | None = None  # the path of its repro
+    excused: bool = False
+    count: int = 1
+    script: str | None = None
     case: Case = field(default=Case("", ""), repr=False)
     facts: Finding = field(default=Finding("", ""), repr=False)
 
 
 @dataclass
 class Watched:
-    """It fills as the program runs."""
+    """What `opdb.watch` has seen. It fills as the program runs.
+
+    Attributes:
+        findings: The wrong calls, those that PyTorch's known bugs explain too.
+        excused: The wrong calls that an entry in your own known-issues files excuses.
+        compared_by_case: How many calls were compared, by op, device, dtype and check ("forward" or "backward").
+        unchecked_by_reason: How many calls could not be checked, by op and reason.
+        repeats: How many calls were not checked because they repeated one that was.
+        in_part: How many of the compared calls were so large that only some components or tensors were compared.
+        note: A note on the exception that ended the program, if a known issue explains it.
+
+    Example:
+        >>> with opdb.watch() as watched:
+        ...     result = torch._foreach_neg([torch.ones(3)])
+        >>> assert watched.compared and not watched.findings
+    """
 
     findings: list[WatchFinding] = field(default_factory=list)
     excused: list[WatchFinding] = field(default_factory=list)
-    # By op, device and dtype, with the check "forward" or "backward".
     compared_by_case: Counter[Case] = field(default_factory=Counter)
-    unchecked_by_reason: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
-    repeats: int = 0  # calls like some that were compared, which were let through
-    in_part: int = 0  # compared calls of which only some components or tensors were
-    note: str | None = None  # on the exception that ended the program, if a known issue explains it
+    unchecked_by_reason: Counter[tuple[str, str]] = field(default_factory=Counter)
+    repeats: int = 0
+    in_part: int = 0
+    note: str | None = None
 
     @property
     def compared(self) -> int:
-        """Calls whose results were held to a reference."""
+        """How many calls had their results compared with a reference."""
         return sum(count for case, count in self.compared_by_case.items() if case.check != "backward")
 
     @property
     def gradients_compared(self) -> int:
+        """How many calls had their gradients compared with a reference."""
         return self.compared_by_case.total() - self.compared
 
     @property
     def unchecked(self) -> Counter[str]:
-        """Calls that had no reference, by op."""
+        """How many calls could not be checked, for any reason, by op."""
         by_op: Counter[str] = Counter()
         for (op, _), count in self.unchecked_by_reason.items():
             by_op[op] += count
