@@ -156,3 +156,13 @@ def broken_reference(error: Raised) -> Finding:
 UNTRACKED = Finding(
     "wrong-metadata", "the result doesn't require a gradient, though its operands do", aspect="requires-grad"
 )
+
+
+def of_ended_process(kind: str, message: str) -> Finding:
+    """Return the finding for a sample that crashed, hung or lost the device.
+
+    For the last, `message` is "ItsType: its text". It becomes the error, so that an entry can pin it with `raises`.
+    """
+    name, _, text = message.partition(": ")
+    error = Raised((name, "DeviceLost", "RuntimeError", "Exception"), text) if kind == "unexpected-error" else None
+    return Finding(kind, message, error=error)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opdb.comparison.structure import kind_in_words
-from opdb.model.findings import Finding, Path, describe
+from opdb.model.findings import ERROR_ASPECTS, STRAY_READ, UNREPEATED, Finding, Path, describe
+from opdb.runtime.errors import UsageError
 from opdb.scripts.literals import literal
 
 _LARGEST_HALF = 65504
@@ -67,8 +68,16 @@ def _rule(*aspects: str) -> Callable[[Rule], Rule]:
 
 
 def assertion_for(finding: Finding, scene: Scene) -> Assertion:
-    """For an error or a crash the call is enough."""
-    return _RULES[finding.aspect](scene, finding) if finding.aspect in _RULES else Assertion()
+    """Raises for an aspect that has no rule, since its script would pass whatever the kernel does."""
+    if finding.aspect not in _RULES:
+        raise UsageError(f"a script can't show a finding of the aspect {finding.aspect!r}: rerun its sample instead")
+    return _RULES[finding.aspect](scene, finding)
+
+
+@_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
+def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
+    """The call raises or crashes by itself. For a stray read it does so under `pytest-njt emulate --strict-reads`."""
+    return Assertion()
 
 
 def _holds(source: str, condition: str, expected: str) -> Assertion:

@@ -13,7 +13,7 @@ from opdb.engine import planning
 from opdb.engine.runner import run_sample
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues
-from opdb.model.findings import FATAL_KINDS, Finding
+from opdb.model.findings import FATAL_KINDS, Finding, of_ended_process
 from opdb.model.op import Op
 from opdb.model.recipes import Jagged
 from opdb.model.results import Case, Settings
@@ -80,7 +80,7 @@ class Search:
         found = steps.run(key, lambda: self._findings(sample))
         if isinstance(found, Death):
             message = self.finding.message if found.kind in FATAL_KINDS else found.message
-            death = Finding(found.kind, message, self.check.name, sample.name, tuple(sample.tags))
+            death = self.check.attributed(of_ended_process(found.kind, message), sample)
             rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
             found = [death] if self.finding.known or explaining_rule(death, rules) is None else []
         # A finding from a report of an earlier release has no aspect.

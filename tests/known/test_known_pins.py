@@ -15,6 +15,7 @@ from opdb.comparison.structure import leaves, map_tensors
 from opdb.engine import planning, registry, runner
 from opdb.known.model import Rule
 from opdb.model.families import LARGE
+from opdb.model.findings import of_ended_process
 from opdb.model.op import PerSample
 from opdb.model.results import Case
 from opdb.model.verdicts import has_compared_results
@@ -348,3 +349,19 @@ def test_a_duplicate_keeps_its_id_and_its_findings_are_filed_under_the_first_ent
     assert first in ids() and duplicate not in ids()
     (tmp_path / "known.toml").write_text(f'[[issue]]\nid = "{duplicate}"\ntitle = "replaced"\nops = "none"\n')
     assert None in ids(known=tmp_path / "known.toml")
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_excused"),
+    [
+        ("raises = 'RuntimeError: device-side assert'", True),
+        ("raises = 'AcceleratorError: device-side assert'", True),
+        ("raises = 'RuntimeError: illegal memory access'", False),
+        ("raises = 'RuntimeError: device-side assert'\ntype = 'unsupported'", False),
+    ],
+)
+def test_a_lost_device_is_pinned_by_its_message(tmp_path, lines, is_excused):
+    (tmp_path / "known.toml").write_text(f'[[issue]]\nid = "x"\ntitle = "x"\nops = "foreach.neg"\n{lines}')
+    rules = known.load([tmp_path / "known.toml"]).rules(Case("foreach.neg", "forward", "cuda"), torch_release())
+    lost = of_ended_process("unexpected-error", "AcceleratorError: CUDA error: device-side assert triggered")
+    assert any(rule.covers(lost) for rule in rules) == is_excused

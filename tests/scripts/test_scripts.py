@@ -353,3 +353,9 @@ def test_a_scripts_operands_are_the_samples(name, data, fidelity, dtype):
     exec("\n".join(writer.lines), names)
     written = [eval(source, names) for source in writer.arguments.values()]
     opdb.assert_close(written, [*built.args, *built.kwargs.values()], rtol=0, atol=0)
+
+
+def test_no_script_is_written_for_an_aspect_that_it_could_not_assert():
+    finding = opdb.Finding("wrong-metadata", "something new", "forward", "list", aspect="colour")
+    with pytest.raises(opdb.UsageError, match="can't show a finding of the aspect 'colour'"):
+        opdb.scripts.script_for(opdb.Case("foreach.neg", "forward"), finding)

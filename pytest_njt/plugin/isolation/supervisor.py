@@ -13,12 +13,10 @@ import pytest
 from opdb.engine.runner import run_case
 from opdb.engine.selection import samples_of
 from opdb.known.matching import explaining_rule
-from opdb.model.findings import UNREPEATED
-from opdb.model.raised import Raised
+from opdb.model.findings import UNREPEATED, of_ended_process
 from opdb.model.results import Case, CaseResult, Finding
 from opdb.runtime import devices
 from opdb.runtime.channel import Death, Failed, Interrupted, Ready
-from opdb.runtime.errors import DeviceLost
 from pytest_njt.imports import import_compiler
 from pytest_njt.plugin.isolation.growth import Growth
 from pytest_njt.plugin.isolation.history import History
@@ -180,7 +178,7 @@ class Supervisor:
             elif not death.step or death.step in fatal:
                 return _broken(case, death.kind, f"outside any sample, {death.message}", fatal)
             else:
-                fatal[death.step] = _finding_of(death)
+                fatal[death.step] = of_ended_process(death.kind, death.message)
                 samples_of(case, self._plan.settings)  # cached, so that no further fork has to plan them
         return _broken(case, "crash", f"gave up after {_MAX_DEATHS} samples that each ended a process", fatal)
 
@@ -270,12 +268,6 @@ class Supervisor:
         else:
             self._start_failure = greeting.message
         return self._start()
-
-
-def _finding_of(death: Death) -> Finding:
-    """A lost device's finding has an error, so that a known issue can pin its message with `raises`."""
-    error = Raised.of(DeviceLost(death.message)) if death.kind == "unexpected-error" else None
-    return Finding(death.kind, death.message, error=error)
 
 
 def _broken(case: Case, kind: str, message: str, fatal: dict[str, Finding] | None = None) -> Outcome:
