@@ -74,7 +74,7 @@ def main() -> None:
     print("| | emulator | CPU kernel | ratio |\n| --- | --- | --- | --- |")
     for name, (unit, scale, prepare) in JOBS.items():
         emulated, native = (scale * seconds_per_call(prepare(torch.randn(ELEMENTS).to(d))) for d in ("cuda", "cpu"))
-        print(f"| {name} | {emulated:.3g} {unit} | {native:.2g} | {emulated / native:.1f}x |", flush=True)
+        print(f"| {name} | {emulated:.3g} {unit} | {native:.3g} | {emulated / native:.1f}x |", flush=True)
     if level is not None:
         emulated, native = (cpu_seconds_of_run(level, device) for device in ("cuda", "cpu"))
         print(f"| the `{level}` level | {emulated:.0f} CPU seconds | {native:.0f} | {emulated / native:.1f}x |")
