@@ -6,12 +6,10 @@ has to show in some other way that it is the one: by its model, or by the text o
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from opdb.known.loader import SHIPPED
 from opdb.known.matching import Judged, judge
 from opdb.known.model import KnownIssue, KnownIssues, Rule, Selector
 from opdb.known.wrong_references import Model
@@ -87,16 +85,12 @@ def explained(
     bugs = (rule for rule in known.rules(case, torch_release()) if rule.issue.type == "bug")
     rules = [replace(rule, selector=_for_watching(rule.selector)) for rule in bugs]
     # Of two shipped entries with one model, the one that names the op is the nearer.
-    rules.sort(key=lambda rule: is_shipped(rule.issue) and case.op not in rule.selector.ops)
+    rules.sort(key=lambda rule: rule.issue.shipped and case.op not in rule.selector.ops)
     judged = judge(findings, rules, ask_again)
     # What no model fits is told as it differs from the right answer.
     if all(rule is None for _, rule in judged):
         return [(finding, None) for finding in findings]
     return judged
-
-
-def is_shipped(issue: KnownIssue) -> bool:
-    return Path(issue.source).parent == SHIPPED
 
 
 def main_entry(rule: Rule, known: KnownIssues) -> KnownIssue:

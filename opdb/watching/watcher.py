@@ -302,7 +302,7 @@ class Watcher(Listener):
         if rule is not None:
             entry = explain.main_entry(rule, self._known)
             finding.title, finding.workaround = entry.title, entry.workaround
-            finding.excused = not explain.is_shipped(rule.issue)
+            finding.excused = not rule.issue.shipped
         self._findings[key] = finding
         (self.watched.excused if finding.excused else self.watched.findings).append(finding)
         if self._scripts is not None and not finding.excused:
