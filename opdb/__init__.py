@@ -9,7 +9,8 @@ from opdb.runtime import shadowing as _shadowing  # noqa: F401  (before anything
 from opdb.backends.implements import implements
 from opdb.backends.shapes import indices, within
 from opdb.comparison.closeness import assert_close
-from opdb.defining import define, define_optimizer
+from opdb.defining import define
+from opdb.defining_optimizers import define_optimizer
 from opdb.engine.registry import get, register
 from opdb.library import check, expected, list_ops, list_samples, run
 from opdb.model.findings import Finding

@@ -1,21 +1,19 @@
-"""`define` and `define_optimizer`: an op of one's own."""
+"""`define`: an op of one's own."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from opdb.backends import conventions as stating
-from opdb.backends import optimizers, signatures
 from opdb.backends.declared import Declaration
 from opdb.backends.implements import Names, listed_checks, restricted
 from opdb.backends.shapes import Declared, Shapes
 from opdb.engine import registry
 from opdb.library import Dtype, names
 from opdb.model.families import Family, Picks, require
-from opdb.model.op import ONLY_EAGER, Accuracy, Function, Op
+from opdb.model.op import Accuracy, Function, Op, User
 from opdb.model.recipes import CONVENTION, Call
 from opdb.model.results import CHECKS
 from opdb.runtime.dtypes import dtype_name
@@ -31,7 +29,7 @@ def _accuracy(given: str | Accuracy | None, default: Accuracy) -> Accuracy:
     return classes[given] if isinstance(given, str) else given or default
 
 
-def _dtype_fields(given: Dtypes | None, usual: tuple[str, ...] | None = ("float32",), lead: str = "float32") -> Any:
+def dtype_fields(given: Dtypes | None, usual: tuple[str, ...] | None = ("float32",), lead: str = "float32") -> Any:
     dtypes = usual if given is None else tuple(map(dtype_name, names(given)))
     if dtypes == ():
         raise UsageError("dtypes is empty, so nothing would run")
@@ -136,7 +134,7 @@ def define(
                 "result, sizes, options and packed go with operands; for a packed kernel, see opdb.implements"
             )
         model = like if isinstance(like, Op) else registry.get(like)
-        stated = stating.checked(name, conventions, model.conventions)
+        stated = stating.checked(name, conventions, model.judging.conventions)
         op = stating.under(_like(name, call, reference, model, inplace, accuracy, dtypes), stated)
         op = _with_only(checks, op)
         is_limited = any(each not in (None, ()) for each in limits.values())
@@ -145,22 +143,17 @@ def define(
         raise UsageError("inplace goes with like")
     stated = stating.checked(name, conventions, [stating.EMPTY])
     declaration = Declaration(name, Shapes(operands, result, sizes, options, packed=packed), call, reference, stated)
-    op = Op(
-        name,
-        call,
-        declaration.reference,
-        (declaration.family,),
-        _accuracy(accuracy, Accuracy.MATMUL),
+    op = Op(name, call, declaration.reference, (declaration.family,), _accuracy(accuracy, Accuracy.MATMUL)).having(
         aliasing="either",
         several_outputs=declaration.shapes.is_several,
         undefined_at=("values=inf",),
         default_checks=("forward", "backward", "conditions", "fuzz"),
-        is_declared=True,
+        owner=User(is_declared=True),
         promised_axes=declaration.shapes.listed,
-        **_dtype_fields(dtypes),
+        **dtype_fields(dtypes),
     )
-    declaration.check_reference(op.lead_dtype)
-    if not declaration.takes_empty_sequences(op.lead_dtype):
+    declaration.check_reference(op.coverage.lead_dtype)
+    if not declaration.takes_empty_sequences(op.coverage.lead_dtype):
         limits["without"] = [*names(without), "empty-component"]
     limits["layouts"] = "contiguous" if packed and layouts is None else layouts
     return registry.register(restricted(_with_only(checks, stating.under(op, stated)), **limits))
@@ -170,7 +163,7 @@ def _with_only(checks: Names | None, op: Op) -> Op:
     if checks is None:
         return op
     listed = listed_checks(checks)
-    return replace(op, default_checks=listed, without_checks=tuple(name for name in CHECKS if name not in listed))
+    return op.having(default_checks=listed, without_checks=tuple(name for name in CHECKS if name not in listed))
 
 
 def _like(
@@ -185,23 +178,20 @@ def _like(
     # That the model's results are exact says nothing of the new op's.
     inherited = Accuracy.ELEMENTWISE if model.accuracy is Accuracy.EXACT else model.accuracy
     return Op(
-        name,
-        call,
-        reference,
-        tuple(map(_without_conventions, model.families)),
-        _accuracy(accuracy, inherited),
+        name, call, reference, tuple(map(_without_conventions, model.families)), _accuracy(accuracy, inherited)
+    ).having(
         inplace=inplace,
-        observe=model.observe,
-        replay=model.replay,
-        coarsest=model.coarsest,
-        counts=model.counts,
-        aliasing=model.aliasing,
+        observe=model.judging.observe,
+        replay=model.judging.replay,
+        coarsest=model.judging.coarsest,
+        counts=model.judging.counts,
+        aliasing=model.judging.aliasing,
         pointwise=model.pointwise,
-        ties=model.ties,
+        ties=model.judging.ties,
         several_outputs=model.several_outputs,
-        conventions=model.conventions,
-        undefined_at=model.undefined_at,
-        **_dtype_fields(dtypes, model.dtypes, model.lead_dtype),
+        conventions=model.judging.conventions,
+        undefined_at=model.judging.undefined_at,
+        **dtype_fields(dtypes, model.dtypes, model.coverage.lead_dtype),
     )
 
 
@@ -212,66 +202,3 @@ def _without_conventions(family: Family) -> Family:
         return call
 
     return replace(family, make=make) if family.invalid else family
-
-
-def define_optimizer(
-    name: str,
-    tested: Function,
-    reference: Function,
-    *,
-    options: Mapping[str, Sequence[Any]] | None = None,
-    dtypes: Dtypes | None = None,
-    state: Names | None = None,
-    devices: str | torch.device | Iterable[str | torch.device] | None = None,
-    tags: Names = (),
-    without: Names = (),
-    max_elements: int | None = None,
-) -> Op:
-    """Register an optimizer as an op, so that `pytest --njt-op NAME` and `opdb.run` test it, and return the op.
-
-    The tested optimizer and the reference take up to 12 steps with the same gradients. Their parameters and state
-    then have to agree. Samples vary the parameter groups, leave out gradients, change the learning rate, and save
-    and load the tested optimizer's `state_dict` halfway.
-
-    Args:
-        name: A namespace and a name, such as "mylib.sgd".
-        tested: The optimizer's class, or a function that makes one. It is called with the parameters or their
-            groups, and with the options as keywords.
-        reference: The same for an optimizer that you trust.
-        options: The values to try for each keyword, such as `{"momentum": [0.0, 0.9]}`. Unless "lr" is among them,
-            the learning rate is set to 0.0625, because a usual one moves a parameter by less than its rounding.
-        dtypes: The dtypes of the parameters. The default is float32.
-        state: The names of the state entries to compare. The default is all that both optimizers keep. An entry that
-            only one of them keeps is never compared.
-        devices: The device types that the optimizer runs on. The default is all.
-        tags: Use only the samples that have all of these tags. "a|b" stands for either.
-        without: Leave out the samples that have any of these tags.
-        max_elements: Leave out the samples whose parameters and gradients have more elements than this in all.
-
-    Example:
-        >>> from functools import partial
-        >>> fast, slow = partial(torch.optim.SGD, foreach=True), partial(torch.optim.SGD, foreach=False)
-        >>> opdb.define_optimizer("mylib.sgd", fast, slow, options={"momentum": [0.0, 0.9]})
-        Op('mylib.sgd')
-    """
-    axes, kept = optimizers.own_axes(options), None if state is None else tuple(names(state))
-    for what, factory in (("tested optimizer", tested), ("reference", reference)):
-        if not callable(factory):
-            raise UsageError(f"the {what} of {name} has to be a class or a function that makes one, not {factory!r}")
-        try:
-            if (signature := signatures.signature_of(factory)) is not None:
-                signature.bind([], **dict.fromkeys(options or ()))
-        except TypeError as error:
-            raise UsageError(f"the {what} of {name} is called with the parameters and the options: {error}") from None
-    op = Op(
-        name,
-        partial(optimizers.stepped, tested, kept),
-        partial(optimizers.uninterrupted, partial(optimizers.stepped, reference, kept)),
-        (optimizers.family(axes),),
-        without_checks=(*ONLY_EAGER, "conditions"),
-        is_declared=True,
-        promised_axes=tuple(each.name for each in axes.values()),
-        costs={"forward": 4},
-        **_dtype_fields(dtypes),
-    )
-    return registry.register(restricted(op, devices=devices, tags=tags, without=without, max_elements=max_elements))

@@ -24,7 +24,6 @@ from opdb.model.verdicts import NoReference
 from opdb.runtime import devices
 from opdb.runtime.dtypes import dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
-from opdb.tensors.builder import Operands, build
 from opdb.tensors.reference_modes import ReferenceMode
 
 Dtype = str | torch.dtype
@@ -102,52 +101,11 @@ def list_samples(
     op = _op(op)
     if level not in LEVELS:
         raise unknown_name("level", level, LEVELS)
-    name = dtype_name(dtype or op.lead_dtype)
+    name = dtype_name(dtype or op.coverage.lead_dtype)
     chosen = _check(op, check or eager_check(op))
     if name not in chosen.dtypes or (op.dtypes is not None and name not in op.dtypes):
         return []
     return [replace(each, op=op.name) for each in planning.planned(op, chosen, name, Settings(level, seed))]
-
-
-def _samples(self: Op, dtype: Dtype | None = None, **choices: Any) -> list[Sample]:
-    """Return the samples that a check runs for this op. Some of them may be calls that have to raise.
-
-    Args:
-        dtype: A `torch.dtype` or its name. The default is the op's main dtype, which is float32 for most ops.
-        **choices: `check`, `level` and `seed`, as `opdb.list_samples` takes them.
-
-    Example:
-        >>> opdb.get("foreach.neg").samples("int64", level="quick")[0].dtype
-        'int64'
-    """
-    return list_samples(self, dtype, **choices)
-
-
-def _build(self: Sample, device: str | torch.device = "cpu") -> Operands:
-    """Return new tensors for one call of the sample's op, as `args` and `kwargs`.
-
-    Args:
-        device: The device to put the tensors on.
-
-    Example:
-        >>> op = opdb.get("foreach.neg")
-        >>> built = op.samples(level="quick")[0].build("cpu")
-        >>> result = op(*built.args, **built.kwargs)
-    """
-    return build(self, device)
-
-
-# Methods for users, which the model cannot have from below the engine.
-Op.samples, Sample.build = _samples, _build
-
-
-def _load_cuda_host() -> None:
-    from opdb.backends import cuda_host  # few runs need it, or the libraries that it imports
-
-    cuda_host.load()
-
-
-registry.SHIPPED_BACKENDS["cuda-host"] = _load_cuda_host
 
 
 def expected(op: str | Op, sample: Sample, device: str | torch.device = "cpu") -> Any:

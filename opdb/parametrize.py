@@ -76,7 +76,7 @@ class SampleCase:
             known: The known issues to look in, as `opdb.known.load` returns them.
         """
         case = Case(self.op.name, self.check, self.device, self.sample.dtype)
-        rules = known.rules(case, torch_release(), self.op.backend)
+        rules = known.rules(case, torch_release(), self.op.owner)
         return [rule for rule in rules if rule.selector.selects_sample(self.check, self.sample.name, self.sample.tags)]
 
 

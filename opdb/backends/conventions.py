@@ -27,12 +27,12 @@ def checked(name: str, given: Mapping[str, Any] | None, possible: Collection[str
 def under(op: Op, stated: Mapping[str, Any]) -> Op:
     """NumPy knows only PyTorch's conventions."""
     if stated.get(OVERFLOW):
-        op = replace(op, may_overflow_at=_OVERFLOWING)
-    if EMPTY in stated and EMPTY in op.conventions and op.reference:
-        observe = reference.with_empty_observed(op.observe)
-        op = replace(op, reference=reference.with_empty(op.reference, stated[EMPTY]), observe=observe, numpy=None)
-        op = replace(op, defined_at=("reduces-ragged",))
+        op = op.having(may_overflow_at=_OVERFLOWING)
+    if EMPTY in stated and EMPTY in op.judging.conventions and op.reference:
+        observe = reference.with_empty_observed(op.judging.observe)
+        op = op.having(reference=reference.with_empty(op.reference, stated[EMPTY]), observe=observe, numpy=None)
+        op = op.having(defined_at=("reduces-ragged",))
     if MASKED in stated and op.reference:
         op = replace(op, reference=reference.with_masked(op.reference, stated[MASKED]))
-        op = replace(op, observe=reference.without_infinite_slices, numpy=None)
+        op = op.having(observe=reference.without_infinite_slices, numpy=None)
     return op

@@ -15,7 +15,7 @@ from opdb.backends.tiles import LARGEST_TILE, with_tiles
 from opdb.checks.trial import REFUSALS
 from opdb.comparison.structure import to_components
 from opdb.engine import registry
-from opdb.model.op import Function, Op, PerSample
+from opdb.model.op import Backend, Function, Op, PerSample
 from opdb.model.recipes import Call, Dense, Jagged, TensorList
 from opdb.model.results import CHECKS
 from opdb.model.sample import Sample
@@ -85,7 +85,7 @@ class Kernels(PerSample):
             return _as_torch_calls_it(kernel, None)(*args, **kwargs)
         structures = [tuple(each.offsets().tolist()) if torch_private.is_jagged(each) else None for each in args]
         components = to_components(args), {name: to_components(value) for name, value in kwargs.items()}
-        plan = self._plan(*components, structures, bool(self.original.packed_families))
+        plan = self._plan(*components, structures, bool(self.original.arguments.packed_families))
         return _as_torch_calls_it(kernel, plan)(*args, **kwargs)
 
 
@@ -172,7 +172,7 @@ def implements(
     valid_families = [family.name for family in op.families if not family.invalid]
     if packed and second_order:
         raise UsageError("second_order needs packed=False: PyTorch can't differentiate a jagged tensor's values twice")
-    packed = packed and op.by_name is None  # such an op's arguments are packed as they are
+    packed = packed and op.arguments.by_name is None  # such an op's arguments are packed as they are
     if layouts is None and packed:
         layouts = "contiguous"
     declared: dict[str, Any] = {
@@ -185,7 +185,7 @@ def implements(
         else _one_of(f"family of {name}:", _some("families", families), valid_families),
         "accepts": accepts,
         "second_order": second_order,
-        "conventions": stating.checked(name, conventions, op.conventions),
+        "conventions": stating.checked(name, conventions, op.judging.conventions),
         "op": op,
         **_limits(packed, devices, layouts, tiles, tags, without, max_elements),
     }
@@ -194,8 +194,8 @@ def implements(
         if not callable(function):
             raise UsageError(f"opdb.implements decorates a function, not {function!r}")
         kernel = Kernel(function, **declared)
-        if op.by_name is not None and kernel.signature is not None:
-            unfit = (tag for key, tag in op.by_name.without.items() if key in kernel.signature.parameters)
+        if op.arguments.by_name is not None and kernel.signature is not None:
+            unfit = (tag for key, tag in op.arguments.by_name.without.items() if key in kernel.signature.parameters)
             kernel = replace(kernel, without=(*kernel.without, *unfit))
         _check_tags(op, kernel)
         _check_has_samples(op, kernel)
@@ -236,8 +236,8 @@ def restricted(op: Op, *, second_order: bool = False, **limits: Any) -> Op:
     declared = {"checks": CHECKS, "second_order": second_order, **_limits(**limits)}
     kernels = tuple(Kernel(lambda *args, **kwargs: None, variant, **declared) for variant in op.variants)
     _check_tags(op, kernels[0])
-    families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
-    if not any(first_sample(family, op.variants[0], op.lead_dtype) for family in families):
+    families = tuple(restrict(family, kernels, op.coverage.lead_dtype) for family in op.families)
+    if not any(first_sample(family, op.variants[0], op.coverage.lead_dtype) for family in families):
         raise UsageError(f"{op.name} has no sample: its layouts, tags, without and max_elements leave nothing")
     return replace(op, families=families, devices=kernels[0].devices)
 
@@ -248,7 +248,7 @@ def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
 
 
 def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
-    families = tuple(restrict(family, kernels, op.lead_dtype) for family in op.families)
+    families = tuple(restrict(family, kernels, op.coverage.lead_dtype) for family in op.families)
 
     def function(variant: str) -> Kernels | None:
         own = tuple(kernel for kernel in kernels if kernel.variant == variant)
@@ -259,22 +259,20 @@ def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
     usual = {name for kernel in kernels for name in kernel.checks or _default_checks(kernel)}
     if not any(kernel.variant == "functional" or "backward" in (kernel.checks or ()) for kernel in kernels):
         possible.discard("backward")
-    return replace(
-        op,
-        backend=backend,
+    return op.having(
+        owner=Backend(backend, op),
         call=function("functional"),
         inplace=function("inplace"),
         out=function("out"),
         families=families,
         dtypes=dtypes,
-        lead_dtype=next(name for name in (op.lead_dtype, "float32", *reversed(dtypes)) if name in dtypes),
+        lead_dtype=next(name for name in (op.coverage.lead_dtype, "float32", *reversed(dtypes)) if name in dtypes),
         devices=kernels[0].devices,
         promised_dtypes=tuple(name for name in dtypes if any(name in (each.dtypes or ()) for each in kernels)),
-        stands_in_for=op,
-        needs=op.needs if op.torch_has_it_on is None else (),
+        needs=op.setup.needs if op.setup.torch_has_it_on is None else (),
         torch_has_it_on=None,
         light=False,
-        without_checks=(*op.without_checks, *(name for name in CHECKS if name not in possible)),
+        without_checks=(*op.coverage.without_checks, *(name for name in CHECKS if name not in possible)),
         default_checks=tuple(name for name in CHECKS if name in usual),
         forward_only=not any("backward" in (kernel.checks or ()) for kernel in kernels),
     )
@@ -286,11 +284,11 @@ def _default_checks(kernel: Kernel) -> tuple[str, ...]:
 
 
 def _check_has_samples(op: Op, kernel: Kernel) -> None:
-    dtypes = kernel.dtypes or (op.lead_dtype,)
+    dtypes = kernel.dtypes or (op.coverage.lead_dtype,)
     offered = [s for f in op.families if (s := first_sample(f, kernel.variant, dtypes[0])) is not None]
     if kernel.packed and not any(isinstance(each, Jagged) for sample in offered for each in sample.call.operands):
         raise UsageError(f"packed=True is for ops that take a jagged tensor, and {op.name} takes none")
-    restricted = [restrict(family, (kernel,), op.lead_dtype) for family in op.families]
+    restricted = [restrict(family, (kernel,), op.coverage.lead_dtype) for family in op.families]
     if not any(first_sample(family, kernel.variant, dtype) for dtype in dtypes for family in restricted):
         calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
         raise UsageError(

@@ -118,20 +118,25 @@ class Kernel:
         """Whether it asks for some of its arguments by name."""
         if self.signature is None or self.op is None:
             return False
-        return self.op.by_name is not None or (self.packed and signatures.MAX_SEQLEN in self.signature.parameters)
+        return self.op.arguments.by_name is not None or (
+            self.packed and signatures.MAX_SEQLEN in self.signature.parameters
+        )
 
     def arranged(
         self, args: Sequence[Any], kwargs: dict[str, Any], longest: object = None, spell: Function = lambda value: value
     ) -> signatures.Arguments:
         """Raises TypeError if they don't fit. `spell` makes a default what the arguments are, such as source."""
         assert self.signature is not None and self.op is not None
-        if self.op.by_name is None:
+        if self.op.arguments.by_name is None:
             return signatures.with_offered(self.signature, args, kwargs, {signatures.MAX_SEQLEN: longest})
-        defaults = {name: spell(value) for name, value in (self.op.defaults.values if self.op.defaults else {}).items()}
-        return signatures.as_named(self.signature, args, kwargs, self.op.by_name, defaults)
+        defaults = {
+            name: spell(value)
+            for name, value in (self.op.arguments.defaults.values if self.op.arguments.defaults else {}).items()
+        }
+        return signatures.as_named(self.signature, args, kwargs, self.op.arguments.by_name, defaults)
 
     def has_rows_first(self, family: str) -> bool:
-        return self.packed and self.op is not None and family in self.op.packed_families
+        return self.packed and self.op is not None and family in self.op.arguments.packed_families
 
     def rules_out(self, axis: str, label: str) -> bool:
         """Whether no sample with this pick is for this kernel."""
@@ -160,7 +165,9 @@ class Kernel:
         if self.families is not None and not is_named:
             return "families"
         is_unfit = (
-            self.op is not None and self.op.packed_families and not (self.has_rows_first(family.name) or is_named)
+            self.op is not None
+            and self.op.arguments.packed_families
+            and not (self.has_rows_first(family.name) or is_named)
         )
         if self.packed and (is_unfit or not sample.tags.isdisjoint(_NOT_FOR_PACKED)):
             return "packed"

@@ -36,10 +36,10 @@ def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     if devices.type_of(trial.device) not in _DEVICE_TYPES:
         return NoReference(f"autocast is not tried on {trial.device}", by_design=True)
     # A user's code may be lowered, or a part of it, or none.
-    policy = "either" if trial.is_users else op.autocast
+    policy = op.judging.autocast if op.is_pytorchs else "either"
     if policy == "keeps":
         return trial
-    op = replace(op, coarsest=torch.bfloat16)
+    op = op.having(coarsest=torch.bfloat16)
     if trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
         op = replace(op, reference=partial(_lowered, op.reference))
     return replace(trial, op=op, rounding=None)

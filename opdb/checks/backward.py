@@ -45,16 +45,16 @@ def _has_elements(result: Result) -> bool:
 def _without_gradients(differentiation: Differentiation, expected: Expected, finding: Finding) -> Verdict:
     """For an op that says that it has no gradients, or whose result autograd doesn't track."""
     trial = differentiation.trial
-    if trial.op.forward_only:
+    if trial.op.coverage.forward_only:
         who = trial.op.name if trial.op.backend is None else f"backend {trial.op.backend!r}"
         why = f"{who} has no gradients: {finding.error or 'autograd does not track its results'}"
         return NoReference(why, by_design=True, untracked=finding)
     if trial.op.backend is not None:
         return Compared([finding])
     # A user's reference may be written in NumPy, and have slopes that autograd knows nothing of.
-    if expected.gradients is None and not (trial.is_users and finite_differences.has_slopes(differentiation)):
+    if expected.gradients is None and (trial.op.is_pytorchs or not finite_differences.has_slopes(differentiation)):
         return NoReference("neither the op nor its reference has a gradient", by_design=True)
-    advice = "; if it is forward only, give opdb.define checks= without backward" if trial.is_users else ""
+    advice = "" if trial.op.is_pytorchs else "; if it is forward only, give opdb.define checks= without backward"
     return Compared([replace(finding, message=finding.message + advice)])
 
 
@@ -62,10 +62,10 @@ def _has_no_derivative_either(trial: Trial, error: Raised, of_reference: Excepti
     """Whether the op may raise because the reference can't be differentiated, as opposed to a fault in its backward."""
     if of_reference is None or _lacks_autograd(of_reference):
         return False
-    if not trial.is_users:
+    if trial.op.is_pytorchs:
         return True
     refusal = Raised.of(of_reference).text
-    if trial.has_own_reference and trial.variant == "functional" and _OVERWRITTEN.search(refusal):
+    if not trial.op.original.is_pytorchs and trial.variant == "functional" and _OVERWRITTEN.search(refusal):
         return False  # that says how the reference is written, and nothing of the derivative
     return error.text == refusal or not (error.is_accident or trial.op.is_declared)
 
@@ -88,13 +88,13 @@ def _gradient_verdict(
 ) -> Verdict:
     trial = differentiation.trial
     if not requires_grad(result):
-        if trial.is_raw and not all(map(_has_elements, (ref, differentiation.point().operands))):
+        if trial.op.is_raw_kernel and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
         return _without_gradients(differentiation, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
         differentiation.output_gradients(differentiation.used(ref))
         # A sample that is left out by design would excuse a user's whole case for comparing no gradient.
-        is_pytorchs = not trial.is_users
+        is_pytorchs = trial.op.is_pytorchs
         if SPECIAL in trial.sample.traits and trial.sample.call.overflowing is None:
             return NoReference("finite differences say nothing at special values", by_design=is_pytorchs)
         if differentiation.is_second_order:
@@ -185,7 +185,7 @@ def _axes(op: Op) -> tuple[Axis, ...]:
     ]
     if op.several_outputs:
         axes.append(axis("outputs", "all", fragile("first"), fragile("last")))
-    if op.backend is None and not (op.routed or op.is_declared):
+    if not (op.is_raw_kernel or op.routed):
         axes.append(axis("profiled", False, option("True", True, ONCE, RARE)))
     return tuple(axes)
 

@@ -47,7 +47,7 @@ class Check:
         return replace(finding, check=self.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
 
     def suits(self, op: Op) -> bool:
-        return self.name not in op.without_checks and self.applies(op)
+        return self.name not in op.coverage.without_checks and self.applies(op)
 
 
 Question = tuple[Check, Sample]

@@ -76,7 +76,7 @@ def compared(trial: Trial, result: Result, ref: Result, *, opinions: bool = True
     while True:
         try:
             got = to_components(result, check_cache=not flaws) if got is None else got
-            if trial.op.observe is not None:
+            if trial.op.judging.observe is not None:
                 pair_up(got, ref)
             break
         except Malformed as malformed:
@@ -107,7 +107,7 @@ def result_findings(trial: Trial, result: Result, ref: Result, operands: Operand
     got, findings = compared(trial, result, ref)
     if trial.written or got is None:
         return findings
-    further = list(side_effects.aliasing_findings(got, operands, op.aliasing))
+    further = list(side_effects.aliasing_findings(got, operands, op.judging.aliasing))
     if op.backend is None:  # how results are laid out is PyTorch's promise, not arithmetic
         further += _layout_findings(trial, result, ref, operands)
     return findings + further
@@ -126,7 +126,7 @@ def _layout_findings(trial: Trial, result: Result, ref: Result, operands: Operan
                     problem = "has strides {got}, expected {expected}"
                     yield wrong_metadata("strides", ("result", index), problem, got.stride(), expected.stride())
                     return
-    elif (trial.op.pointwise or trial.op.keeps_ragged_size) and any(
+    elif (trial.op.pointwise or trial.op.judging.keeps_ragged_size) and any(
         _has_new_ragged_size(tensor, operands) for tensor in filter(torch_private.is_jagged, leaves(result))
     ):
         message = "the result has a new ragged size, so it can't be combined with its input"
@@ -171,7 +171,7 @@ def _may_refuse(trial: Trial, error: Raised) -> bool:
     tags = trial.sample.tags
     if trial.op.pointwise and trial.variant == "inplace" and _writes_jagged_into_dense(trial.sample):
         return True  # though it happens to fit, where every component has one row
-    is_undefined = MAY_REFUSE in tags and tags.isdisjoint(trial.op.defined_at)
+    is_undefined = MAY_REFUSE in tags and tags.isdisjoint(trial.op.judging.defined_at)
     # A dense op that has nothing to compute may return before it looks at the dtype.
     return (is_undefined and not error.is_accident) or ("all-empty" in tags and error.is_missing_kernel)
 
@@ -191,16 +191,16 @@ def _is_invalid(trial: Trial) -> bool:
 def _may_answer(trial: Trial) -> bool:
     """A backend may take more than PyTorch does, such as a float alpha for integers, unless the call is invalid or
     its result wouldn't fit its target."""
-    if not trial.is_raw:
+    if not trial.op.is_raw_kernel:
         return False
     return CONVENTION in trial.sample.tags or not (_is_invalid(trial) or trial.written)
 
 
 def _original_answers(trial: Trial) -> bool:
     """For a backend of a user's op: whether the op's own call takes what the user's reference refuses."""
-    if trial.op.stands_in_for is None or not trial.has_own_reference:
+    if trial.op.backend is None or trial.op.original.is_pytorchs:
         return False
-    original = replace(trial, op=trial.op.stands_in_for)
+    original = replace(trial, op=trial.op.original)
     return original.attempt(lambda: original.call(original.builder().build())).error is None
 
 

@@ -95,7 +95,7 @@ class _Call:
     def _has_gradients(self) -> bool:
         """A backend needn't have any, but one that has them in eager mode may not lose them."""
         trial, differentiation = self.member.trial, self.member.differentiation
-        if differentiation is None or not trial.op.forward_only:
+        if differentiation is None or not trial.op.coverage.forward_only:
             return differentiation is not None
         operands = trial.builder(needs_grad=differentiation.needs_grad).build()
         return requires_grad(trial.attempt(lambda: trial.call(operands)).value)

@@ -82,4 +82,4 @@ def as_compiled(trial: Trial) -> Trial:
     op = trial.op
     references = {name: getattr(op, name) for name in ("reference", "inplace_reference") if getattr(op, name)}
     wrapped: Any = {name: reading_the_target(each) for name, each in {**references, "inplace": trial.function}.items()}
-    return replace(trial, op=replace(op, **wrapped))
+    return replace(trial, op=op.having(**wrapped))

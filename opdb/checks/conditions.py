@@ -60,7 +60,7 @@ def _aliased(first: int, second: int, call: Call) -> Call:
 
 def left_to_default(op: Op, call: Call) -> dict[str, Any]:
     """Those of the op's optional arguments that the call leaves out, with their defaults."""
-    first, defaults = op.defaults or (0, {})
+    first, defaults = op.arguments.defaults or (0, {})
     later = list(defaults.items())[max(len(call.args) - first, 0) :]
     return {name: value for name, value in later if name not in call.kwargs}
 
@@ -68,7 +68,7 @@ def left_to_default(op: Op, call: Call) -> dict[str, Any]:
 def _with_explicit_defaults(trial: Trial) -> Trial:
     name = "call" if trial.variant == "functional" else trial.variant
     spelt_out: dict[str, Any] = {name: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
-    return replace(trial, op=replace(trial.op, **spelt_out))
+    return replace(trial, op=trial.op.having(**spelt_out))
 
 
 def first_call(op: Op, sample: Sample) -> Sample | None:
@@ -88,7 +88,7 @@ def _after_first_call(trial: Trial) -> Trial:
 def _where_autograd_accumulates(trial: Trial) -> Trial | NoReference:
     """PyTorch can't add to the `.grad` of most jagged tensors, which is no fault of a user's kernel."""
     jagged = (each for each in trial.sample.call.operands if isinstance(each, Jagged))
-    if trial.is_users and not all(each.view and each.ragged.gaps is None for each in jagged):
+    if not trial.op.is_pytorchs and not all(each.view and each.ragged.gaps is None for each in jagged):
         return NoReference("autograd can't accumulate into such a jagged tensor", by_design=True)
     return trial
 
@@ -107,7 +107,7 @@ BY_LABEL = {
             "autocast-half-input",
             modes.under_autocast,
             rewrite=autocast.with_half_precision_input,
-            fits=lambda op: op.autocast == "lowers" and op.backend is None,
+            fits=lambda op: op.judging.autocast == "lowers" and op.backend is None,
             **_AUTOCAST,
         ),
         Condition("no-grad", modes.under_no_grad),
@@ -143,7 +143,7 @@ BY_LABEL = {
         Condition(
             EXPLICIT_DEFAULTS,
             prepare=_with_explicit_defaults,
-            fits=lambda op: op.defaults is not None and op.backend is None,
+            fits=lambda op: op.arguments.defaults is not None and op.backend is None,
         ),
     )
 }

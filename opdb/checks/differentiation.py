@@ -137,13 +137,13 @@ class Differentiation:
 
     def coarsest(self, ref: Result) -> torch.dtype:
         own = DTYPES[self.trial.sample.dtype]
-        dtypes = filter(is_inexact, [own, self.trial.op.coarsest or own, *(each.dtype for each in leaves(ref))])
+        dtypes = filter(is_inexact, [own, self.trial.op.judging.coarsest or own, *(each.dtype for each in leaves(ref))])
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def findings(self, gradients: Result, ref: Result, ref_gradients: Result, result: Result = None) -> list[Finding]:
         op = self.trial.op
-        if op.replay is not None:  # the gradient has to follow the random choices of this very call
-            op = replace(op, reference=partial(op.replay, to_components(result)), replay=None)
+        if op.judging.replay is not None:  # the gradient has to follow the random choices of this very call
+            op = op.having(reference=partial(op.judging.replay, to_components(result)), replay=None)
             replayed = replace(self, trial=replace(self.trial, op=op))
             return replayed.findings(gradients, ref, replayed.expected(self.trial.reference_mode))
         try:
@@ -153,7 +153,12 @@ class Differentiation:
         if self.trial.sample.call.overflowing is not None:
             ref_gradients = overflow.as_undefined(ref_gradients, self.undefined(ref_gradients))
         findings = self._comparison(ref).findings(got, ref_gradients)
-        if findings and op.ties and not self.is_second_order and all(each.aspect == "gradient" for each in findings):
+        if (
+            findings
+            and op.judging.ties
+            and not self.is_second_order
+            and all(each.aspect == "gradient" for each in findings)
+        ):
             true_at = partial(self.expected, ReferenceMode(wide=True))
             settled = with_fair_shares_settled(got, ref_gradients, self.point(), true_at, self.coarsest(ref))
             return self._comparison(ref).findings(settled, ref_gradients)
@@ -173,7 +178,7 @@ class Differentiation:
         # Even the gradient of an exact op is a rounded sum, where an operand was broadcast or used twice.
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
-        comparison.ties = self.trial.op.ties and self.is_second_order
+        comparison.ties = self.trial.op.judging.ties and self.is_second_order
         if (packing := self.trial.sample.call.packing) is not None:
             comparison.lengths = [packing.arguments.get(argument) for argument in self.arguments]
         if self._pick("cotangent") == "positive":
@@ -181,11 +186,11 @@ class Differentiation:
         if SPECIAL in self.trial.sample.traits:
             comparison.nan_is_undefined = True
             # At a kink a user's kernel may take any slope between those of the two sides.
-            comparison.ties = self.trial.is_users
-        comparison.nan_is_undefined |= not self.trial.sample.tags.isdisjoint(self.trial.op.undefined_at)
+            comparison.ties = not self.trial.op.is_pytorchs
+        comparison.nan_is_undefined |= not self.trial.sample.tags.isdisjoint(self.trial.op.judging.undefined_at)
         comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = (
-            None if self.trial.op.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding
+            None if self.trial.op.judging.ties and "values=ties" in self.trial.sample.tags else self.trial.rounding
         )
         return comparison
 

@@ -200,7 +200,7 @@ def follows_own_result(differentiation: Differentiation, findings: list[Finding]
     if not findings or any(each.aspect != "gradient" for each in findings):
         return False
     trial, needs_grad, point = differentiation.trial, differentiation.needs_grad, differentiation.point()
-    if ref_gradients is None or differentiation.is_second_order or trial.op.replay is not None:
+    if ref_gradients is None or differentiation.is_second_order or trial.op.judging.replay is not None:
         return True
 
     def call(steps: NDArray) -> tuple[Any, Any]:

@@ -19,6 +19,7 @@ def check_path(trial: Trial) -> Verdict:
     if call is None:
         return NoReference(f"{trial.op.name} calls no foreach operator", by_design=True)
     trial.routes[call.route] = trial.routes.get(call.route, 0) + 1
+    assert trial.op.routing is not None
     expected, reason = routes.predict(call, trial.op.routing, trial.device)
     if expected is None:
         return NoReference(f"either route is right: {reason}")

@@ -19,7 +19,6 @@ from opdb.model.recipes import Dense, Jagged, TensorList, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.types import Argument, Result
 from opdb.model.verdicts import Verdict
-from opdb.ops import READ_ONLY, has_own_reference
 from opdb.runtime import devices, emulation
 from opdb.runtime.dtypes import DTYPES, INEXACT, is_inexact, widest
 from opdb.runtime.errors import BrokenReference, EmulatorGap
@@ -85,20 +84,6 @@ class Trial:
         options: dict[str, Any] = {"needs_grad": needs_grad, "separate": separate, "shift": shift}
         return Builder(self.sample, self.device, written=self.written, elsewhere=self.elsewhere, **options)
 
-    @property
-    def has_own_reference(self) -> bool:
-        return has_own_reference(self.op)
-
-    @property
-    def is_users(self) -> bool:
-        """Whether the op is a user's own or a backend's, which needn't share PyTorch's conventions."""
-        return self.op.backend is not None or (self.has_own_reference and not self.modelled)
-
-    @property
-    def is_raw(self) -> bool:
-        """Whether it is a kernel that nobody has promised PyTorch's strictness of."""
-        return self.op.backend is not None or self.op.is_declared
-
     def reference_operands(
         self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
     ) -> Operands:
@@ -107,7 +92,9 @@ class Trial:
         builder = Builder(self.sample, mode.device, True, self.written, convert=convert, needs_grad=needs_grad)
         builder.shift, builder.stored = shift, self.modelled and mode.loop is None
         builder.elsewhere = "cpu" if mode.device == "cpu" else self.elsewhere
-        may_share = mode.device == "cpu" and self.variant != "inplace" and not self.has_own_reference
+        # The database's references are known to leave their arguments alone, so they can share tensors.
+        may_share = mode.device == "cpu" and self.variant != "inplace" and self.op.original.is_pytorchs
+        may_share &= not self.modelled
         if may_share and (needs_grad is None or convert is None):
             builder.read_as = lambda dtype: dtype
         operands = builder.build()
@@ -168,10 +155,10 @@ class Trial:
         return outcome
 
     def observed(self, result: Result, mode: ReferenceMode) -> Result:
-        if self.op.observe is None:
+        if self.op.judging.observe is None:
             return result
         operands = self.reference_operands(mode)
-        return self.op.observe(result, *operands.args, **operands.kwargs)
+        return self.op.judging.observe(result, *operands.args, **operands.kwargs)
 
     def expected(self, mode: ReferenceMode) -> Result:
         """The reference's result, or None where it has none in this mode."""
@@ -190,26 +177,28 @@ class Trial:
 
     def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
         op = self.op
-        comparison = Comparison(self.expected, op.accuracy, pointwise=op.pointwise, ties=op.ties, coarsest=op.coarsest)
+        comparison = Comparison(
+            self.expected, op.accuracy, pointwise=op.pointwise, ties=op.judging.ties, coarsest=op.judging.coarsest
+        )
         comparison.name = {"inplace": "target", "out": "out"}.get(self.variant, "result")
         comparison.rounding, comparison.is_modelled = self.rounding, self.modelled
-        comparison.nan_is_undefined = not self.sample.tags.isdisjoint(op.undefined_at)
-        comparison.may_overflow = not self.sample.tags.isdisjoint(op.may_overflow_at)
+        comparison.nan_is_undefined = not self.sample.tags.isdisjoint(op.judging.undefined_at)
+        comparison.may_overflow = not self.sample.tags.isdisjoint(op.judging.may_overflow_at)
         if self.device != "cpu" and SPECIAL in self.sample.traits:
-            others = (replace(op, reference=each, inplace_reference=None) for each in op.other_orders)
+            others = (replace(op, reference=each, inplace_reference=None) for each in op.judging.other_orders)
             comparison.other_orders = [partial(replace(self, op=each).expected, self.reference_mode) for each in others]
         comparison.items_apart = op.is_declared and op.several_outputs
         if self.sample.call.packing is not None:
             comparison.lengths = self.sample.call.packing.results
-        if op.counts is not None and not is_by_name:
-            comparison.exact = op.counts(ref)
+        if op.judging.counts is not None and not is_by_name:
+            comparison.exact = op.judging.counts(ref)
         if len(self.written) > 1:
             comparison.arguments = self.written
         if op.accuracy is Accuracy.REDUCTION:
             comparison.terms = self.terms
         if self.is_portable and not self.modelled:
-            if op.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
-                comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.numpy, ref)
+            if op.judging.numpy is not None and LARGE not in self.sample.traits and self.variant == "functional":
+                comparison.opinions["NumPy"] = lambda: self._numpy_opinion(op.judging.numpy, ref)
             if self.device != "cpu" and SPECIAL not in self.sample.traits:  # the CPU has its own bugs there
                 comparison.opinions["the CPU"] = lambda: self.expected(ReferenceMode())
                 comparison.opinions_dtype = self._least_precise_dtype()
@@ -234,7 +223,7 @@ class Trial:
     @property
     def _is_elementwise_on_buffers(self) -> bool:
         """Whether the call is pointwise on jagged tensors of one shape, and on scalars."""
-        if not self.op.pointwise or self.op.observe is not None:
+        if not self.op.pointwise or self.op.judging.observe is not None:
             return False
         shaped = [each for each in self.sample.call.operands if not (isinstance(each, Dense) and each.shape == ())]
         return all(isinstance(each, Jagged) for each in shaped) and len({shapes_of(each) for each in shaped}) == 1
@@ -250,7 +239,7 @@ class Trial:
         builder = Builder(
             self.sample, for_reference=True, read_as=lambda dtype: widest(dtype) if is_inexact(dtype) else whole
         )
-        builder.shared = id(numpy_reference) in READ_ONLY
+        builder.shared = self.op.original.is_pytorchs
         builder.joined = self._is_elementwise_on_buffers  # one call in place of one per component
         operands = builder.build()
         try:

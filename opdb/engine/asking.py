@@ -194,7 +194,7 @@ class Asker:
         """A backend's kernel needn't have gradients, but it can't have them for some calls and lose them for others."""
 
         def others() -> Iterator[Sample]:
-            levels = ((sample.dtype, self.settings.level), (self.op.lead_dtype, QUICK))
+            levels = ((sample.dtype, self.settings.level), (self.op.coverage.lead_dtype, QUICK))
             listed = chain.from_iterable(self.level_samples(check, *each) for each in levels if each[0] in check.dtypes)
             own = (each for each in listed if self.op.kernel_for(each) is kernel)
             return (each for each in own if each.tags.isdisjoint(("all-empty", "grad=none")))

@@ -13,7 +13,6 @@ from opdb.model.families import Family, check_labels
 from opdb.model.op import Accuracy, Op
 from opdb.model.recipes import TensorList
 from opdb.model.sample import Sample
-from opdb.ops import has_own_reference
 from opdb.runtime.dtypes import DTYPES
 from opdb.samples.numbers import NARROW_RANGE_KINDS
 
@@ -33,7 +32,7 @@ def takes_long_components(family: Family) -> bool:
 
 
 def _is_users_pointwise(op: Op) -> bool:
-    return op.pointwise and (op.backend is not None or has_own_reference(op))
+    return op.pointwise and not op.is_pytorchs
 
 
 def _takes_only_lists(family: Family) -> bool:
@@ -84,7 +83,7 @@ CORNERS = (
     *(Corner(_EAGER, {"mix": mix}) for mix in ("wider-first", "narrower-first")),
     # Where there is nothing to move, a kernel is tempted to return its input. The other ops meet these in pairs.
     *(
-        Corner((FORWARD,), {"lengths": lengths}, ops=lambda op: op.light and not op.pointwise)
+        Corner((FORWARD,), {"lengths": lengths}, ops=lambda op: op.coverage.light and not op.pointwise)
         for lengths in ("batch-1", "equal")
     ),
 )
@@ -98,7 +97,11 @@ def _has_axes(chooser: Chooser, family: Family, picks: Labels) -> bool:
 def in_corners(chooser: Chooser) -> Iterator[Sample | None]:
     op = chooser.op
     for corner in CORNERS:
-        if chooser.check in corner.checks and chooser.dtype in (corner.dtypes or (op.lead_dtype,)) and corner.ops(op):
+        if (
+            chooser.check in corner.checks
+            and chooser.dtype in (corner.dtypes or (op.coverage.lead_dtype,))
+            and corner.ops(op)
+        ):
             for family in filter(corner.families, chooser.families):
                 if _has_axes(chooser, family, corner.picks):
                     yield from chooser.across_arguments(family, corner.picks, corner.preferred)

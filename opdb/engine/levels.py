@@ -39,14 +39,14 @@ def _turn(op: Op, count: int) -> int:
 
 
 def _meta_samples(chooser: Chooser, level: str) -> traced.Found:
-    is_brief = level == QUICK or (chooser.op.light and level != FULL)
+    is_brief = level == QUICK or (chooser.op.coverage.light and level != FULL)
     for family in chooser.families[:1] if is_brief else chooser.families:
         yield from traced.in_every_variant(chooser, family)
         if level != QUICK:
             yield chooser.sample(family, check_labels(tensors="fake"))
     if not is_brief:
         yield from (traced.symbolic_view(chooser, family) for family in chooser.families[:1])
-        for tensors, count in _VARIED_WITHOUT_DATA[DEFAULT if chooser.op.light else level].items():
+        for tensors, count in _VARIED_WITHOUT_DATA[DEFAULT if chooser.op.coverage.light else level].items():
             yield from islice(traced.varied_without_data(chooser, tensors), count)
 
 
@@ -68,7 +68,7 @@ def _graphs_of_a_light_op(chooser: Chooser, level: str) -> traced.Found:
 
 def _graphs(chooser: Chooser, level: str) -> traced.Found:
     yield (simplest := traced.first(chooser, {}))
-    if level == QUICK or chooser.dtype != chooser.op.lead_dtype:
+    if level == QUICK or chooser.dtype != chooser.op.coverage.lead_dtype:
         return
     yield from traced.essential_graphs(chooser, "aot_eager")
     variants: list[Labels] = [{"variant": variant} for variant in chooser.op.variants if variant != "out"]
@@ -85,7 +85,7 @@ def _graphs(chooser: Chooser, level: str) -> traced.Found:
 
 
 def _compile_samples(chooser: Chooser, level: str) -> traced.Found:
-    for sample in distinct((_graphs_of_a_light_op if chooser.op.light else _graphs)(chooser, level)):
+    for sample in distinct((_graphs_of_a_light_op if chooser.op.coverage.light else _graphs)(chooser, level)):
         yield from (sample, *followers(chooser, sample))
 
 
@@ -94,7 +94,7 @@ def _condition_samples(chooser: Chooser, level: str) -> traced.Found:
     yield from conditioned.once_each(chooser)
     if level == FULL or (level == DEFAULT and not op.shares_its_kernel):
         yield from conditioned.in_every_overload(chooser)
-        if level == FULL or not (op.light or op.routed):
+        if level == FULL or not (op.coverage.light or op.routed):
             yield from conditioned.varied(chooser, 8 if level == FULL else 2)
 
 
@@ -153,30 +153,36 @@ def on_device(check: Check, device: str) -> Check:
 
 def led_on(op: Op, device: str) -> Op:
     """With the dtype that leads on that device. A backend's kernel has no such bent."""
-    if device == "cpu" or op.accelerator_dtype is None or op.backend is not None:
+    if device == "cpu" or op.coverage.accelerator_dtype is None or op.backend is not None:
         return op
-    return replace(op, lead_dtype=op.accelerator_dtype)
+    return op.having(lead_dtype=op.coverage.accelerator_dtype)
 
 
 def has_case(op: Op, check: Check, level: str) -> bool:
     """Whether it runs without being asked for by name."""
-    if level == QUICK and op.costs.get(check.name, 1) >= _TOO_COSTLY_FOR_QUICK:
+    if level == QUICK and op.coverage.costs.get(check.name, 1) >= _TOO_COSTLY_FOR_QUICK:
         return False
-    if level == QUICK and op.light and check in (COMPILE, CONDITIONS, FUZZ):
+    if level == QUICK and op.coverage.light and check in (COMPILE, CONDITIONS, FUZZ):
         return False
-    return not (check.traces and op.backend) if op.default_checks is None else check.name in op.default_checks
+    return (
+        not (check.traces and op.backend)
+        if op.coverage.default_checks is None
+        else check.name in op.coverage.default_checks
+    )
 
 
 def dtypes(op: Op, check: Check, level: str, possible: Sequence[str]) -> list[str]:
     usual = list(SCHEDULES[check].dtypes[LEVELS.index(level)])
-    if op.dtype_blind and op.backend is None and level != FULL:
+    if op.coverage.dtype_blind and op.backend is None and level != FULL:
         usual = [dtype for dtype in usual if dtype in _FEW]
-    if op.lead_dtype in possible and op.lead_dtype not in usual:
-        is_added = op.lead_dtype == op.accelerator_dtype  # float32 has kernels of its own there
-        usual = [op.lead_dtype, *(dtype for dtype in usual if is_added or dtype != "float32")]
-    if check is COMPILE and not op.light and level != QUICK:  # ops take turns at the others
+    if op.coverage.lead_dtype in possible and op.coverage.lead_dtype not in usual:
+        is_added = op.coverage.lead_dtype == op.coverage.accelerator_dtype  # float32 has kernels of its own there
+        usual = [op.coverage.lead_dtype, *(dtype for dtype in usual if is_added or dtype != "float32")]
+    if check is COMPILE and not op.coverage.light and level != QUICK:  # ops take turns at the others
         others = [
-            dtype for dtype in _ALSO_COMPILED if dtype in possible and (dtype == "bfloat16" or not op.dtype_blind)
+            dtype
+            for dtype in _ALSO_COMPILED
+            if dtype in possible and (dtype == "bfloat16" or not op.coverage.dtype_blind)
         ]
         usual += others if level == FULL or not others else [others[_turn(op, len(others))]]
     return [dtype for dtype in possible if dtype in usual] or list(possible[:1])
@@ -187,22 +193,22 @@ def fuzz_examples(settings: Settings) -> int:
 
 
 def strength(op: Op, check: Check, dtype: str, level: str) -> Strength:
-    is_lead, schedule = dtype == op.lead_dtype, SCHEDULES[check]
-    if level == FULL and not op.light:
+    is_lead, schedule = dtype == op.coverage.lead_dtype, SCHEDULES[check]
+    if level == FULL and not op.coverage.light:
         has_turn = (_ALL.index(dtype) + _turn(op, 6)) % 6 == 0
         others = Strength.PAIRS if has_turn or op.backend is not None else Strength.KEY_PAIRS
         return min(schedule.strongest_at_full, Strength.EVERY_PAIR if is_lead else others)
     if level == FULL and is_lead:
         has_turn = not op.pointwise or _turn(op, 8) == 0
         return min(schedule.strongest_at_full, Strength.PAIRS if has_turn else Strength.KEY_PAIRS)
-    if level == QUICK or op.light:
+    if level == QUICK or op.coverage.light:
         return Strength.SINGLES
     return min(schedule.strongest(op), Strength.PAIRS if is_lead else Strength.KEY_PAIRS)
 
 
 def left_out(op: Op, dtype: str, level: str) -> set[str]:
     """The traits of the options that it doesn't run."""
-    is_lead = dtype == op.lead_dtype
+    is_lead = dtype == op.coverage.lead_dtype
     if level == FULL:
         return set() if is_lead else {HUGE, RARE} if op.shares_its_kernel else {HUGE}
     return {HUGE} if level == DEFAULT and is_lead and not op.shares_its_kernel else {HUGE, RARE}
@@ -223,12 +229,12 @@ def kept(samples: list[Sample], op: Op, check: Check, dtype: str, level: str) ->
     if level == FULL:
         return [each for each in samples if _fits_the_budget(op, each)]
     samples = [each for each in samples if not each.call.stand_ins]
-    is_lead = dtype == op.lead_dtype
+    is_lead = dtype == op.coverage.lead_dtype
     is_brief = level == QUICK and op.backend is None
     if is_brief and not (is_lead and (check is FORWARD or op.call is None)):  # one case has the large samples
         samples = [each for each in samples if LARGE not in each.traits]
-    thins_the_lead = is_brief and op.light and (op.pointwise or check is BACKWARD)
-    if check.invalid or not (op.light or is_brief) or (is_lead and not thins_the_lead):
+    thins_the_lead = is_brief and op.coverage.light and (op.pointwise or check is BACKWARD)
+    if check.invalid or not (op.coverage.light or is_brief) or (is_lead and not thins_the_lead):
         return samples
     # Every kind of value, and a third of the rest: another third in each dtype.
     firsts = {(sample.family, sample.values): sample for sample in reversed(samples)}

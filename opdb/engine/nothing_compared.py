@@ -52,7 +52,7 @@ def _cpu_answers(asker: Asker, sample: Sample) -> bool:
 def _cpu_refuses_alike(asker: Asker, sample: Sample, error: Raised) -> bool:
     """Whether PyTorch's own op raises `error` on the CPU too, so that the refusal is not the device's."""
     trial = Trial(asker.op, sample)
-    if trial.is_users:  # a user's kernel for a device must not be handed CPU tensors
+    if not trial.op.is_pytorchs:  # a user's kernel for a device must not be handed CPU tensors
         return False
     on_cpu = trial.attempt(lambda: trial.call(trial.builder().build())).error
     return on_cpu is not None and Raised.of(on_cpu).text == error.text
@@ -77,4 +77,4 @@ def why_it_should_work(asker: Asker, check: Check, dtype: str) -> str | None:
     # Where the result has another dtype, as the sine of an integer does, no target can hold it.
     if check is INPLACE and FORWARD.suits(op) and why_it_should_work(asker, FORWARD, dtype) is None:
         return None
-    return f"{dtype} is the lead dtype of {op.name}" if dtype == op.lead_dtype else f"{op.name} lists {dtype}"
+    return f"{dtype} is the lead dtype of {op.name}" if dtype == op.coverage.lead_dtype else f"{op.name} lists {dtype}"

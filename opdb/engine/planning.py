@@ -110,7 +110,7 @@ def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:
         alone = sum(not option.traits.isdisjoint((FRAGILE, ONCE, LARGE)) for option in options)
         fragile = sum(FRAGILE in option.traits for option in options)
         count += alone + 10 + in_pairs * (fragile**2 / 2 + 8 * fragile)
-    return count / 2 if op.light and dtype != op.lead_dtype else count
+    return count / 2 if op.coverage.light and dtype != op.coverage.lead_dtype else count
 
 
 def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:

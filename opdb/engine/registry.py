@@ -1,10 +1,10 @@
 """Every op by name: the database's own, those that users add, and each backend's stand-ins."""
 
-from collections.abc import Callable
+import pkgutil
 from functools import cache
 from importlib import metadata
 
-from opdb.model.op import Op
+from opdb.model.op import Op, User
 from opdb.ops import ALL
 from opdb.runtime.errors import UsageError, unknown_name
 
@@ -12,8 +12,8 @@ ENTRY_POINT_GROUP = "opdb.backends"
 
 _SHIPPED = {op.name: op for op in ALL}
 _added: dict[str | None, dict[str, Op]] = {}
-# What registers each backend that ships. They lie above the engine, so the library fills this in.
-SHIPPED_BACKENDS: dict[str, Callable[[], None]] = {}
+# The function that registers each backend that ships. Like an entry point, it is imported only when it is asked for.
+SHIPPED_BACKENDS = {"cuda-host": "opdb.backends.cuda_host:load"}
 
 
 @cache
@@ -37,7 +37,7 @@ def _table(backend: str | None) -> dict[str, Op]:
         return _SHIPPED | _added[None] if None in _added else _SHIPPED
     _load_entry_points(backend)
     if backend not in _added and backend in SHIPPED_BACKENDS:
-        SHIPPED_BACKENDS[backend]()
+        pkgutil.resolve_name(SHIPPED_BACKENDS[backend])()
     if backend not in _added:
         problem = unknown_name("backend", backend, backends())
         if set(backends()) <= SHIPPED_BACKENDS.keys():
@@ -67,6 +67,7 @@ def register(op: Op) -> Op:
         raise UsageError(f"{op.name} is in the database already; to test your own kernel for it, use opdb.implements")
     if not op.variants or not op.families or (op.reference is None and op.inplace_reference is None):
         raise UsageError(f"{op.name} needs something to call, a reference and at least one sample family")
+    op = op.having(owner=User()) if op.is_pytorchs else op  # it was made from one of the database's
     _added.setdefault(op.backend, {})[op.name] = op
     return op
 

@@ -24,7 +24,6 @@ from opdb.model.raised import Raised
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult, Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import BothRefused, Compared, NoReference
-from opdb.ops import has_own_reference
 from opdb.runtime import devices, emulation
 from opdb.runtime.devices import torch_release
 
@@ -68,7 +67,7 @@ class _Run:
             asker.ask_in_batches(check, check.batching, samples)
         is_whole = settings.selects_samples or check.invalid or levels.SCHEDULES[check].choose
         # The database's references refuse by dtype. A user's may refuse by size, and answer the next sample.
-        is_thinned = not (is_whole or has_own_reference(asker.op.stands_in_for or asker.op))
+        is_thinned = asker.op.original.is_pytorchs and not is_whole
         ask = partial(self.record, check)
         ask_each = partial(Refusals(check).ask_unless_repeated, ask=ask) if is_thinned else ask
         for sample in samples:
@@ -79,7 +78,7 @@ class _Run:
             )
             samples = [sample for _, sample in self.recorded]
             self._find_leaning(samples)
-            if check is FORWARD and asker.op.promised_axes:
+            if check is FORWARD and asker.op.coverage.promised_axes:
                 self._find_unanswered_options(samples)
             if settings.seed == DEFAULT_SEED:
                 self._find_stale(samples)
@@ -147,7 +146,7 @@ class _Run:
         asker, check = self.asker, self.check
 
         def listed_picks(sample: Sample) -> list[str]:
-            return [f"{name}={sample.picks[name]}" for name in asker.op.promised_axes]
+            return [f"{name}={sample.picks[name]}" for name in asker.op.coverage.promised_axes]
 
         def is_compared(sample: Sample) -> bool:
             return "all-empty" not in sample.tags and isinstance(asker.ask(check, sample).verdict, Compared)
@@ -247,8 +246,8 @@ def run_sample(
 def prepare(case: Case, settings: Settings, tell: Callable[[str], None] = lambda line: None) -> None:
     """Does a backend's slow work for the case, unless that is done. A supervisor calls it ahead of any timeout."""
     op = registry.get(case.op, settings.backend)
-    if op.prepare is not None:
-        op.prepare(case.dtype, tell)
+    if op.setup.prepare is not None:
+        op.setup.prepare(case.dtype, tell)
 
 
 def run_case(
@@ -270,7 +269,7 @@ def run_case(
     result.emulated_devices = devices.count(case.device) if emulation.is_emulated(case.device) else 0
     if result.skipped is None:
         prepare(case, settings)
-        rules = known.rules(case, torch_release(), settings.backend)
+        rules = known.rules(case, torch_release(), op.owner)
         asker = Asker(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
         run = _Run(asker, check, result)
         with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():

@@ -136,10 +136,10 @@ def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
     if check is FUZZ or check.invalid:
         units = 1.0
     elif check.name == CONDITIONS.name:
-        ways = len(planning.families_for(op, check)) * (1 if op.light or op.routed else 4)
+        ways = len(planning.families_for(op, check)) * (1 if op.coverage.light or op.routed else 4)
         units = 0.5 if op.shares_its_kernel else ways
     elif check.traces:  # a few traces for each family, which are shorter without jagged tensors
-        units = (0.5 if op.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
+        units = (0.5 if op.coverage.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
     else:
         units = planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
-    return op.costs.get(check.name, 1) * levels.SCHEDULES[check].seconds * units
+    return op.coverage.costs.get(check.name, 1) * levels.SCHEDULES[check].seconds * units

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNREPEATED, UNTESTED_KINDS, Finding
+from opdb.model.op import Backend, Owner, PyTorch
 from opdb.model.raised import Raised
 from opdb.model.results import Case
 from opdb.model.tags import has_tags
-from opdb.ops import ALL
 from opdb.runtime.devices import type_of
 from opdb.runtime.emulation import EMULATOR, is_emulated
 
@@ -19,7 +19,6 @@ Release = tuple[int, int]  # (2, 13): bugs are measured per minor release
 # What a bug does to its victim, worst first.
 EFFECTS = ("silent", "crash", "error", "missing-feature", "metadata", "accepts-invalid", "stray-read", "disputed")
 _RESULT_ASPECTS = ("values", "gradient", "type", "dtype", "shape", "device", "ragged-dim", "refusal")
-PYTORCHS_OPS = frozenset(op.name for op in ALL)  # any other op is a user's own, whatever its namespace
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:
@@ -210,14 +209,15 @@ class KnownIssues:
     def without_bugs(self) -> "KnownIssues":
         return replace(self, issues=tuple(issue for issue in self.issues if issue.type != "bug"))
 
-    def rules(self, case: Case, release: Release, backend: str | None = None) -> list[Rule]:
+    def rules(self, case: Case, release: Release, owner: Owner = PyTorch()) -> list[Rule]:
+        """Return the selectors that apply to a case of an op that belongs to `owner`, each with its entry."""
         if case.op not in self._by_op:
             self._by_op[case.op] = [(i, s) for i in self.issues for s in i.selectors if s.selects_op(case.op)]
         device = type_of(case.device)
         return [
             Rule(issue, _within(case, selector), listed)
             for issue, selector in self._by_op[case.op]
-            if _binds(issue, selector, case.op, backend)
+            if _binds(issue, selector, owner)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
             and (not selector.is_of_stray_reads or is_emulated(case.device))
@@ -230,9 +230,10 @@ def _within(case: Case, selector: Selector) -> Selector:
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
 
 
-def _binds(issue: KnownIssue, selector: Selector, op: str, backend: str | None) -> bool:
+def _binds(issue: KnownIssue, selector: Selector, owner: Owner) -> bool:
     """Whether the entry belongs to the code under test. PyTorch's bugs excuse no one else's."""
-    if issue.shipped and op not in PYTORCHS_OPS:
+    backend, author = (owner.name, owner.original.owner) if isinstance(owner, Backend) else (None, owner)
+    if issue.shipped and not isinstance(author, PyTorch):
         # A user's op inherits nothing by its name. It only meets what PyTorch refuses around any op at all.
         return issue.type == "unsupported" and issue.backend is None and selector.ops in ((), ("*",))
     # A backend may refuse what PyTorch refuses.

@@ -1,9 +1,11 @@
 """A sample: the recipe for one call, with its name and tags."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
+
+import torch
 
 from opdb.model.recipes import Call, Dense, Jagged, Operand, Same, TensorList, operands_in
 from opdb.model.tags import operand_tags
@@ -43,7 +45,20 @@ class Sample:
     check_picks: dict[str, str] = field(default_factory=dict)
     op: str = ""
 
-    build: ClassVar[Callable[..., Any]]  # `opdb.build`, bound by the library: tensors lie above the model
+    def build(self, device: str | torch.device = "cpu") -> Any:
+        """Return new tensors for one call of the sample's op: an `Operands`, with `args` and `kwargs`.
+
+        Args:
+            device: The device to put the tensors on.
+
+        Example:
+            >>> op = opdb.get("foreach.neg")
+            >>> built = op.samples(level="quick")[0].build("cpu")
+            >>> result = op(*built.args, **built.kwargs)
+        """
+        import opdb  # the code that makes tensors is built on this module
+
+        return opdb.build(self, device)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sample) and self._identity == other._identity

@@ -1,15 +1,7 @@
 """The database: every op that ships, as data."""
 
-from opdb.model.op import Op
-from opdb.ops.foreach import (
-    foreach_binary_db,
-    foreach_minmax_db,
-    foreach_pointwise_db,
-    foreach_reduce_db,
-    foreach_unary_db,
-    public_foreach,
-)
-from opdb.ops.fused import amp_db, fused_db
+from opdb.model.op import Op, PyTorch
+from opdb.ops import foreach, fused
 from opdb.ops.jagged_constructors import jagged_constructor_db
 from opdb.ops.jagged_factories import jagged_factory_db
 from opdb.ops.jagged_indexing import jagged_indexing_db
@@ -20,12 +12,25 @@ from opdb.ops.jagged_products import jagged_product_db
 from opdb.ops.jagged_programs import jagged_program_db
 from opdb.ops.jagged_reductions import jagged_reduce_db
 from opdb.ops.jagged_shapes import jagged_shape_db
-from opdb.ops.optimizers import optim_db
+from opdb.ops.optimizers import optimizer_db
 from opdb.ops.training import training_db
 from opdb.ops.varlen import varlen_db
 
+
+def _pytorchs(*rows: Op) -> list[Op]:
+    return [op.having(owner=PyTorch()) for op in rows]
+
+
+foreach_unary_db = _pytorchs(*foreach.foreach_unary_db)
+foreach_binary_db = _pytorchs(*foreach.foreach_binary_db)
+foreach_minmax_db = _pytorchs(*foreach.foreach_minmax_db)
+foreach_pointwise_db = _pytorchs(*foreach.foreach_pointwise_db)
+foreach_reduce_db = _pytorchs(*foreach.foreach_reduce_db)
 foreach_db = [*foreach_unary_db, *foreach_binary_db, *foreach_minmax_db, *foreach_pointwise_db, *foreach_reduce_db]
-jagged_db = [
+fused_db = _pytorchs(*fused.fused_db)
+amp_db = _pytorchs(*fused.amp_db)
+optim_db = _pytorchs(*optimizer_db)
+jagged_db = _pytorchs(
     *jagged_unary_db,
     *jagged_binary_db,
     *jagged_reduce_db,
@@ -37,23 +42,14 @@ jagged_db = [
     *jagged_layer_db,
     *jagged_constructor_db,
     *jagged_program_db,
-]
+)
 
 ALL = [
     *foreach_db,
-    *public_foreach(foreach_db),
+    *foreach.public_foreach(foreach_db),
     *fused_db,
     *amp_db,
     *optim_db,
     *jagged_db,
-    *training_db,
-    *varlen_db,
+    *_pytorchs(*training_db, *varlen_db),
 ]
-
-# The references that are known to leave their arguments alone, so that samples can share them.
-READ_ONLY = frozenset(id(each) for op in ALL for each in (op.reference, op.numpy, op.observe, op.replay, None))
-
-
-def has_own_reference(op: Op) -> bool:
-    """Whether a user wrote the op's reference, as opposed to its being one of the database's."""
-    return id(op.reference) not in READ_ONLY or id(op.observe) not in READ_ONLY

@@ -1,6 +1,5 @@
 """The `torch._foreach_*` ops."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,16 +38,16 @@ def foreach(
         Torch(f"_foreach_{name}"),
         lift(dense if callable(dense) else getattr(torch, method)),
         families,
+    ).having(
         inplace=Torch(f"_foreach_{name}_") if has_inplace else None,
         inplace_reference=lift(getattr(torch.Tensor, method + "_")) if has_inplace else None,
         out=Torch(f"ops.aten._foreach_{name}.{{overload_}}out"),
         numpy=numpy and lift(with_numpy.on_tensors(numpy)),
         pointwise=True,
         several_outputs=True,
-        routed=True,
         routing=Routing(INEXACT),
     )
-    return replace(op, **fields)
+    return op.having(**fields)
 
 
 def unary(name: str, numpy: Function | None, domain: tuple[float, float] | None = None, **fields: Any) -> Op:
@@ -69,8 +68,7 @@ def pointwise(name: str, numpy: Function, *, divides: bool = False) -> Op:
     misuse = samples.misuse("Scalar", "ScalarList", "Tensor", lists=3)
     op = foreach(name, *samples.pointwise(divides=divides), misuse, numpy=numpy, lift=reference.each_with_value)
     combine = torch.div if divides else torch.mul
-    return replace(
-        op,
+    return op.having(
         routing=Routing(INEXACT, unsettled=routing.has_zero_dim_factor),
         other_orders=(reference.scaled_last(combine), reference.scaled_last(combine, headroom=16)),
     )
@@ -162,7 +160,7 @@ foreach_binary_db = [
         has_inplace=False,
         out=None,
         pointwise=False,
-        routed=False,
+        routing=None,
         accuracy=Accuracy.MATMUL,
         autocast="either",
     ),
@@ -228,8 +226,7 @@ def public_foreach(private: list[Op]) -> list[Op]:
             fields["accepts"] = lambda sample: LARGE not in sample.traits
             unchecked = ("backward", "meta", "compile", "path", "conditions", "fuzz")
             ops.append(
-                replace(
-                    op,
+                op.having(
                     name=f"torch_foreach.{name}",
                     light=True,
                     dtypes=("float32",),

@@ -1,6 +1,5 @@
 """The fused optimizer kernels, and AMP's unscaling of gradients."""
 
-from dataclasses import replace
 from functools import partial
 
 from opdb.model.families import Family
@@ -12,11 +11,7 @@ from reference_impls import fused as reference
 
 def in_place(name: str, function: str, expected: Function, written: int, *families: Family) -> Op:
     """An op that writes its first so many arguments, and returns nothing."""
-    return Op(
-        name,
-        None,
-        None,
-        families,
+    return Op(name, None, None, families).having(
         inplace=Torch(function),
         inplace_reference=expected,
         mutates=tuple(range(written)),
@@ -28,13 +23,13 @@ def in_place(name: str, function: str, expected: Function, written: int, *famili
 
 def fused(name: str, expected: Function, written: int, *families: Family) -> Op:
     op = in_place(f"fused.{name}", f"_fused_{name}_", expected, written, *families, samples.misuse(families[0]))
-    return replace(op, defaults=after(written + 1, grad_scale=None, found_inf=None))
+    return op.having(defaults=after(written + 1, grad_scale=None, found_inf=None))
 
 
 fused_db = [
     fused("adam", reference.adam, 5, *samples.adam(boundaries=True)),
     # One line of arithmetic apart, it is Adam's kernel.
-    replace(fused("adamw", partial(reference.adam, decoupled=True), 5, *samples.adam(boundaries=False)), light=True),
+    fused("adamw", partial(reference.adam, decoupled=True), 5, *samples.adam(boundaries=False)).having(light=True),
     fused("sgd", reference.sgd, 3, samples.sgd, samples.momentum),
     fused("adagrad", reference.adagrad, 3, samples.adagrad),
 ]
@@ -48,4 +43,4 @@ _unscale = in_place(
     samples.lone_nonfinite,
     samples.unscale_misuse,
 )
-amp_db = [replace(_unscale, counts=lambda written: [written[1]])]  # found_inf
+amp_db = [_unscale.having(counts=lambda written: [written[1]])]  # found_inf

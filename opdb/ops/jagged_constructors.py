@@ -16,7 +16,7 @@ _FEW_DTYPES = ("bool", "int64", "bfloat16", "float32", "complex64")
 def constructor(
     name: str, call: Function, expected: Function, *families: Family, light: bool = True, **fields: Any
 ) -> Op:
-    return Op(f"jagged.{name}", call, expected, families, Accuracy.EXACT, light=light, **fields)
+    return Op(f"jagged.{name}", call, expected, families, Accuracy.EXACT).having(light=light, **fields)
 
 
 def pickled(x: torch.Tensor, way: str) -> Result:
@@ -143,11 +143,8 @@ jagged_constructor_db = [
         needs=(SharedMemory(),),
     ),
     Op(
-        "jagged.inference_mode",
-        inference_mode,
-        reference.inference_mode,
-        (samples.inference_mode,),
-        Accuracy.REDUCTION,
+        "jagged.inference_mode", inference_mode, reference.inference_mode, (samples.inference_mode,), Accuracy.REDUCTION
+    ).having(
         without_checks=(*ONLY_EAGER, "conditions"),  # it is a condition itself
         dtypes=("float32",),
     ),

@@ -50,21 +50,13 @@ jagged_factory_db = [
         dtypes=REALS[1:],
         needs=(JaggedKernel("randint_like.default"),),
     ),
-    Op(
-        "jagged.dropout",
-        Torch("nn.functional.dropout"),
-        random.dropout,
-        (samples.dropout, samples.BAD_DROPOUT),
+    Op("jagged.dropout", Torch("nn.functional.dropout"), random.dropout, (samples.dropout, samples.BAD_DROPOUT)).having(
         observe=random.dropout_statistics,
         replay=random.replay_dropout,
         aliasing="either",
         **_DROPOUT,
     ),
-    Op(
-        "jagged.native_dropout",
-        Torch("native_dropout"),
-        random.native_dropout,
-        (samples.dropout,),
+    Op("jagged.native_dropout", Torch("native_dropout"), random.native_dropout, (samples.dropout,)).having(
         observe=random.native_dropout_statistics,
         replay=random.replay_native_dropout,
         **_DROPOUT,
@@ -74,6 +66,7 @@ jagged_factory_db = [
         Torch("ops.aten.native_dropout_backward"),
         random.masked_scale,
         (samples.dropout_backward, samples.BAD_DROPOUT_BACKWARD),
+    ).having(
         **_DROPOUT,
     ),
 ]

@@ -26,10 +26,8 @@ def apply_(x: torch.Tensor) -> torch.Tensor:
 
 jagged_indexing_db = [
     Op(
-        "jagged.index_put",
-        Torch("index_put"),
-        jagged_indexing.index_put,
-        (picks.index_put, picks.BAD_INDEX_PUT),
+        "jagged.index_put", Torch("index_put"), jagged_indexing.index_put, (picks.index_put, picks.BAD_INDEX_PUT)
+    ).having(
         inplace=Torch("index_put_"),
         defaults=after(3, accumulate=False),
         keeps_ragged_size=True,

@@ -13,12 +13,7 @@ from reference_impls import jagged_layers as reference
 
 def convolution(name: str, path: str, *families: Family, autocast: str = "lowers") -> Op:
     convolve = reference.convolution(getattr(torch, name))
-    return Op(
-        f"jagged.{name}",
-        Torch(path),
-        convolve,
-        families,
-        Accuracy.MATMUL,
+    return Op(f"jagged.{name}", Torch(path), convolve, families, Accuracy.MATMUL).having(
         dtypes=FLOATS,
         light=True,
         autocast=autocast,
@@ -75,6 +70,7 @@ jagged_layer_db = [
         reference.embedding,
         (samples.embedding, samples.BAD_EMBEDDING),
         Accuracy.EXACT,
+    ).having(
         light=True,
         defaults=after(2, padding_idx=None, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False),
     ),
@@ -84,6 +80,7 @@ jagged_layer_db = [
         reference.embedding_bag,
         (samples.embedding_bag, samples.embedding_bag_with_holes, samples.BAD_EMBEDDING_BAG),
         Accuracy.REDUCTION,
+    ).having(
         dtypes=FLOATS,
         light=True,
         defaults=after(2, offsets=None, mode="mean", per_sample_weights=None, padding_idx=None),
@@ -93,12 +90,7 @@ jagged_layer_db = [
     convolution(
         "conv_transpose2d", "nn.functional.conv_transpose2d", samples.conv_transpose2d, samples.BAD_CONVOLUTION
     ),
-    Op(
-        "jagged.mask_decoder",
-        mask_decoder,
-        reference.mask_decoder,
-        (samples.mask_decoder,),
-        Accuracy.MATMUL,
+    Op("jagged.mask_decoder", mask_decoder, reference.mask_decoder, (samples.mask_decoder,), Accuracy.MATMUL).having(
         dtypes=("bfloat16", "float32"),
         light=True,
         without_checks=("conditions",),  # its parts have that check

@@ -10,7 +10,7 @@ from reference_impls import jagged_padding as reference
 
 
 def conversion(name: str, path: str, *families: Family, **fields: Any) -> Op:
-    return Op(f"jagged.{name}", Torch(path), getattr(reference, name), families, Accuracy.EXACT, **fields)
+    return Op(f"jagged.{name}", Torch(path), getattr(reference, name), families, Accuracy.EXACT).having(**fields)
 
 
 jagged_padding_db = [

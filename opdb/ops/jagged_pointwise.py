@@ -1,6 +1,5 @@
 """Pointwise ops on jagged tensors. PyTorch sends nearly all of them down one fallback."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,17 +23,15 @@ def jagged(path: str, *families: Family, numpy: Function | None = None, **fields
     spellings = [f"Tensor.{name}_", f"{path}_", f"Tensor.__i{name}__", *[f"ops.aten.{name}_"] * ("functional" in path)]
     inplace = next(filter(Torch.exists, map(Torch, spellings)), None)
     op = Op(
-        f"jagged.{name}",
-        Torch(path),
-        pointwise(Torch(path).resolve()) if Torch(path).exists() else None,
-        families,
+        f"jagged.{name}", Torch(path), pointwise(Torch(path).resolve()) if Torch(path).exists() else None, families
+    ).having(
         inplace=inplace,
         inplace_reference=inplace and pointwise(inplace.resolve()),
         numpy=numpy and pointwise(with_numpy.on_tensors(numpy)),
         pointwise=True,
         light=True,
     )
-    return replace(op, **fields)
+    return op.having(**fields)
 
 
 def unary(

@@ -37,7 +37,7 @@ def packed_attention(
 
 
 def product(name: str, call: Function, expected: Function, *families: Family, **fields: Any) -> Op:
-    return Op(f"jagged.{name}", call, expected, families, Accuracy.MATMUL, autocast="lowers", **fields)
+    return Op(f"jagged.{name}", call, expected, families, Accuracy.MATMUL).having(autocast="lowers", **fields)
 
 
 def attention(name: str, call: Function, *families: Family, **fields: Any) -> Op:

@@ -72,10 +72,7 @@ def composite(name: str, call: Function | None, family: Family, *without: str, *
     """Its parts are ops of the database, and have the other dtypes, checks and derivatives."""
     fields = {"reference": getattr(reference, name), "dtypes": ("float32",), "accuracy": Accuracy.MATMUL, **fields}
     without = ("meta", "conditions", "fuzz", *without)
-    return Op(
-        f"jagged.{name}",
-        call,
-        families=(family,),
+    return Op(f"jagged.{name}", call, None, (family,)).having(
         light=True,
         without_checks=without,
         accepts=_is_first_order,

@@ -26,6 +26,7 @@ def reduction(
         reference.reduction(getattr(torch, name), identity=identity),
         (family, samples.BAD_DIMS),
         accuracy,
+    ).having(
         numpy=numpy and reference.reduction(with_numpy.reduction(numpy), identity=identity),
         conventions=() if name.startswith("arg") else ("empty",),
         **fields,
@@ -72,11 +73,7 @@ jagged_reduce_db = [
     extreme("min", _INDEXED, reference.extreme_and_index),
     extreme("argmax", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT, defaults=_ANY_DIMS),
     extreme("argmin", _INDEXED, reference.indexed_values, without_checks=NO_GRADIENT, defaults=_ANY_DIMS),
-    Op(
-        "jagged.softmax",
-        Torch("softmax"),
-        reference.softmax,
-        (samples.softmax, samples.BAD_SOFTMAX),
+    Op("jagged.softmax", Torch("softmax"), reference.softmax, (samples.softmax, samples.BAD_SOFTMAX)).having(
         defaults=after(2, dtype=None),
         conventions=("masked",),
     ),
@@ -86,6 +83,7 @@ jagged_reduce_db = [
         reference.log_softmax,
         (samples.softmax, samples.BAD_SOFTMAX),
         MATMUL,
+    ).having(
         needs=(JaggedKernel("_log_softmax.default"),),
         defaults=after(2, dtype=None),
         conventions=("masked",),
@@ -96,14 +94,12 @@ jagged_reduce_db = [
         reference.layer_norm,
         (samples.normalization("weight", "bias"), samples.BAD_NORMALIZATION),
         MATMUL,
+    ).having(
         defaults=after(2, weight=None, bias=None, eps=1e-5),
     ),
     Op(
-        "jagged.native_layer_norm",
-        native_layer_norm,
-        reference.native_layer_norm,
-        (samples.with_statistics,),
-        MATMUL,
+        "jagged.native_layer_norm", native_layer_norm, reference.native_layer_norm, (samples.with_statistics,), MATMUL
+    ).having(
         dtypes=("float32",),
         light=True,
         without_checks=("backward", "meta", "compile", "conditions"),  # `layer_norm` calls it, and has those
@@ -114,6 +110,7 @@ jagged_reduce_db = [
         reference.rms_norm,
         (samples.normalization("weight"), samples.BAD_NORMALIZATION),
         MATMUL,
+    ).having(
         defaults=after(2, weight=None, eps=None),
     ),
 ]

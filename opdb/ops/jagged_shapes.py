@@ -21,7 +21,9 @@ _MAY_COPY: dict[str, Any] = {"aliasing": "either", **REPACKS}
 
 def moving(name: str, call: Function | None, reference: Function | None, *families: Family, **fields: Any) -> Op:
     """An op that computes nothing, and whose results can be combined with its operands."""
-    return Op(f"jagged.{name}", call, reference, families, Accuracy.EXACT, **{"keeps_ragged_size": True, **fields})
+    return Op(f"jagged.{name}", call, reference, families, Accuracy.EXACT).having(
+        **{"keeps_ragged_size": True, **fields}
+    )
 
 
 def viewing(name: str, reference: Function, *families: Family, call: Function | None = None, **fields: Any) -> Op:

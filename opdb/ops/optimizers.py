@@ -66,11 +66,7 @@ def optimizer(
 ) -> Op:
     families = [samples.foreach(name, lr, *axes, slow_start=slow_start, takes_empty=takes_empty)]
     families += [samples.fused(name, lr, *axes)] * fused
-    return Op(
-        f"optim.{name.lower()}",
-        optimize,
-        reference.optimize,
-        tuple(families),
+    return Op(f"optim.{name.lower()}", optimize, reference.optimize, tuple(families)).having(
         without_checks=ONLY_EAGER,
         needs=(Torch(f"optim.{name}"),),
         counts=_step_counts,
@@ -88,7 +84,7 @@ _MOMENTUM = axis(
 )
 _DECOUPLED = flag("decoupled_weight_decay")
 
-optim_db = [
+optimizer_db = [
     optimizer("SGD", WEIGHT_DECAY, _MOMENTUM, fused=True),
     optimizer("Adam", WEIGHT_DECAY, BETAS, EPS, flag("amsgrad"), CAPTURABLE, fused=True),
     optimizer("AdamW", WEIGHT_DECAY, BETAS, EPS, flag("amsgrad"), CAPTURABLE, fused=True, light=True),

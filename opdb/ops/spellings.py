@@ -255,7 +255,7 @@ def _lists(*args: Any, **kwargs: Any) -> Bound:
 
 def _extra(name: str, reference: Function | None, like: str, **fields: Any) -> None:
     """An op that only programs spell, and that is compared as one of the database's is."""
-    _OPS[f"jagged.{name}"] = replace(_OPS[f"jagged.{like}"], name=f"jagged.{name}", reference=reference, **fields)
+    _OPS[f"jagged.{name}"] = _OPS[f"jagged.{like}"].having(name=f"jagged.{name}", reference=reference, **fields)
 
 
 _extra("getitem", jagged_indexing.getitem, "select")

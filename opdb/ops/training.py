@@ -152,13 +152,13 @@ def compiled_steps(
 
 def utility(name: str, call: Function, family: Family, accuracy: Accuracy, **fields: Any) -> Op:
     fields = {"dtypes": INEXACT, "without_checks": ONLY_EAGER, **fields}
-    return Op(f"train.{name}", call, getattr(reference, name), (family,), accuracy, **fields)
+    return Op(f"train.{name}", call, getattr(reference, name), (family,), accuracy).having(**fields)
 
 
 def stepping(name: str, call: Function, *families: Family, **fields: Any) -> Op:
     """`optim.*` has the optimizers' options, dtypes and conditions."""
     fields = {"dtypes": ("float32", "complex64"), "without_checks": (*ONLY_EAGER, "conditions", "fuzz"), **fields}
-    return Op(f"train.{name}", call, reference.train, families, Accuracy.MATMUL, **fields)
+    return Op(f"train.{name}", call, reference.train, families, Accuracy.MATMUL).having(**fields)
 
 
 def optimizer(name: str, *forms: str, sparse: bool = False, more: tuple[Family, ...] = (), **options: Any) -> Op:

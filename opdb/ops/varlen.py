@@ -30,12 +30,7 @@ def attention(
 
 
 varlen_db = [
-    Op(
-        "varlen.attention",
-        attention,
-        reference.attention,
-        (samples.attention,),
-        Accuracy.MATMUL,
+    Op("varlen.attention", attention, reference.attention, (samples.attention,), Accuracy.MATMUL).having(
         dtypes=FLOATS,
         promised_dtypes=("float16", "bfloat16"),
         accelerator_dtype="float16",

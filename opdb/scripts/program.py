@@ -293,9 +293,9 @@ class _Writer:
             if finding.aspect == OUTPUT_GRADIENT:
                 preparation.append("before = [tensor.clone() for tensor in dense_tensors_in(grad_outputs)]")
             call = [*call, *preparation, *passes]
-        elif op.observe is not None and finding.kind == "wrong-value":
+        elif op.judging.observe is not None and finding.kind == "wrong-value":
             self.script.copied.copy(components, ["Components"])
-            observe = self.script.copied.function(op.observe, "observe")
+            observe = self.script.copied.function(op.judging.observe, "observe")
             words = (
                 f"as_components({s})" if isinstance(k, int) else f"{k}=as_components({s})"
                 for k, s in writer.arguments.items()

@@ -72,7 +72,7 @@ class Search:
     def _findings(self, sample: Sample) -> list[Finding]:
         """The new ones, unless the script is for a known bug."""
         case = replace(self.case, check=self.check.name)
-        rules = [] if self.finding.known else self.known.rules(case, torch_release(), self.settings.backend)
+        rules = [] if self.finding.known else self.known.rules(case, torch_release(), self.op.owner)
         return run_sample(self.op, self.check, sample, case.device, self.settings.level, rules)
 
     def _same_finding(self, sample: Sample, steps: Steps) -> Finding | None:
@@ -81,7 +81,7 @@ class Search:
         if isinstance(found, Death):
             message = self.finding.message if found.kind in FATAL_KINDS else found.message
             death = self.check.attributed(of_ended_process(found.kind, message), sample)
-            rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.settings.backend)
+            rules = self.known.rules(replace(self.case, check=self.check.name), torch_release(), self.op.owner)
             found = [death] if self.finding.known or explaining_rule(death, rules) is None else []
         # A finding from a report of an earlier release has no aspect.
         alike = slice(None if self.finding.aspect else 1)

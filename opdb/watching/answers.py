@@ -107,7 +107,7 @@ class Answers:
         is_promoted = operands.mode.wide and not all(is_inexact(dense_of(each).dtype) for each in self.copies)
         with (
             devices.default_dtype(torch.float64) if is_promoted else nullcontext(),
-            nullcontext() if self.op.observe is None else same_random_numbers(self.devices),
+            nullcontext() if self.op.judging.observe is None else same_random_numbers(self.devices),
             torch.set_grad_enabled(bool(operands.leaves)),
         ):
             result = self.reference(*args, **kwargs)
@@ -118,10 +118,10 @@ class Answers:
         return result if self.pick is None else self.pick(result)
 
     def _observed(self, result: Result, mode: ReferenceMode) -> Result:
-        if self.op.observe is None:
+        if self.op.judging.observe is None:
             return result
         args, kwargs = mapped(self.operands(mode).of, [self.args, self.kwargs])
-        return self.op.observe(result, *args, **kwargs)
+        return self.op.judging.observe(result, *args, **kwargs)
 
     def _expected(self, mode: ReferenceMode) -> Result:
         try:
@@ -132,8 +132,8 @@ class Answers:
     @property
     def coarsest(self) -> torch.dtype | None:
         """The least precise dtype that the program's settings let the computation go through."""
-        dtypes = [self.op.coarsest]
-        if self.op.autocast != "keeps":
+        dtypes = [self.op.judging.coarsest]
+        if self.op.judging.autocast != "keeps":
             dtypes += [self.autocast, *map(_of_float32_products, self.devices)]
         if self.autocast is not None and self.op.accuracy is not Accuracy.EXACT:
             dtypes += [dense_of(each).dtype for each in self.copies if dense_of(each).dtype in _HALF]
@@ -148,17 +148,19 @@ class Answers:
     def findings(self, got: Result, ref: Result, name: str) -> list[Finding]:
         """`got` has its jagged tensors as components, and `ref` is the run on the operands as they were."""
         op, ref = self.op, self.in_dtypes_of(got, ref)
-        if op.observe is not None:
+        if op.judging.observe is not None:
             try:
                 pair_up(got, ref, (name,))
             except Malformed as malformed:
                 return [malformed.finding]
-        comparison = Comparison(self._expected, op.accuracy, name, op.pointwise, op.ties, coarsest=self.coarsest)
+        comparison = Comparison(
+            self._expected, op.accuracy, name, op.pointwise, op.judging.ties, coarsest=self.coarsest
+        )
         comparison.is_modelled = self.is_modelled
-        comparison.nan_is_undefined = op.replay is not None  # dropping an infinity gives 0 or NaN
+        comparison.nan_is_undefined = op.judging.replay is not None  # dropping an infinity gives 0 or NaN
         if len(self.written) > 1:
             comparison.arguments = self.written
-            comparison.exact = op.counts(ref) if op.counts else ()
+            comparison.exact = op.judging.counts(ref) if op.judging.counts else ()
         if op.accuracy is Accuracy.REDUCTION:
             comparison.terms = max(dense_of(each).numel() for each in self.copies)
         return comparison.findings(self._observed(got, AS_CALLED), self._observed(ref, AS_CALLED))

@@ -151,11 +151,13 @@ class WatchedGradients:
 
     def compare(self, answers: Answers) -> list[Finding]:
         got = [self.gradients[id(each)] for each in self.operands]
-        if answers.op.replay is not None:  # an input of 0 hides its choice from the result, but not from the gradient
+        if answers.op.judging.replay is not None:
             choices = next(tensors_in(self.result))
             choices = map_tensors(lambda result, gradient: (result != 0) | (gradient != 0), choices, got[0])
             chosen = choices if isinstance(self.result, Components) else [choices, *self.result[1:]]
-            answers = replace(answers, reference=partial(answers.op.replay, chosen), stores=bool(answers.written))
+            answers = replace(
+                answers, reference=partial(answers.op.judging.replay, chosen), stores=bool(answers.written)
+            )
         self._require_finite(got, answers)
         runs: dict[ReferenceMode, list[Any] | None] = {}
 
@@ -173,7 +175,7 @@ class WatchedGradients:
             raise Unchecked("no reference for its gradient")
         ref = map_tensors(lambda theirs, ours: theirs.to(ours.dtype), ref, got)
         findings = list(self._findings(answers, got, ref, own))
-        if findings and answers.op.ties and all(each.aspect == "gradient" for each in findings):
+        if findings and answers.op.judging.ties and all(each.aspect == "gradient" for each in findings):
             operands = answers.operands(ReferenceMode())
             point = Point([operands.of(each) for each in self.operands])
             settled = with_fair_shares_settled(got, ref, point, partial(run, _WIDE), self._coarsest(answers))

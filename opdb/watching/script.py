@@ -127,7 +127,7 @@ class Repro:
     gradients: WatchedGradients | None = None
 
     def write(self, folder: Path, finding: WatchFinding) -> str:
-        if self.answers.op.replay is not None or "dropout_p" in self.answers.kwargs:
+        if self.answers.op.judging.replay is not None or "dropout_p" in self.answers.kwargs:
             raise Unchecked("the op is random")
         source = _Source()
         tracked = self.gradients.operands if self.gradients else []

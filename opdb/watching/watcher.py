@@ -205,7 +205,9 @@ class Watcher(Listener):
         }
         if wiring and len(tracked) < len(sources):  # every component adds to a parameter's
             self.watched.unchecked_by_reason[site.op, "gradient of a dense operand: too large"] += 1
-        choices = aside(partial(map_tensors, torch.clone, call.got), site.devices) if call.answers.op.replay else None
+        choices = (
+            aside(partial(map_tensors, torch.clone, call.got), site.devices) if call.answers.op.judging.replay else None
+        )
         gradients = WatchedGradients(call.answers, tracked, part, choices)
         repro = Repro(call.function, call.script_args, call.script_kwargs, call.answers, gradients=gradients)
         for node, own in wiring.items() if tracked else ():

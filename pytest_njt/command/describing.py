@@ -40,7 +40,7 @@ def _parameters(op: Op, samples: Sequence[Sample], *, packed: bool) -> str:
     for position, name in enumerate(_names(op, max(counts))):
         words += [name + "=None" * (position >= min(counts))]
         words += [f"{name}_offsets"] * (packed and isinstance(longest[position], Jagged))
-    defaults = op.defaults.values if op.defaults else {}
+    defaults = op.arguments.defaults.values if op.arguments.defaults else {}
     passed = dict.fromkeys(name for each in samples for name in each.call.kwargs)
     for name in (name for name in {**defaults, **passed} if name in passed):
         is_jagged = packed and any(isinstance(each.call.kwargs.get(name), Jagged) for each in samples)
@@ -63,10 +63,10 @@ def _in_words(value: object, *, packed: bool) -> str:
 
 
 def _packable(op: Op, samples: Sequence[Sample]) -> list[Sample]:
-    if op.packed_families and samples[0].family not in op.packed_families:
+    if op.arguments.packed_families and samples[0].family not in op.arguments.packed_families:
         return []
     jagged = [[each for each in sample.call.operands if isinstance(each, Jagged)] for sample in samples]
-    ragged_dim = 2 if op.packed_families else 1
+    ragged_dim = 2 if op.arguments.packed_families else 1
     return [s for s, own in zip(samples, jagged, strict=True) if own and all(j.ragged_dim == ragged_dim for j in own)]
 
 
@@ -94,10 +94,10 @@ def description(name: str) -> str:
     for sample in list_samples(op):
         by_family.setdefault(sample.family, []).append(sample)
     lines = [op.name, _wrapped("variants:", op.variants), _wrapped("dtypes:", op.dtypes or tuple(DTYPES))]
-    lines.append(_wrapped("conventions that a kernel may state:", (*op.conventions, "overflow")))
+    lines.append(_wrapped("conventions that a kernel may state:", (*op.judging.conventions, "overflow")))
     for family, samples in by_family.items():
         lines += ["", f"family {family}", *_call_lines(op, samples, packed=False)]
-        lines += ["      A kernel gets only those that it names."] * (op.by_name is not None)
+        lines += ["      A kernel gets only those that it names."] * (op.arguments.by_name is not None)
         if packable := _packable(op, samples):
             lines += [*_call_lines(op, packable, packed=True), "      It may also name max_seqlen."]
         lines += ["  tags:", *_tag_lines(samples)]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from opdb.engine import registry
 from opdb.engine.selection import samples_of
-from opdb.known.model import PYTORCHS_OPS
 from opdb.model.op import Op
 from opdb.model.results import Case
 from opdb.model.sample import Sample
@@ -34,8 +33,8 @@ def usual_tags(record: CaseRecord, plan: Plan) -> set[str]:
 def advice(records: Sequence[CaseRecord], plan: Plan) -> Iterator[str]:
     by_op: dict[str, list[CaseRecord]] = {}
     for record in records:
-        is_users = plan.settings.backend is not None or record["op"] not in PYTORCHS_OPS
-        if is_users and any(each["known"] is None for each in record["findings"]):
+        is_new = any(each["known"] is None for each in record["findings"])
+        if is_new and not registry.get(record["op"], plan.settings.backend).is_pytorchs:
             by_op.setdefault(record["op"], []).append(record)
     for name, failed in sorted(by_op.items()):
         yield from _advice_on(name, failed, plan)
@@ -64,7 +63,7 @@ def _advice_on(name: str, failed: list[CaseRecord], plan: Plan) -> Iterator[str]
 
 def _stateable(op: Op) -> set[str]:
     """Return the conventions that the op's author may state."""
-    return {*op.conventions, "overflow", *["empty"] * op.is_declared}
+    return {*op.judging.conventions, "overflow", *["empty"] * op.is_declared}
 
 
 def _may_be_convention(record: FindingRecord, convention: str, op: Op) -> bool:

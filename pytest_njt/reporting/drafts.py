@@ -24,6 +24,7 @@ from opdb.known.parse import FORMAT, make_issue, parse
 from opdb.known.text import SavedText, decode, read_text
 from opdb.known.values import releases
 from opdb.model.findings import UNREPEATED, UNTESTED_KINDS, Finding
+from opdb.model.op import Backend, Op
 from opdb.model.results import DEFAULT_SEED, Case, CaseResult
 from opdb.runtime.dtypes import DTYPES
 from opdb.runtime.errors import UsageError
@@ -95,7 +96,9 @@ def _issues(saved: SavedText, path: Path) -> KnownIssues:
 def _unexplained(result: CaseResult, present: KnownIssues, backend: str | None) -> list[Finding]:
     """The run may not have read this file, so a finding that was new to it may have an entry already."""
     (release,) = releases(str(torch.__version__))
-    rules = present.rules(result.case, release, backend)
+    op = Op(result.case.op, None, None, ())  # a user's entries go by names alone
+    owner = op.owner if backend is None else Backend(backend, op)
+    rules = present.rules(result.case, release, owner)
     return [
         finding
         for finding in result.new_findings

@@ -28,7 +28,7 @@ class UnmetBugs:
         settled = {finding["known"] for finding in record["findings"]} | {*record["stale"], *record["fixed"]}
         unmet = {
             rule.issue.reported_id
-            for rule in self._silent.rules(case, torch_release(), self._settings.backend)
+            for rule in self._silent.rules(case, torch_release(), op_and_check(case, self._settings)[0].owner)
             if settled.isdisjoint((rule.issue.id, rule.issue.reported_id))
             if rule.selector.selects_case(case) and self._fits_op(rule.selector, case)
         }
@@ -38,7 +38,7 @@ class UnmetBugs:
         """An entry for `jagged.*` with a dense operand says nothing of an op whose samples never have one."""
         if not selector.tags or case.op in selector.ops:
             return True
-        richest = replace(case, dtype=op_and_check(case, self._settings)[0].lead_dtype)
+        richest = replace(case, dtype=op_and_check(case, self._settings)[0].coverage.lead_dtype)
         if richest not in self._tags:
             self._tags[richest] = frozenset().union(*(each.tags for each in samples_of(richest, self._settings)))
         return has_tags(self._tags[richest], selector.tags)

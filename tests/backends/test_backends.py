@@ -141,7 +141,7 @@ def test_declarations_narrow_the_cases_and_samples():
     implements("foreach.neg", dtypes=["bf16", torch.float16], layouts="contiguous", without="nonfinite")(neg)
     assert {case.dtype for case in collected()} == {"bfloat16", "float16"}
     op = opdb.get("foreach.neg", "mine")
-    assert op.lead_dtype in op.dtypes
+    assert op.coverage.lead_dtype in op.dtypes
     for sample in op.samples():
         [tensors] = sample.build().args
         assert all(t.is_contiguous() and t.dtype == tensors[0].dtype and t.isfinite().all() for t in tensors)

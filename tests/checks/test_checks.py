@@ -1,7 +1,6 @@
 """Each thing that the eager checks look at: a bug is planted there, and has to be reported as its kind."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from opdb.runtime.errors import DeviceLost
 
 
 def findings(op, check="forward", sample=None, dtype="float32", **changes):
-    op = replace(opdb.get(op), **changes)
+    op = opdb.get(op).having(**changes)
     chosen = planning.named(op, CHECKS[check], dtype, sample or op.families[0].name, 0)
     assert chosen is not None
     return runner.run_sample(op, CHECKS[check], chosen)
@@ -94,9 +93,9 @@ def test_any_of_the_dense_kernels_loops_may_have_computed_an_element(approximate
 @pytest.mark.parametrize(("release", "is_skipped"), [((2, 8), True), ((2, 11), False)])
 def test_only_an_old_release_may_lack_a_jagged_kernel(release, is_skipped, monkeypatch):
     monkeypatch.setattr("opdb.model.op.torch_release", lambda: release)
-    op = replace(opdb.get("jagged.sin"), needs=(JaggedKernel("linalg_det.default"),))
+    op = opdb.get("jagged.sin").having(needs=(JaggedKernel("linalg_det.default"),))
     assert ("has no jagged kernel for aten.linalg_det" in str(op.missing())) == is_skipped
-    assert replace(op, needs=(JaggedKernel("clone.default"),)).missing() is None
+    assert op.having(needs=(JaggedKernel("clone.default"),)).missing() is None
 
 
 def test_an_out_argument_can_be_complex32():

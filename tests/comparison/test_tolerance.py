@@ -1,17 +1,16 @@
 """The tolerance rule passes kernels that round differently, and none that is less precise than it has to be."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import opdb
 from opdb.checks import CHECKS
 from opdb.engine import planning, runner
+from opdb.model.op import Backend
 
 
 def wrong_samples(op, dtype, call, *names):
-    op = replace(opdb.get(op), call=call, backend="test")
+    op = opdb.get(op).having(call=call, owner=Backend("test", opdb.get(op)))
     samples = [planning.named(op, CHECKS["forward"], dtype, name, seed) for name in names for seed in range(3)]
     return {sample.name for sample in samples if runner.run_sample(op, CHECKS["forward"], sample)}
 

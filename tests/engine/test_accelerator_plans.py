@@ -119,7 +119,7 @@ def test_flags_and_step_counts_are_exact(name, sample, spoil):
         spoil(result, args)
         return result
 
-    wrong = replace(op, **{"call" if op.call else "inplace": nearly})
+    wrong = op.having(**{"call" if op.call else "inplace": nearly})
     assert [each.allowed for each in opdb.check(wrong, chosen) if each.kind == "wrong-value"] == [None]
     assert not [each for each in opdb.check(replace(wrong, counts=None), chosen) if each.kind == "wrong-value"]
 

@@ -12,12 +12,10 @@ from kernels import own_registry  # noqa: F401
 import opdb
 from opdb.parametrize import SampleCases
 
-# The database's own rows are written with these, and their fields are explained where they are declared.
-EXPLAINED_IN_THE_SOURCE = ("Op", "Accuracy")
 EXPORTED = {name: getattr(opdb, name) for name in opdb.__all__}
 
 WITH_EXAMPLES = {
-    **{name: each for name, each in EXPORTED.items() if callable(each) and name not in EXPLAINED_IN_THE_SOURCE},
+    **{name: each for name, each in EXPORTED.items() if callable(each)},
     "Op.samples": opdb.Op.samples,
     "Sample.build": opdb.Sample.build,
     "SampleCases.xfail_pytorch_bugs": SampleCases.xfail_pytorch_bugs,

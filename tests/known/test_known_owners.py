@@ -7,6 +7,7 @@ from torch.nested._internal import ops as jagged_ops
 
 import opdb
 from opdb import known
+from opdb.model.op import Backend
 from opdb.model.results import Case
 
 BIAS_GRADIENT = ("--njt-op=jagged.add", "--njt-check=backward", "--njt-dtype=float32", "--njt-tag=dense-full-rank")
@@ -67,7 +68,9 @@ def test_a_users_op_does_not_inherit_a_bug_by_its_name(name):
 @pytest.mark.parametrize("check", ["forward", "inplace", "backward", "meta", "conditions"])
 def test_every_name_of_a_users_op_gets_the_same_shipped_entries(check):
     def entries(name, backend=None):
-        return [rule.issue for rule in known.load().rules(Case(name, check), (2, 13), backend)]
+        op = opdb.Op(name, torch.neg, torch.neg, ())
+        owner = op.owner if backend is None else Backend(backend, op)
+        return [rule.issue for rule in known.load().rules(Case(name, check), (2, 13), owner)]
 
     usual = entries("mine.x")
     assert all(issue.type == "unsupported" for issue in usual)

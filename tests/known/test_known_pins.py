@@ -1,7 +1,6 @@
 """A known issue excuses its own bug, and no other in the same place."""
 
 import textwrap
-from dataclasses import replace
 
 import pytest
 import torch
@@ -41,7 +40,7 @@ class Spoilt(PerSample):
 def planted(op, spoil):
     """`spoil` takes the real function, and then its arguments."""
     fields = {"functional": "call", "inplace": "inplace", "out": "out"}
-    return replace(op, **{fields[variant]: Spoilt(op, variant, spoil) for variant in op.variants})
+    return op.having(**{fields[variant]: Spoilt(op, variant, spoil) for variant in op.variants})
 
 
 def changed(tensor):

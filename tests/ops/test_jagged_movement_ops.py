@@ -1,7 +1,5 @@
 """Bugs planted in the jagged ops that move, copy or draw data are caught, and the real ops pass."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -22,7 +20,7 @@ def new_findings(monkeypatch):
     """Runs a case of an op in which `fields` are replaced."""
 
     def run(name, check="forward", *, samples=(), level="quick", **fields):
-        planted = replace(opdb.get(f"jagged.{name}"), **fields)
+        planted = opdb.get(f"jagged.{name}").having(**fields)
         with monkeypatch.context() as patch:
             patch.setattr(registry, "get", lambda *_: planted)
             case = Case(planted.name, check, "cpu", "float32")

@@ -68,7 +68,7 @@ def few_samples(op, check):
     """Of the quick level, which the default holds: one for each pick that isn't about how the data lies."""
     seen = set()
     data_axes = {"sizes", "lengths", "shape", "layout", "align", "mix", "values", "cache", "make", "cotangent"}
-    dtype = op.lead_dtype if op.dtypes is None or op.lead_dtype in op.dtypes else op.dtypes[0]
+    dtype = op.coverage.lead_dtype if op.dtypes is None or op.coverage.lead_dtype in op.dtypes else op.dtypes[0]
     for sample in planning.curated(op, check, dtype, "quick", 0) if check.suits(op) and dtype in check.dtypes else ():
         picks = {(sample.family, *pick) for pick in sample.picks.items() if pick[0] not in data_axes}
         if op.pointwise:  # few of their arguments change which overload is called

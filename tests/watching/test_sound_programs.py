@@ -175,13 +175,17 @@ def test_nothing_of_the_programs_is_kept_and_torch_is_left_as_it_was():
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in opdb.list_ops() if not op.missing() and not op.light], ids=lambda op: op.name
+    "op", [op for op in opdb.list_ops() if not op.missing() and not op.coverage.light], ids=lambda op: op.name
 )
 def test_the_databases_own_samples_get_no_finding_that_the_checks_do_not_have(op):
     """Which holds each spelling to its reference."""
     if op.call is None or op.name.startswith(("train.", "optim.")):
         pytest.skip("the programs above have these")
-    samples = [each for each in opdb.list_samples(op, dtype=op.lead_dtype, level="quick") if "large" not in each.traits]
+    samples = [
+        each
+        for each in opdb.list_samples(op, dtype=op.coverage.lead_dtype, level="quick")
+        if "large" not in each.traits
+    ]
     compared = 0
     for sample in samples[:: len(samples) // 6 + 1]:
         built = sample.build()

@@ -13,7 +13,7 @@ from opdb.backends.cuda_host.selection import CUDA_RELEASES
 from opdb.backends.implements import stand_in
 from opdb.backends.kernel import Kernel
 from opdb.engine import registry
-from opdb.model.op import Function, Op
+from opdb.model.op import Backend, Function, Op
 from opdb.model.sample import Sample
 from opdb.runtime.dtypes import DTYPES, FLOATS
 from reference_impls import foreach as reference
@@ -72,7 +72,9 @@ def _register(op: Op, dtypes: tuple[str, ...], *accepted: Callable[[Sample], boo
         if not family.invalid
     )
     on_host = stand_in(replace(op, families=families, dtypes=dtypes), NAME, kernels)
-    registry.register(replace(on_host, stands_in_for=op, promised_dtypes=dtypes, prepare=partial(_prepare, op.name)))
+    registry.register(
+        on_host.having(owner=Backend(NAME, op), promised_dtypes=dtypes, prepare=partial(_prepare, op.name))
+    )
 
 
 def load() -> None:
@@ -86,6 +88,7 @@ def load() -> None:
         accepted = [partial(selection.takes_fast_route, op)]
         if name.startswith("addc") and headers.defines(headers.FUNCTORS, "PointwiseOpScalar0dTensorFunctor"):
             accepted.append(partial(selection.has_zero_dim_factors, op))
+        assert op.routing is not None
         _register(op, dtypes or op.routing.dtypes, *accepted)
     for name, header in _FUSED.items():
         if headers.find(header) is not None:

@@ -68,6 +68,7 @@ def _without_data(sample: Sample) -> list[Argument]:
 def takes_fast_route(op: Op, sample: Sample) -> bool:
     arguments = {str(position): each for position, each in enumerate(_without_data(sample)) if each is not None}
     call = KernelCall(None, arguments | sample.call.kwargs)
+    assert op.routing is not None
     return routes.obstacle(call, replace(op.routing, converts=False, reads_cpu_scalar=False)) is None
 
 

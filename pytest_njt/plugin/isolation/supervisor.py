@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from opdb.engine import registry
 from opdb.engine.runner import run_case
 from opdb.engine.selection import samples_of
 from opdb.known.matching import explaining_rule
@@ -220,9 +221,8 @@ class Supervisor:
 
     def _of_whole_case(self, case: Case, finding: Finding, culprit: str | None) -> Finding:
         finding = replace(finding, check=case.check)
-        rule = explaining_rule(
-            finding, self._plan.known.rules(case, devices.torch_release(), self._plan.settings.backend)
-        )
+        owner = registry.get(case.op, self._plan.settings.backend).owner
+        rule = explaining_rule(finding, self._plan.known.rules(case, devices.torch_release(), owner))
         return replace(finding, known=culprit if rule is None else rule.issue.reported_id)
 
     def _index_for(self, device: str) -> int | None:
