@@ -30,14 +30,6 @@ Dtype = str | torch.dtype
 Names = str | Iterable[str]
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_OWN_AXES = {
-    "condition": "conditions",
-    "compiler": "compile",
-    "tensors": "meta",
-    "grad": "backward",
-    "variant": "inplace",
-}
-
 
 def list_ops(pattern: str = "*", *, backend: str | None = None) -> list[Op]:
     """Return the ops whose names match a pattern.
@@ -65,7 +57,7 @@ def eager_check(op: Op) -> str:
 def _check(op: Op, name: str) -> Check:
     if name not in CHECKS:
         raise unknown_name("check", name, CHECKS)
-    if name == "fuzz":
+    if CHECKS[name].draws:
         raise UsageError("the fuzz check draws its own samples: use opdb.run, or opdb.strategies.samples")
     if not CHECKS[name].suits(op):
         raise UsageError(f"the {name} check doesn't apply to {op.name}")
@@ -152,7 +144,9 @@ def check(
         'wrong-value'
     """
     op = _op(op)
-    implied = next((name for axis, name in _OWN_AXES.items() if axis in sample.check_picks), "forward")
+    implied = next(
+        (each.name for each in reversed(CHECKS.values()) if each.telling_axis in sample.check_picks), "forward"
+    )
     is_invalid = any(family.invalid for family in op.families if family.name == sample.family)
     verdict, judged = ask_sample(op, _check(op, check or ("errors" if is_invalid else implied)), sample, str(device))
     if isinstance(verdict, NoReference) and verdict.untracked and not judged:

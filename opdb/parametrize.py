@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from opdb import library
-from opdb.checks.trial import REFUSALS, Trial
+from opdb.checks.answers import REFUSALS
+from opdb.checks.trial import Trial
 from opdb.engine import registry
 from opdb.engine.selection import samples_of, select_cases
 from opdb.known.model import KnownIssues, Rule

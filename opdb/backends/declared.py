@@ -11,7 +11,7 @@ from opdb.backends import signatures
 from opdb.backends.conventions import EMPTY
 from opdb.backends.shapes import LONGEST, OFFSETS, RAGGED, Shapes
 from opdb.backends.signatures import MAX_SEQLEN, NAMES_OFFSETS, Arguments
-from opdb.checks.trial import REFUSALS
+from opdb.checks.answers import REFUSALS
 from opdb.model.families import Family
 from opdb.model.op import Function
 from opdb.model.raised import Raised

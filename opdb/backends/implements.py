@@ -12,7 +12,7 @@ from opdb.backends import packed as packing
 from opdb.backends.kernel import LAYOUTS, Kernel
 from opdb.backends.restriction import Restricted, first_sample, restrict
 from opdb.backends.tiles import LARGEST_TILE, with_tiles
-from opdb.checks.trial import REFUSALS
+from opdb.checks.answers import REFUSALS
 from opdb.comparison.structure import to_components
 from opdb.engine import registry
 from opdb.model.op import Backend, Function, Op, PerSample

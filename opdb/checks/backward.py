@@ -8,9 +8,10 @@ from torch.autograd import profiler_legacy  # the newer one takes a second to st
 
 from opdb.checks import finite_differences, side_effects
 from opdb.checks.base import Check, Question, variant_axis
-from opdb.checks.call import compared, is_writable, refusal_verdict
-from opdb.checks.differentiation import Differentiation, Expected, gradient_plan, requires_grad
+from opdb.checks.call import is_writable, refusal_verdict
+from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.eager import counterpart, eager_call
+from opdb.checks.gradient_answers import Expected, requires_grad
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import following
 from opdb.comparison.structure import Malformed, leaves
@@ -122,7 +123,7 @@ def _differentiated(trial: Trial) -> Verdict:
     result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
         return trial.report(_raised(differentiation, expected, error, in_backward=False))
-    got, findings = compared(trial, result, ref, opinions=False)
+    got, findings = trial.compare(result, ref, opinions=False)
     if got is None:
         return trial.report(Compared(findings))
     verdict = _gradient_verdict(differentiation, expected, ref, result, operands)
@@ -198,7 +199,9 @@ BACKWARD = Check(
     accepts=lambda sample: is_writable(sample) and gradient_plan(sample) is not None,
     without=frozenset({SPECIAL, LARGE}),
     dtypes=INEXACT,
+    telling_axis="grad",
     builds_on=eager_call,
+    looks_further=True,
 )
 
 

@@ -7,11 +7,9 @@ from typing import Any
 from opdb.checks import side_effects
 from opdb.checks.base import Check, variant_axis
 from opdb.checks.trial import Trial
-from opdb.comparison.compare import following, same_bytes
-from opdb.comparison.state import common_state
-from opdb.comparison.structure import Malformed, in_common_dtypes, leaves, pair_up, to_components
+from opdb.comparison.compare import same_bytes
+from opdb.comparison.structure import leaves, to_components
 from opdb.model.findings import Finding, broken_reference, unexpected, wrong_metadata
-from opdb.model.op import Function
 from opdb.model.raised import Raised
 from opdb.model.recipes import CONVENTION, MAY_REFUSE, ORDINARY, Dense, Jagged, TensorList
 from opdb.model.sample import Sample
@@ -64,47 +62,10 @@ def _shortest(cycle: tuple[Any, ...], default: object) -> tuple[Any, ...]:
     return cycle if len(set(cycle)) > 1 else cycle[:1] or (default,)
 
 
-def compared(trial: Trial, result: Result, ref: Result, *, opinions: bool = True) -> tuple[Result, list[Finding]]:
-    """The result with jagged tensors as components, and how its structure and values differ from the reference's.
-
-    It looks past a wrong cached length or dtype, which leave the values to be compared. Past others the result is None.
-    """
-    if (cut := common_state(result, ref)) is not None:
-        return _compared_by_name(trial, cut, result, ref)
-    flaws: list[Finding] = []
-    got = None
-    while True:
-        try:
-            got = to_components(result, check_cache=not flaws) if got is None else got
-            if trial.op.judging.observe is not None:
-                pair_up(got, ref)
-            break
-        except Malformed as malformed:
-            flaws.append(malformed.finding)
-            if malformed.finding.aspect == "dtype":
-                got, ref = in_common_dtypes(got, ref)
-            elif malformed.finding.aspect != "cached-length":
-                return None, flaws
-    comparison, mode = trial.comparison(ref), trial.reference_mode
-    if not opinions:  # another check has asked for those, and has noted the rounding
-        comparison.opinions.clear()
-        comparison.rounding = None
-    findings = comparison.findings(trial.observed(got, mode), trial.observed(ref, mode))
-    is_alike = all(each.aspect in ("values", "dtype") for each in findings)
-    return got if is_alike else None, flaws + following(findings) if flaws else findings
-
-
-def _compared_by_name(trial: Trial, cut: Function, result: Result, ref: Result) -> tuple[Result, list[Finding]]:
-    comparison = trial.comparison(ref, is_by_name=True)
-    comparison.evaluate = lambda mode: None if (whole := trial.expected(mode)) is None else cut(whole)
-    comparison.opinions.clear()
-    return cut(result), comparison.findings(cut(result), cut(ref))
-
-
 def result_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
-    got, findings = compared(trial, result, ref)
+    got, findings = trial.compare(result, ref)
     if trial.written or got is None:
         return findings
     further = list(side_effects.aliasing_findings(got, operands, op.judging.aliasing))
@@ -245,6 +206,7 @@ INPLACE = Check(
     check_call,
     applies=lambda op: op.variants != ("functional",),
     axes=lambda op: (variant_axis(op, "inplace", "out"),),
+    telling_axis="variant",
     accepts=is_writable,
 )
 ERRORS = Check(
@@ -255,5 +217,4 @@ ERRORS = Check(
     invalid=True,
     compares_results=False,
 )
-# It draws samples for the other eager checks, and asks their questions.
-FUZZ = Check("fuzz", check_call)
+FUZZ = Check("fuzz", check_call, draws=True)

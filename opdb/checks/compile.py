@@ -16,8 +16,9 @@ from opdb.checks.base import Batching, Check
 from opdb.checks.call import check_call, operands_for, result_findings
 from opdb.checks.chooser import Chooser
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
-from opdb.checks.differentiation import Differentiation, differentiate, gradient_plan, requires_grad
+from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.eager import eager_call
+from opdb.checks.gradient_answers import differentiate, requires_grad
 from opdb.checks.trial import Trial
 from opdb.comparison.structure import leaves
 from opdb.model.families import LARGE
@@ -248,6 +249,8 @@ COMPILE: Check = Check(
     accepts=compile_samples.accepts,
     without=frozenset({LARGE}),
     builds_on=eager_questions,
+    telling_axis="compiler",
     traces=True,
+    compiles=True,
     batching=Batching(compile_samples.signature, 24, check_together),
 )

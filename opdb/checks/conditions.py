@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from opdb.checks import autocast, modes, placement
+from opdb.checks.answers import REFUSALS
 from opdb.checks.backward import BACKWARD, check_backward, eager_questions
 from opdb.checks.base import Check
 from opdb.checks.call import check_call, is_writable
 from opdb.checks.differentiation import Differentiation, gradient_plan
-from opdb.checks.trial import REFUSALS, Trial
+from opdb.checks.trial import Trial
 from opdb.comparison.structure import leaves
 from opdb.model.families import Axis, Option, Rewrite, axis, require
 from opdb.model.op import Function, Op
@@ -243,5 +244,7 @@ CONDITIONS = Check(
     axes=_axes,
     accepts=_accepts,
     builds_on=eager_questions,
-    defers=True,
+    telling_axis="condition",
+    without_on_cpu=frozenset({ON_ACCELERATOR}),
+    without_on_accelerator=frozenset({ON_CPU}),
 )

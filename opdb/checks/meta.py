@@ -175,5 +175,6 @@ META: Check = Check(
     accepts=_accepts,
     without=frozenset({LARGE}),
     builds_on=eager_call,
+    telling_axis="tensors",
     traces=True,
 )

@@ -5,7 +5,7 @@ from opdb.checks.base import Check
 from opdb.checks.call import is_writable
 from opdb.checks.eager import eager_call
 from opdb.checks.trial import Trial
-from opdb.model.families import SPECIAL, axis
+from opdb.model.families import LARGE, SPECIAL, axis
 from opdb.model.findings import Finding
 from opdb.model.routing import SLOW
 from opdb.model.verdicts import Compared, NoReference, Verdict
@@ -38,5 +38,6 @@ PATH = Check(
     accepts=is_writable,
     compares_results=False,
     without=frozenset({SPECIAL}),  # no rule looks at the values
+    without_on_cpu=frozenset({LARGE}),
     builds_on=eager_call,
 )

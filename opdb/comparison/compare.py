@@ -1,6 +1,6 @@
 """Compares a result's values with a reference's, as cheaply as the result allows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -129,10 +129,12 @@ class Comparison:
     is_gradient: bool = False
     gradient_scale: float = 1.0  # the typical size of the output gradient
     terms: int = 0  # the most that a reduction can have had to add up
+    summed_items: Collection[int] | None = None  # with `items_apart`: the only items that are such sums
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
     # Independent answers, for when the reference is wrong too: who gave it -> how to get it.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
     opinions_dtype: torch.dtype | None = None  # the dtype to whose precision they agree, if not the result's
+    opinions_terms: int = 0  # they get room for the error of a running sum of so many terms
     # Each runs the reference with its steps in another order, which overflows elsewhere. The result may agree with any.
     other_orders: Sequence[Callable[[], Any]] = ()
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
@@ -257,10 +259,10 @@ class Comparison:
         true = ref if true is None else true
         floor = _GRADIENT_TERMS * self.gradient_scale * self.is_gradient
         allowed = np.empty(len(ref))
-        for own in group.parts().values() if self.items_apart else [slice(None)]:
+        for item, own in group.parts().items() if self.items_apart else [(0, slice(None))]:
             allowed[own] = tolerance.allowance(ref[own], true[own], self.accuracy, precision, floor)
-        if self.terms:
-            allowed = allowed + tolerance.running_sum_error(true, self.terms, precision)
+            if self.terms and (self.summed_items is None or item in self.summed_items):
+                allowed[own] += tolerance.running_sum_error(true[own], self.terms, precision)
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)
         if bad.any():
             for other in self._other_right_answers(group):
@@ -313,6 +315,7 @@ class Comparison:
                 allowed = tolerance.loose_allowance(opinion, precision)
                 if self.accuracy in (Accuracy.REDUCTION, Accuracy.MATMUL):
                     allowed = allowed + tolerance.loose_allowance(np.array(tolerance.typical_size(opinion)), precision)
+                allowed = allowed + tolerance.running_sum_error(opinion, self.opinions_terms, precision)
                 bad = ~tolerance.acceptable(got, opinion, opinion, allowed, precision)
                 bad, allowed = self._with_spread(group, got, opinion, opinion, allowed, bad)
             else:

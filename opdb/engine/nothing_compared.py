@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from opdb.checks.base import Check, Question
-from opdb.checks.call import FORWARD, FUZZ, INPLACE
+from opdb.checks.call import FORWARD, INPLACE
 from opdb.checks.trial import Trial
-from opdb.engine.asking import Answer, Asker
 from opdb.engine.fuzzing import fuzzed_checks
+from opdb.engine.judging import Answer, Judge
 from opdb.model.raised import Raised
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Compared, has_compared_results
@@ -32,49 +32,49 @@ def commonest_reason(answers: Iterable[Answer]) -> str:
     return next(iter(Counter(filter(None, map(reason, answers))).most_common(1)), ("every result is empty",))[0]
 
 
-def _is_explained(asker: Asker, question: Question) -> bool:
-    verdict, judged = asker.ask(*question)
+def _is_explained(judge: Judge, question: Question) -> bool:
+    verdict, judged = judge.ask(*question)
     if isinstance(verdict, Compared) and not judged:
         return "all-empty" not in question[1].tags
     return bool(judged) or getattr(verdict, "by_design", False)
 
 
-def _is_unsupported(asker: Asker, question: Question) -> bool:
+def _is_unsupported(judge: Judge, question: Question) -> bool:
     check, sample = question
-    rules = (rule for rule in asker.rules if rule.issue.type == "unsupported")
+    rules = (rule for rule in judge.rules if rule.issue.type == "unsupported")
     return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in rules)
 
 
-def _cpu_answers(asker: Asker, sample: Sample) -> bool:
-    return "all-empty" not in sample.tags and Trial(asker.op, sample).reference_result().error is None
+def _cpu_answers(judge: Judge, sample: Sample) -> bool:
+    return "all-empty" not in sample.tags and Trial(judge.op, sample).reference_result().error is None
 
 
-def _cpu_refuses_alike(asker: Asker, sample: Sample, error: Raised) -> bool:
+def _cpu_refuses_alike(judge: Judge, sample: Sample, error: Raised) -> bool:
     """Whether PyTorch's own op raises `error` on the CPU too, so that the refusal is not the device's."""
-    trial = Trial(asker.op, sample)
+    trial = Trial(judge.op, sample)
     if not trial.op.is_pytorchs:  # a user's kernel for a device must not be handed CPU tensors
         return False
     on_cpu = trial.attempt(lambda: trial.call(trial.builder().build())).error
     return on_cpu is not None and Raised.of(on_cpu).text == error.text
 
 
-def why_it_should_work(asker: Asker, check: Check, dtype: str) -> str | None:
+def why_it_should_work(judge: Judge, check: Check, dtype: str) -> str | None:
     """Goes by all of the level's samples, whichever of them were selected or drawn."""
-    op = asker.op
-    if asker.device == "cpu" and not op.promises(dtype):
+    op = judge.op
+    if judge.device == "cpu" and not op.promises(dtype):
         return None
-    checks = fuzzed_checks(op, dtype) if check is FUZZ else [check]
-    questions = [(each, sample) for each in checks for sample in asker.level_samples(each, dtype)]
-    if any(_is_explained(asker, each) for each in questions) or all(_is_unsupported(asker, each) for each in questions):
+    checks = fuzzed_checks(op, dtype) if check.draws else [check]
+    questions = [(each, sample) for each in checks for sample in judge.level_samples(each, dtype)]
+    if any(_is_explained(judge, each) for each in questions) or all(_is_unsupported(judge, each) for each in questions):
         return None
-    if asker.device != "cpu":
-        answered = (each for each in questions if _cpu_answers(asker, each[1]))
-        errors = [(each[1], error) for each in answered if (error := getattr(asker.ask(*each).verdict, "error", None))]
-        if not all(error.is_missing_kernel or _cpu_refuses_alike(asker, sample, error) for sample, error in errors):
-            return f"the CPU answers what {asker.device} refuses"
+    if judge.device != "cpu":
+        answered = (each for each in questions if _cpu_answers(judge, each[1]))
+        errors = [(each[1], error) for each in answered if (error := getattr(judge.ask(*each).verdict, "error", None))]
+        if not all(error.is_missing_kernel or _cpu_refuses_alike(judge, sample, error) for sample, error in errors):
+            return f"the CPU answers what {judge.device} refuses"
         if errors or not op.promises(dtype):
             return None
     # Where the result has another dtype, as the sine of an integer does, no target can hold it.
-    if check is INPLACE and FORWARD.suits(op) and why_it_should_work(asker, FORWARD, dtype) is None:
+    if check is INPLACE and FORWARD.suits(op) and why_it_should_work(judge, FORWARD, dtype) is None:
         return None
     return f"{dtype} is the lead dtype of {op.name}" if dtype == op.coverage.lead_dtype else f"{op.name} lists {dtype}"

@@ -8,12 +8,14 @@ from functools import lru_cache
 
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, distinct
-from opdb.engine import levels
-from opdb.model.families import APART, FRAGILE, HUGE, LARGE, ONCE, Axis, Family, Option
+from opdb.checks.compile_samples import followers
+from opdb.engine import corners, levels
+from opdb.model.families import APART, FRAGILE, HUGE, LARGE, ONCE, RARE, Axis, Family, Option
 from opdb.model.op import Op
 from opdb.model.results import Settings
 from opdb.model.sample import Sample
 from opdb.model.tags import has_tags
+from opdb.runtime.dtypes import DTYPES
 from opdb.samples.covering import Covering, Strength
 
 
@@ -38,6 +40,7 @@ def make_sample(
 def _cover(
     family: Family, check: Check, check_axes: tuple[Axis, ...], dtype: str, seed: int, strength: Strength
 ) -> list[Sample]:
+    """Return few samples of one family that cover its options and the check's, singly or in pairs."""
     axes = (*family.axes, *check_axes)
     options = [axis.usable(dtype, check.without | {APART})[: 1 if axis.crossed else None] for axis in axes]
     if not all(options):
@@ -70,21 +73,51 @@ def _cover(
     return samples
 
 
+def _covering(op: Op, check: Check, dtype: str, seed: int, strength: Strength) -> list[Sample]:
+    by_family = (_cover(each, check, check.axes(op), dtype, seed, strength) for each in families_for(op, check))
+    return [each for samples in by_family for each in samples if op.takes(each)]
+
+
+def _is_affordable(op: Op, sample: Sample, level: str) -> bool:
+    """Whether `level` has the memory and the time for a sample, where its traits allow it."""
+    if level != levels.FULL:
+        return not sample.call.stand_ins
+    if HUGE not in sample.traits or not op.is_pytorchs or sample.call.elements < 10**7:
+        return True
+    # The largest tensors test a launcher that all foreach ops share, so the ops take turns at them.
+    return levels.turn(op, 8) == 0 and (sample.call.elements < 10**8 or len(sample.call.args) == 1)
+
+
+def _thinned(samples: list[Sample], op: Op, dtype: str, one_in: int) -> list[Sample]:
+    """Return one sample in `one_in`, and the first of each family with each kind of values.
+
+    Each dtype gets another third of the samples, and within that third the ops take turns.
+    """
+    firsts = set({(sample.family, sample.values): sample for sample in reversed(samples)}.values())
+    shift = list(DTYPES).index(dtype) + 3 * levels.turn(op, 4)
+    return [sample for index, sample in enumerate(samples) if sample in firsts or (index + shift) % one_in == 0]
+
+
 def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
-    """A level's samples."""
+    """Return the samples that `level` runs in a case."""
     chooser = Chooser(op, check, dtype, seed)
-    if (choose := levels.SCHEDULES[check].choose) is not None:
-        return list(distinct(choose(chooser, level)))
-    strength, axes = levels.strength(op, check, dtype, level), check.axes(op)
-    covering = (_cover(family, check, axes, dtype, seed, strength) for family in families_for(op, check))
-    kept = levels.kept([each for samples in covering for each in samples if op.takes(each)], op, check, dtype, level)
-    return list(distinct([*kept, *levels.beyond_covering(chooser, level)]))
+    if check.name in levels.STEPS:
+        chosen = distinct(each for step in levels.steps(op, check, dtype, level) for each in step.samples(chooser))
+        if check.compiles:  # a graph is then called with other operands too
+            chosen = distinct(each for sample in chosen for each in (sample, *followers(chooser, sample)))
+        return list(chosen)
+    depth = levels.depth(op, check, dtype, level)
+    covering = _covering(op, check, dtype, seed, depth.strength)
+    samples = [each for each in covering if each.traits.isdisjoint(depth.without) and _is_affordable(op, each, level)]
+    if depth.one_in > 1 and not check.invalid:  # every invalid call is wrong in a way of its own
+        samples = _thinned(samples, op, dtype, depth.one_in)
+    return list(distinct([*samples, *(() if level == levels.QUICK else corners.in_corners(chooser))]))
 
 
 def left_out(op: Op, check: Check, dtype: str, level: str, seed: int) -> dict[str, int]:
-    """How many of the samples that the level has for the op without restrictions each one rules out."""
+    """Count the level's samples that a user's kernel doesn't get, by the restriction that rules them out."""
     families = {family.name: family for family in op.families}
-    if all(family.unrestricted() is family for family in op.families) or levels.SCHEDULES[check].choose:
+    if all(family.unrestricted() is family for family in op.families) or check.name in levels.STEPS:
         return {}
     whole = replace(op, families=tuple(family.unrestricted() for family in op.families))
     reasons = (families[sample.family].restriction_on(sample) for sample in curated(whole, check, dtype, level, seed))
@@ -92,18 +125,16 @@ def left_out(op: Op, check: Check, dtype: str, level: str, seed: int) -> dict[st
 
 
 def thorough(op: Op, check: Check, dtype: str, seed: int) -> list[Sample]:
-    """Every pair of options, which is more than any level runs of most cases."""
-    if levels.SCHEDULES[check].choose is not None:
+    """Return samples with every pair of options, which is more than any level runs of most cases."""
+    if check.name in levels.STEPS:
         return curated(op, check, dtype, levels.FULL, seed)
-    covering = (
-        _cover(each, check, check.axes(op), dtype, seed, Strength.EVERY_PAIR) for each in families_for(op, check)
-    )
-    return [each for samples in covering for each in samples if HUGE not in each.traits and op.takes(each)]
+    return [each for each in _covering(op, check, dtype, seed, Strength.EVERY_PAIR) if HUGE not in each.traits]
 
 
 def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:
-    """About how many samples `curated` gives, without making them."""
-    in_pairs, left_out = levels.strength(op, check, dtype, level) >= Strength.PAIRS, levels.left_out(op, dtype, level)
+    """Estimate how many samples `curated` gives, without making them."""
+    depth = levels.depth(op, check, dtype, level)
+    in_pairs, left_out = depth.strength >= Strength.PAIRS, {HUGE, RARE}.intersection(depth.without)
     count = 0.0
     for family in families_for(op, check):
         options = [option for axis in family.axes for option in axis.usable(dtype, check.without | left_out)]
@@ -114,6 +145,7 @@ def rough_count(op: Op, check: Check, dtype: str, level: str) -> float:
 
 
 def named(op: Op, check: Check, dtype: str, name: str, seed: int) -> Sample | None:
+    """Return the sample that has this name, whether or not a level lists it."""
     for family in families_for(op, check):
         sample = family.named(name, dtype, seed, check.axes(op))
         if sample is not None and _fits(sample, family, check) and op.takes(sample):
@@ -126,7 +158,7 @@ def is_glob(pattern: str) -> bool:
 
 
 def planned(op: Op, check: Check, dtype: str, settings: Settings) -> list[Sample]:
-    """What `settings` select: the level's samples, those of them that match a glob, or the very ones named."""
+    """Return the samples that `settings` select: all of the level's, those that match a glob, or those named."""
     if settings.tags:
         untagged = planned(op, check, dtype, replace(settings, tags=()))
         return [sample for sample in untagged if has_tags(sample.tags, settings.tags)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from opdb.checks.base import Check
-from opdb.engine.asking import Answer
+from opdb.engine.judging import Answer
 from opdb.known.model import Selector
 from opdb.model.recipes import Dense, Jagged, TensorList, shapes_of
 from opdb.model.sample import Sample

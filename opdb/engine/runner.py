@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from opdb.checks import CHECKS, FORWARD, FUZZ
+from opdb.checks import CHECKS, FORWARD
 from opdb.checks.base import Check, Question
 from opdb.comparison import rounding
 from opdb.engine import fuzzing, levels, nothing_compared, planning, registry
-from opdb.engine.asking import Answer, Asker
+from opdb.engine.judging import Answer, Judge
 from opdb.engine.refusals import Refusals
 from opdb.engine.selection import op_and_check
 from opdb.known.matching import explaining_rule, near_entries
@@ -32,7 +32,7 @@ _WORST_FIRST = ("failed", "known", "unsupported", "passed")
 
 @dataclass
 class _Run:
-    asker: Asker
+    judge: Judge
     check: Check
     result: CaseResult
     recorded: dict[Question, Answer] = field(default_factory=dict)
@@ -40,15 +40,15 @@ class _Run:
     def _listed(self, finding: Finding, rule: Rule | None) -> Finding:
         """Return `finding` with the entry that explains it or, if it is new, with those that nearly do."""
         if rule is None:
-            return replace(finding, near=near_entries(finding, self.asker.rules))
+            return replace(finding, near=near_entries(finding, self.judge.rules))
         return replace(finding, known=rule.issue.reported_id)
 
     def record(self, check: Check, sample: Sample) -> Answer:
         verdicts = {"passed"}
-        answer = self.recorded[check, sample] = self.asker.ask(check, sample)
+        answer = self.recorded[check, sample] = self.judge.ask(check, sample)
         for finding, rule in answer.judged:
-            if rule is None and self.asker.settings.debug:
-                check.run(replace(self.asker.trial(sample), debug=True))
+            if rule is None and self.judge.settings.debug:
+                check.run(replace(self.judge.trial(sample), debug=True))
                 raise AssertionError(f"{finding.sample}: {finding.kind}: {finding.message}")
             verdict = "failed" if rule is None else "known" if rule.issue.type == "bug" else "unsupported"
             verdicts.add(verdict)
@@ -61,31 +61,31 @@ class _Run:
         return answer
 
     def curated(self) -> None:
-        asker, check, settings = self.asker, self.check, self.asker.settings
-        samples = planning.planned(asker.op, check, self.result.case.dtype, settings)
+        judge, check, settings = self.judge, self.check, self.judge.settings
+        samples = planning.planned(judge.op, check, self.result.case.dtype, settings)
         if check.batching is not None:
-            asker.ask_in_batches(check, check.batching, samples)
-        is_whole = settings.selects_samples or check.invalid or levels.SCHEDULES[check].choose
+            judge.ask_in_batches(check, check.batching, samples)
+        is_whole = settings.selects_samples or check.invalid or check.name in levels.STEPS
         # The database's references refuse by dtype. A user's may refuse by size, and answer the next sample.
-        is_thinned = asker.op.original.is_pytorchs and not is_whole
+        is_thinned = judge.op.original.is_pytorchs and not is_whole
         ask = partial(self.record, check)
         ask_each = partial(Refusals(check).ask_unless_repeated, ask=ask) if is_thinned else ask
         for sample in samples:
             ask_each(sample)
         if not settings.selects_samples:
             self.result.left_out = planning.left_out(
-                asker.op, check, self.result.case.dtype, settings.level, settings.seed
+                judge.op, check, self.result.case.dtype, settings.level, settings.seed
             )
             samples = [sample for _, sample in self.recorded]
             self._find_leaning(samples)
-            if check is FORWARD and asker.op.coverage.promised_axes:
+            if check is FORWARD and judge.op.coverage.promised_axes:
                 self._find_unanswered_options(samples)
             if settings.seed == DEFAULT_SEED:
                 self._find_stale(samples)
 
     def fuzzed(self) -> None:
         def fails(check: Check, sample: Sample) -> bool:
-            drawn[check, sample] = any(rule is None for _, rule in self.asker.ask(check, sample).judged)
+            drawn[check, sample] = any(rule is None for _, rule in self.judge.ask(check, sample).judged)
             return drawn[check, sample]
 
         def record_and_go_on(check: Check, sample: Sample) -> bool:
@@ -94,12 +94,12 @@ class _Run:
             return False
 
         drawn: dict[Question, bool] = {}
-        search = partial(fuzzing.search, self.asker.op, self.result.case, self.asker.settings)
+        search = partial(fuzzing.search, self.judge.op, self.result.case, self.judge.settings)
         smallest = search(fails)
         for question, has_failed in drawn.items():
             if question == smallest or not has_failed:
                 self.record(*question)
-        if smallest is not None and self.asker.settings.drafting:
+        if smallest is not None and self.judge.settings.drafting:
             # A search that no finding stops draws just what the next run will, once the drafts excuse these.
             search(record_and_go_on)
 
@@ -123,7 +123,7 @@ class _Run:
                 self._compared_nothing(nothing_compared.commonest_reason(answers))
 
     def _compared_nothing(self, reason: str) -> None:
-        if promise := nothing_compared.why_it_should_work(self.asker, self.check, self.result.case.dtype):
+        if promise := nothing_compared.why_it_should_work(self.judge, self.check, self.result.case.dtype):
             message = f"no result was compared, though {promise}; {reason}"
             errors = (getattr(answer.verdict, "error", None) for answer in self.recorded.values())
             error = next((each for each in errors if each is not None and str(each) in reason), None)
@@ -133,55 +133,55 @@ class _Run:
 
     def _find_leaning(self, samples: list[Sample]) -> None:
         agreed = (each for each in samples if SPECIAL not in each.traits and not self._fails(each))
-        noted = {each: self.asker.rounding.get((self.check.name, each)) for each in agreed}
+        noted = {each: self.judge.rounding.get((self.check.name, each)) for each in agreed}
         for found in rounding.leaning({sample: errors for sample, errors in noted.items() if errors is not None}):
             finding = replace(found, check=self.check.name)
-            self.result.findings.append(self._listed(finding, explaining_rule(finding, self.asker.rules)))
+            self.result.findings.append(self._listed(finding, explaining_rule(finding, self.judge.rules)))
 
     def _find_unanswered_options(self, samples: list[Sample]) -> None:
         """Fail for each listed option or size that the op answers, but its reference never does.
 
         The other options' samples would make the case pass, whatever the op gives for this one.
         """
-        asker, check = self.asker, self.check
+        judge, check = self.judge, self.check
 
         def listed_picks(sample: Sample) -> list[str]:
-            return [f"{name}={sample.picks[name]}" for name in asker.op.coverage.promised_axes]
+            return [f"{name}={sample.picks[name]}" for name in judge.op.coverage.promised_axes]
 
         def is_compared(sample: Sample) -> bool:
-            return "all-empty" not in sample.tags and isinstance(asker.ask(check, sample).verdict, Compared)
+            return "all-empty" not in sample.tags and isinstance(judge.ask(check, sample).verdict, Compared)
 
         compared = {tag for sample in samples if is_compared(sample) for tag in listed_picks(sample)}
         if not compared:  # `conclude` speaks of the case as a whole
             return
         refusals: dict[str, Raised] = {}
         for sample in samples:
-            verdict = asker.ask(check, sample).verdict
+            verdict = judge.ask(check, sample).verdict
             if isinstance(verdict, NoReference) and verdict.error is not None and not verdict.findings:
                 refusals |= {tag: verdict.error for tag in listed_picks(sample) if tag not in (*compared, *refusals)}
         for tag, error in refusals.items():
             # This level may have met the option only beside others that the reference refuses.
-            further = planning.thorough(asker.op, check, self.result.case.dtype, asker.settings.seed)
+            further = planning.thorough(judge.op, check, self.result.case.dtype, judge.settings.seed)
             if answered := next((each for each in further if tag in each.tags and is_compared(each)), None):
                 if (check, answered) not in self.recorded:
                     self.record(check, answered)
                 continue
-            message = f"no result was compared with {tag}, which {asker.op.name} lists; the reference raises {error}"
+            message = f"no result was compared with {tag}, which {judge.op.name} lists; the reference raises {error}"
             self.result.findings.append(Finding("nothing-compared", message, check.name, tags=(tag,), error=error))
 
     def _fails(self, sample: Sample) -> bool:
-        return bool(self.asker.ask(self.check, sample).without_stray_reads)
+        return bool(self.judge.ask(self.check, sample).without_stray_reads)
 
     def _reads_astray(self, sample: Sample) -> bool:
-        answer = self.asker.ask(self.check, sample)
+        answer = self.judge.ask(self.check, sample)
         return answer.judged != answer.without_stray_reads
 
     def _has_no_kernel(self, sample: Sample) -> bool:
-        verdict = self.asker.ask(self.check, sample).verdict
+        verdict = self.judge.ask(self.check, sample).verdict
         return isinstance(verdict, BothRefused) and verdict.error.is_missing_kernel
 
     def _has_no_answer(self, sample: Sample) -> bool:
-        verdict = self.asker.ask(self.check, sample).verdict
+        verdict = self.judge.ask(self.check, sample).verdict
         if isinstance(verdict, Compared):
             is_refused = any(each.kind == "missing-error" for each in verdict.findings)
         else:
@@ -192,8 +192,8 @@ class _Run:
         check, result = self.check, self.result
         by_issue: dict[str, list[Rule]] = {}
         # Such a check meets few of the eager samples, so it answers only for the entries that name it.
-        unnamed = () if levels.SCHEDULES[check].choose else CHECKS
-        for rule in self.asker.rules:
+        unnamed = () if check.name in levels.STEPS else CHECKS
+        for rule in self.judge.rules:
             if rule.issue.type == "bug" and rule.selector.strict and check.name in (rule.selector.checks or unnamed):
                 by_issue.setdefault(rule.issue.id, []).append(rule)
         for issue, rules in by_issue.items():
@@ -208,7 +208,7 @@ class _Run:
             if not selected or any(map(shows, selected)):
                 continue
             # This level may have drawn only the harmless ones among the samples that the entry selects.
-            further = planning.thorough(self.asker.op, check, result.case.dtype, self.asker.settings.seed)
+            further = planning.thorough(self.judge.op, check, result.case.dtype, self.judge.settings.seed)
             if not any(map(shows, _selected(rules, check, further))):
                 (result.stale if any(rule.listed for rule in rules) else result.fixed).append(issue)
 
@@ -233,7 +233,7 @@ def ask_sample(
 ) -> Answer:
     """Asks one check of one sample as a case would."""
     with devices.comparable(device):
-        return Asker(op, device, Settings(level, sample.seed), list(rules)).ask(check, sample)
+        return Judge(op, device, Settings(level, sample.seed), list(rules)).ask(check, sample)
 
 
 def run_sample(
@@ -270,10 +270,10 @@ def run_case(
     if result.skipped is None:
         prepare(case, settings)
         rules = known.rules(case, torch_release(), op.owner)
-        asker = Asker(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
-        run = _Run(asker, check, result)
+        judge = Judge(op, case.device, settings, rules, on_step, fatal or {}, result.routes)
+        run = _Run(judge, check, result)
         with devices.comparable(case.device), devices.watched(case.device), _collecting_seldom():
-            run.fuzzed() if check is FUZZ else run.curated()
+            run.fuzzed() if check.draws else run.curated()
             run.conclude()
     result.seconds = time.perf_counter() - started
     return result

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from opdb.checks import CHECKS, CONDITIONS, FUZZ
+from opdb.checks import CHECKS
 from opdb.checks.base import Check
 from opdb.engine import levels, planning, registry
 from opdb.engine.levels import LEVELS
@@ -51,13 +51,22 @@ def _devices(names: Sequence[str]) -> list[str]:
     return names or present
 
 
+def _as_on(op: Op, device: str) -> Op:
+    """Return `op` with the dtype that gets the most samples on `device`.
+
+    PyTorch's attention uses float16 on a GPU, because flash takes no float32.
+    """
+    dtype = op.coverage.accelerator_dtype
+    return op.having(lead_dtype=dtype) if dtype is not None and device != "cpu" and op.is_pytorchs else op
+
+
 def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]:
     possible = [dtype for dtype in check.dtypes if op.dtypes is None or dtype in op.dtypes]
     return [dtype for dtype in possible if dtype in asked] if asked else levels.dtypes(op, check, level, possible)
 
 
 def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
-    if check is FUZZ and (settings.selects_samples or not levels.fuzz_examples(settings)):
+    if check.draws and (settings.selects_samples or not levels.fuzz_examples(settings)):
         return False
     return check.suits(op) and (asked_for or levels.has_case(op, check, settings.level))
 
@@ -70,7 +79,7 @@ def select_cases(
     devices: Sequence[str] = (),
     dtypes: Sequence[str] = (),
 ) -> list[Case]:
-    """The cases, in a fixed order. An empty selector selects all that the level runs."""
+    """Return the selected cases, in the order in which they run. An empty selector selects all that the level runs."""
     if settings.level not in LEVELS:
         raise unknown_name("level", settings.level, LEVELS)
     chosen_ops, chosen_checks = _ops(ops, settings.backend), _checks(checks)
@@ -82,7 +91,7 @@ def select_cases(
         if _runs(check, op, settings, asked_for=bool(checks))
         for device in chosen_devices
         if op.devices is None or device_types.type_of(device) in op.devices
-        for dtype in _dtypes(levels.led_on(op, device), levels.on_device(check, device), chosen_dtypes, settings.level)
+        for dtype in _dtypes(_as_on(op, device), check.on(device), chosen_dtypes, settings.level)
     ]
     if not cases:
         asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
@@ -93,14 +102,14 @@ def select_cases(
 
 
 def _in_running_order(cases: list[Case], ops: list[Op]) -> list[Case]:
-    """Neighbouring ops share samples, so they take turns at each check and dtype while its operands are cached."""
+    """Sort the cases so that neighbouring ops, which share samples, run a check while its operands are still cached."""
     group = {op.name: index // _NEIGHBOURS for index, op in enumerate(ops)}
     checks, dtypes = list(CHECKS), list(DTYPES)
     return sorted(cases, key=lambda c: (group[c.op], checks.index(c.check), c.device != "cpu", dtypes.index(c.dtype)))
 
 
 def with_samples(cases: list[Case], settings: Settings) -> list[Case]:
-    """Those that have one of the selected samples. Each name, glob and tag has to select some."""
+    """Return the cases that have one of the samples that `settings` select. Raise for a selector that matches none."""
     found = {case: samples_of(case, replace(settings, tags=())) for case in cases}
     names = {sample.name for samples in found.values() for sample in samples}
     for pattern in settings.samples:
@@ -118,28 +127,28 @@ def with_samples(cases: list[Case], settings: Settings) -> list[Case]:
 
 
 def op_and_check(case: Case, settings: Settings) -> tuple[Op, Check]:
-    """As they are on the case's device."""
+    """Return the case's op and check, as they run on its device."""
     op = registry.get(case.op, settings.backend)
-    return levels.led_on(op, case.device), levels.on_device(CHECKS[case.check], case.device)
+    return _as_on(op, case.device), CHECKS[case.check].on(case.device)
 
 
 def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
-    if case.check == FUZZ.name:
+    if CHECKS[case.check].draws:
         return []
     op, check = op_and_check(case, settings)
     return planning.planned(op, check, case.dtype, settings)
 
 
 def estimated_seconds(case: Case, settings: Settings = Settings()) -> float:
-    """A rough cost that depends on nothing but the database, so that every machine splits shards alike."""
+    """Return a rough cost of the case. It depends only on the database, so that every machine splits shards alike."""
     op, check = op_and_check(case, settings)
-    if check is FUZZ or check.invalid:
+    families = len(planning.families_for(op, check))
+    if check.draws or check.invalid:
         units = 1.0
-    elif check.name == CONDITIONS.name:
-        ways = len(planning.families_for(op, check)) * (1 if op.coverage.light or op.routed else 4)
-        units = 0.5 if op.shares_its_kernel else ways
     elif check.traces:  # a few traces for each family, which are shorter without jagged tensors
-        units = (0.5 if op.coverage.light else 1 + len(planning.families_for(op, check))) / (2 if op.routed else 1)
+        units = (0.5 if op.coverage.light else 1 + families) / (2 if op.routed else 1)
+    elif check.name in levels.STEPS:
+        units = 0.5 if op.shares_its_kernel else families * (1 if op.coverage.light or op.routed else 4)
     else:
         units = planning.rough_count(op, check, case.dtype, settings.level) / _USUAL_SAMPLES
-    return op.coverage.costs.get(check.name, 1) * levels.SCHEDULES[check].seconds * units
+    return op.coverage.costs.get(check.name, 1) * levels.schedule(check).seconds * units

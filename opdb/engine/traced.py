@@ -1,16 +1,19 @@
-"""The kinds of samples that the `meta` and `compile` checks can get. `levels` says which of them a level runs."""
+"""The samples that the `meta` and `compile` checks can get. `levels.STEPS` says which of them a level runs."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from opdb.checks.chooser import Chooser, Labels, distinct
 from opdb.model.families import Family, check_labels
 from opdb.model.sample import Sample
 
-Found = Iterator[Sample | None]  # None: the op has no such sample
+Found = Iterator[Sample | None]  # None stands for a sample that the op doesn't have
+
+_GRADIENTS = {"grad": "all"}
 
 
 def first(chooser: Chooser, *alternatives: Labels, row: int = 0) -> Sample | None:
-    """From the first family that can make one of these sets of picks on the check's axes."""
+    """Return a sample with the first of these picks on the check's axes that any of the op's families can make."""
     made = (
         chooser.sample(family, check_labels(**picks), chooser.row(family, row))
         for picks in alternatives
@@ -19,41 +22,93 @@ def first(chooser: Chooser, *alternatives: Labels, row: int = 0) -> Sample | Non
     return next(distinct(made), None)
 
 
-def in_every_variant(chooser: Chooser, family: Family, **picks: str) -> Found:
-    return (chooser.sample(family, check_labels(variant=each, **picks)) for each in chooser.op.variants)
+def _in_every_variant(chooser: Chooser, families: list[Family], **picks: str) -> Found:
+    variants = chooser.op.variants
+    return (chooser.sample(family, check_labels(variant=each, **picks)) for family in families for each in variants)
 
 
-def essential_graphs(chooser: Chooser, compiler: str) -> Found:
-    """Every overload in every variant, gradients, and an operand that depends on the target."""
-    for family in chooser.families:
-        yield from in_every_variant(chooser, family, compiler=compiler)
+def first_family_on_meta(chooser: Chooser) -> Found:
+    return _in_every_variant(chooser, chooser.families[:1])
+
+
+def first_family_on_fake(chooser: Chooser) -> Found:
+    return (chooser.sample(family, check_labels(tensors="fake")) for family in chooser.families[:1])
+
+
+def every_family_without_data(chooser: Chooser) -> Found:
+    yield from _in_every_variant(chooser, chooser.families)
+    yield from (chooser.sample(family, check_labels(tensors="fake")) for family in chooser.families)
+    for family in chooser.families[:1]:
+        views = {each.name: "view" for each in family.axes if each.find("view")}
+        yield chooser.sample(family, check_labels(tensors="symbolic"), {**chooser.row(family, 1), **views})
+
+
+def varied_without_data(chooser: Chooser, **counts: int) -> Found:
+    """Yield calls with ever other options: as many on meta, fake and symbolic tensors as `counts` says of each."""
+    variants = chooser.op.variants
+    for tensors, count in counts.items():
+        varied = (
+            chooser.sample(
+                family,
+                {**picks, **check_labels(tensors=tensors)},
+                {**preferred, **check_labels(variant=variants[number % len(variants)])},
+            )
+            for number, (family, picks, preferred) in enumerate(chooser.ways())
+        )
+        yield from islice(distinct(varied), count)
+
+
+def _essential_graphs(chooser: Chooser, compiler: str) -> Found:
+    """Yield every overload in every variant, a call with gradients, and writes that depend on their own target."""
+    yield from _in_every_variant(chooser, chooser.families, compiler=compiler)
     yield first(chooser, {"grad": "all", "compiler": compiler}, row=1)
     yield first(chooser, {"operands": "from-target", "variant": "inplace", "compiler": compiler})
     yield first(chooser, {"operands": "built", "variant": "inplace", "compiler": compiler})
 
 
-def varied_graphs(chooser: Chooser, turns: list[Labels]) -> Iterator[Sample]:
-    """They reach every option in the end, and take turns with the given picks on the check's axes."""
-    return distinct(
+def _varied_graphs(chooser: Chooser, count: int, turns: list[Labels]) -> Found:
+    """Yield `count` calls with ever other options. They get each of `turns` in turn as picks on the check's axes."""
+    varied = (
         chooser.sample(family, {**picks, **check_labels(**turns[number % len(turns)])}, preferred)
         or chooser.sample(family, picks, preferred)
         for number, (family, picks, preferred) in enumerate(chooser.ways())
     )
+    return islice(distinct(varied), count)
 
 
-def symbolic_view(chooser: Chooser, family: Family) -> Sample | None:
-    views = {each.name: "view" for each in family.axes if each.find("view")}
-    return chooser.sample(family, check_labels(tensors="symbolic"), {**chooser.row(family, 1), **views})
+def _variants(chooser: Chooser) -> list[Labels]:
+    return [{"variant": variant} for variant in chooser.op.variants if variant != "out"]
 
 
-def varied_without_data(chooser: Chooser, tensors: str) -> Iterator[Sample]:
-    """They reach every option in the end, on meta, fake or symbolic tensors."""
-    variants = chooser.op.variants
-    return distinct(
-        chooser.sample(
-            family,
-            {**picks, **check_labels(tensors=tensors)},
-            {**preferred, **check_labels(variant=variants[number % len(variants)])},
-        )
-        for number, (family, picks, preferred) in enumerate(chooser.ways())
-    )
+def simplest_graph(chooser: Chooser) -> Found:
+    yield first(chooser, {})
+
+
+def graph_with_gradients(chooser: Chooser) -> Found:
+    yield first(chooser, _GRADIENTS, {})
+
+
+def usual_graphs(chooser: Chooser) -> Found:
+    yield from _essential_graphs(chooser, "aot_eager")
+    yield from _varied_graphs(chooser, 2, _variants(chooser))
+
+
+def graphs_that_build_and_write(chooser: Chooser) -> Found:
+    yield first(chooser, {"operands": "built", **_GRADIENTS}, {"operands": "built"})
+    yield first(chooser, {"variant": "inplace", **_GRADIENTS})
+
+
+def graph_of_each_family(chooser: Chooser) -> Found:
+    return (chooser.sample(family, check_labels(variant=chooser.op.variants[-1])) for family in chooser.families)
+
+
+def few_further_graphs(chooser: Chooser) -> Found:
+    yield from _varied_graphs(chooser, 4, [{}, _GRADIENTS])
+    yield from (first(chooser, {**picks, "compiler": "inductor"}) for picks in (_GRADIENTS, {}))
+
+
+def further_graphs(chooser: Chooser) -> Found:
+    for family in chooser.families:
+        yield chooser.sample(family, check_labels(**_GRADIENTS), chooser.row(family, 1))
+    yield from _varied_graphs(chooser, 10, [*_variants(chooser), _GRADIENTS])
+    yield from _essential_graphs(chooser, "inductor")

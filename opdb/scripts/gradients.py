@@ -6,17 +6,14 @@ from typing import Any
 
 import torch
 
-from opdb.checks.differentiation import Differentiation
-from opdb.checks.trial import Trial
+from opdb.checks.gradient_answers import GradientAnswers
 from opdb.comparison.structure import leaves
 from opdb.model.recipes import Jagged
 from opdb.model.types import Result
 from opdb.runtime.dtypes import is_inexact
 from opdb.scripts.conditions import ConditionWriter
-from opdb.scripts.literals import list_literal, tensor_literal
-from opdb.scripts.operands import Fidelity, OperandWriter, strided_literal
-from opdb.tensors.builder import NeedsGrad
-from opdb.tensors.reference_modes import ReferenceMode
+from opdb.scripts.literals import list_literal
+from opdb.scripts.operands import Fidelity, WrittenOperands
 from reference_impls.components import Components
 
 
@@ -33,18 +30,12 @@ def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]
 
 
 def gradient_lines(
-    trial: Trial, needs_grad: NeedsGrad, writer: OperandWriter, result: str, condition: ConditionWriter
+    differentiation: GradientAnswers, writer: WrittenOperands, result: str, condition: ConditionWriter
 ) -> tuple[list[str], list[str], Any]:
-    """The lines that prepare, those that differentiate, and the gradients' sources in the nesting that findings index.
-
-    `trial` is on the CPU.
-    """
-    picks, device = trial.sample.check_picks, writer.device
-    differentiation, operands = (
-        Differentiation(trial, needs_grad),
-        trial.reference_operands(ReferenceMode(), needs_grad=needs_grad),
-    )
-    ref = trial.call_reference(operands, ReferenceMode())
+    """Return the lines that prepare, those that differentiate, and the gradients' sources as findings index them."""
+    trial, mode = differentiation.trial, differentiation.trial.reference_mode
+    picks, operands = trial.sample.check_picks, trial.reference_operands(mode, needs_grad=differentiation.needs_grad)
+    ref = trial.call_reference(operands, mode)
     outputs = list(_outputs(ref, result))
     if picks.get("outputs") in ("first", "last"):
         index = 0 if picks["outputs"] == "first" else len(ref) - 1
@@ -63,12 +54,14 @@ def gradient_lines(
                 and not layout
                 and len({p.shape[1:] for p in parts}) == 1
             ):
-                values = tensor_literal(torch.cat(parts), device)
+                values = writer.tensor(torch.cat(parts))
                 return f"torch.nested.nested_tensor_from_jagged({values}, {source}.offsets())"
-            return f"jagged_like({source}, {list_literal([tensor_literal(part, device) for part in parts])}{layout})"
+            return (
+                f"jagged_like({source}, {list_literal([writer.tensor(part.contiguous()) for part in parts])}{layout})"
+            )
 
         return [
-            strided_literal(next(sent), device) if count is None else jagged(source, list(islice(sent, count)))
+            writer.tensor(next(sent)) if count is None else jagged(source, list(islice(sent, count)))
             for source, count in wanted
         ]
 

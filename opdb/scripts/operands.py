@@ -32,23 +32,35 @@ def strided_literal(tensor: torch.Tensor, device: str) -> str:
     return source if once.shape == tensor.shape else f"{source}.expand({tuple(tensor.shape)})"
 
 
-@dataclass
-class OperandWriter:
-    sample: Sample
-    built: Operands  # on the CPU, with a buffer for each tensor
+@dataclass(kw_only=True)
+class WrittenOperands:
+    """The lines of a script that make a call's operands, and the names that they give them."""
+
     device: str
-    fidelity: Fidelity
-    written: tuple[int | str, ...]
-    needs_grad: NeedsGrad | None = None
-    prefix: str = ""
-    in_graph: bool = False  # jagged operands are put together by `inner`
+    fidelity: Fidelity = Fidelity.SIMPLE
+    written: tuple[int | str, ...]  # the positions or keywords of the arguments that the call writes
+    in_graph: bool = False  # the jagged operands are put together inside a compiled function
     lines: list[str] = field(default_factory=list)
-    inner: list[str] = field(default_factory=list)
-    variables: list[str] = field(default_factory=list)  # what a function that makes the call has to be given
-    operands: list[str] = field(default_factory=list)  # a name for each of `Call.operands`
-    arguments: dict[int | str, str] = field(default_factory=dict)
+    operands: list[str] = field(default_factory=list)  # the name of each tensor operand
+    arguments: dict[int | str, str] = field(default_factory=dict)  # the source of each argument
     # What needs a gradient: the source of a tensor, or a list of those, with its recipe.
     leaves: list[tuple[Any, Operand]] = field(default_factory=list)
+
+    def tensor(self, tensor: torch.Tensor) -> str:
+        """Return source that makes a tensor with these elements and strides."""
+        return strided_literal(tensor, self.device)
+
+
+@dataclass(kw_only=True)
+class OperandWriter(WrittenOperands):
+    """Writes the operands of a sample."""
+
+    sample: Sample
+    built: Operands  # on the CPU, with a buffer for each tensor
+    needs_grad: NeedsGrad | None = None
+    prefix: str = ""  # goes before each name
+    inner: list[str] = field(default_factory=list)  # the lines that go inside the compiled function
+    variables: list[str] = field(default_factory=list)  # what a function that makes the call has to be given
     _structures: dict[Ragged, str] = field(default_factory=dict)
 
     def write(self) -> "OperandWriter":

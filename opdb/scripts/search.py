@@ -24,7 +24,8 @@ from opdb.runtime.devices import torch_release
 from opdb.runtime.errors import UsageError
 from opdb.scripts.isolated import Steps, TaskFailed, can_fork, run_isolated
 from opdb.scripts.operands import Fidelity
-from opdb.scripts.program import Script, script_of
+from opdb.scripts.program import script_of
+from opdb.scripts.script import Script
 from opdb.scripts.shrink import shrink_picks, shrink_values
 
 STEP_SECONDS = 120.0
@@ -60,10 +61,10 @@ class Search:
             raise UsageError(f"{case.id} has no {self.check.name} sample {finding.sample!r} to write a script for")
         if not can_fork(case.device):
             return self._task(sample, None if finding.kind in FATAL_KINDS else Steps())
-        if self.check.name in ("meta", "compile") or any(isinstance(each, Jagged) for each in sample.call.operands):
+        if self.check.traces or any(isinstance(each, Jagged) for each in sample.call.operands):
             with devices.comparable("cpu"):
                 torch_private.import_compiler()  # once here, and not in every child
-        is_hang = finding.kind == "timeout" and self.check.name != "compile"
+        is_hang = finding.kind == "timeout" and not self.check.compiles
         try:
             return run_isolated(lambda steps: self._task(sample, steps), HANG_SECONDS if is_hang else STEP_SECONDS)
         except TaskFailed as error:
@@ -120,7 +121,7 @@ class Search:
         least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.SIMPLE
         with devices.comparable("cpu"):
             scripts = [
-                script_of(trial, self.check.name, finding, fidelity, fills_empty)
+                script_of(trial, self.check, finding, fidelity, fills_empty)
                 for fidelity in Fidelity
                 for fills_empty in dict.fromkeys((is_unwritten or self._is_integer_filler(finding), True))
                 if fidelity >= least
@@ -149,6 +150,6 @@ class Search:
                 is_own = traceback.extract_tb(error.__traceback__)[-1].filename == "<script>"
                 return isinstance(error, AssertionError) and is_own and finding.kind not in FATAL_KINDS
             finally:
-                if self.check.name == "compile":
+                if self.check.compiles:
                     torch.compiler.reset()
         return False

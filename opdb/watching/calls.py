@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 
-from opdb.checks.trial import REFUSALS
 from opdb.comparison.compare import same_bytes
 from opdb.comparison.structure import Malformed, to_components
 from opdb.model.findings import Finding
 from opdb.model.op import Function
 from opdb.model.raised import Raised
 from opdb.model.recipes import by_argument
-from opdb.model.results import Case
 from opdb.ops.spellings import Bound, Spelling, op_named
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import is_inexact
 from opdb.runtime.errors import Unchecked
-from opdb.watching.answers import AS_CALLED, Answers
-from opdb.watching.copies import Copier, JaggedCopy, Part, dense_of, dtype_of, mapped, spans_of, tensors_in
+from opdb.watching.copies import Copier, JaggedCopy, Part, dense_of, mapped, spans_of, tensors_in
+from opdb.watching.recorded import RecordedCall
+from opdb.watching.script import Repro
 
 _ELEMENTS = 1 << 20  # of one operand, above which only some components or tensors are checked
 _COMPONENTS = 1024
@@ -90,26 +88,14 @@ def require_apart(targets: Sequence[torch.Tensor], others: Sequence[torch.Tensor
             raise Unchecked("no reference where a target shares memory with another operand")
 
 
-def case_of(answers: Answers, check: str) -> Case:
-    """Its dtype is the first inexact one: an embedding's is its table's."""
-    tensors = [dense_of(each) for each in answers.copies]
-    lead = next((each for each in tensors if is_inexact(each.dtype)), tensors[0])
-    device = next((each.device.type for each in tensors if not each.is_cpu), "cpu")
-    return Case(answers.op.name, check, device, dtype_of(lead))
-
-
 @dataclass
 class WatchedCall:
-    answers: Answers
+    recorded: RecordedCall
     copier: Copier
     bound: Bound  # with the program's own tensors
-    function: Function  # what a script calls, and with which copies
-    script_args: tuple[Any, ...]
-    script_kwargs: dict[str, Any]
+    repro: Repro
     targets: Any = None  # what the call writes
-    tags: frozenset[str] = frozenset()  # besides those of its tensors
     got: Any = field(default=None, init=False)
-    ref: Any = field(default=None, init=False)
 
     @classmethod
     def before(
@@ -141,19 +127,16 @@ class WatchedCall:
         written = op.mutates if in_place or kwargs.get("inplace") else ()
         targets = [bound.args[position] for position in written]
         if spelling.lift is not None:
-            reference, stores = spelling.lift(function), False
-        else:
-            stores = bool(written) and op.inplace_reference is None
-            reference = op.reference if stores or not written else op.inplace_reference  # type: ignore[assignment]
-        copier = Copier(part)
+            op = op.having(reference=spelling.lift(function), inplace_reference=spelling.lift(function))
+        copier, casts = Copier(part), bool(autocast or out is not None)
         copies = copier.copy(bound.args), copier.copy(bound.kwargs)
-        answers = Answers(
-            op, reference, *copies, written, stores, spelling.pick, autocast, bool(autocast or out is not None)
+        recorded = RecordedCall.of(
+            op, *copies, in_place=bool(written), pick=spelling.pick, autocast=autocast, casts=casts
         )
         require_apart(list(tensors_in([targets, out])), tensors)
         script_kwargs = copier.copy(given if out is None else given | {"out": out})
         target = out if not targets else targets[0] if len(targets) == 1 else targets
-        return cls(answers, copier, bound, function, copier.copy(args), script_kwargs, target)
+        return cls(recorded, copier, bound, Repro(function, copier.copy(args), script_kwargs), target)
 
     @property
     def check(self) -> str:
@@ -171,21 +154,16 @@ class WatchedCall:
             return [malformed.finding]
         self.got = mapped(self.copier.part.of_result, got) if self.copier.part else got
         if self.bound.following is not None:
-            self.answers = replace(self.answers, kwargs=self.answers.kwargs | self.bound.following(self.got))
-        try:
-            self.ref = self.answers.run(self.answers.operands(AS_CALLED))
-        except REFUSALS as error:
-            refusal = Raised.of(error)
-            message = f"gave a result, but the reference raises {refusal}"
-            return [Finding("missing-error", message, aspect="refusal", expected=str(refusal))]
-        return [*self._held_to(self.answers, self.ref), *self.side_effects()]
+            self.recorded = replace(self.recorded, kwargs=self.recorded.kwargs | self.bound.following(self.got))
+        return self.held_to(self.recorded)
 
-    def _held_to(self, answers: Answers, ref: Any) -> list[Finding]:
-        return answers.findings(self.got, ref, "result" if self.targets is None else "target")
-
-    def compare_with(self, answers: Answers) -> list[Finding]:
-        """With another reference: the model of a bug."""
-        return [*self._held_to(answers, answers.run(answers.operands(AS_CALLED))), *self.side_effects()]
+    def held_to(self, recorded: RecordedCall) -> list[Finding]:
+        """Return how the result differs from what `recorded` gives, which may be the model of a bug."""
+        ref, error = recorded.reference_result()
+        if error is not None:
+            message = f"gave a result, but the reference raises {Raised.of(error)}"
+            return [Finding("missing-error", message, aspect="refusal", expected=str(Raised.of(error)))]
+        return [*recorded.findings(self.got, ref), *self.side_effects()]
 
     def side_effects(self) -> Iterator[Finding]:
         written = set(map(id, tensors_in(self.targets)))

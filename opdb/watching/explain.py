@@ -4,53 +4,25 @@ A watched call has the tags that can be read off its tensors, but none of a samp
 has to show in some other way that it is the one: by its model, or by the text of its exception.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from opdb.known.matching import Judged, judge
 from opdb.known.model import KnownIssue, KnownIssues, Rule, Selector
 from opdb.known.wrong_references import Model
 from opdb.model.findings import Finding
 from opdb.model.raised import Raised
-from opdb.model.recipes import Call, Dense, TensorList
 from opdb.model.results import Case
-from opdb.model.sample import Sample
 from opdb.model.tags import STRUCTURE_TAGS, alternatives
 from opdb.model.verdicts import Compared, NoReference, Verdict
 from opdb.runtime.devices import torch_release
-from opdb.watching.answers import Answers
-from opdb.watching.copies import JaggedCopy, dtype_of
+from opdb.watching.recorded import WATCHED
 
-WATCHED = "watched"
 _READ_OFF = STRUCTURE_TAGS | {WATCHED, "dense-needs-grad", "complex", "fused", "first-step-skipped"}
 # A watched call is eager, and differentiated once.
 _SETTLED_AXES = ("variant", "needs-grad", "ndim", "order", "compiler", "operands", "tensors", "condition")
 # Picks that only make a bug more likely to show.
 _INCIDENTAL_AXES = ("family", "cotangent", "lengths", "wrong")
-
-
-def _recipe(value: Any, tracked: Collection[int]) -> Any:
-    if isinstance(value, JaggedCopy):
-        return replace(value.recipe, differentiable=id(value) in tracked)
-    if isinstance(value, torch.Tensor):
-        return Dense(tuple(value.shape), dtype_of(value), differentiable=id(value) in tracked)
-    if not isinstance(value, list | tuple):
-        return value
-    if value and all(isinstance(each, torch.Tensor) for each in value):
-        shapes, dtypes = tuple(tuple(each.shape) for each in value), tuple(map(dtype_of, value))
-        return TensorList(shapes, dtypes, differentiable=any(id(each) in tracked for each in value))
-    return [_recipe(each, tracked) for each in value]
-
-
-def tags_of(answers: Answers, case: Case, tracked: Collection[int] = ()) -> frozenset[str]:
-    args = tuple(_recipe(each, tracked) for each in answers.args)
-    call = Call(args, {name: _recipe(each, tracked) for name, each in answers.kwargs.items()})
-    picks = {"variant": "inplace" if answers.written else "functional"}
-    sample = Sample("", WATCHED, call, case.dtype, picks, check_picks={"grad": "all"} if tracked else {})
-    return sample.tags - {f"family={WATCHED}"} | {WATCHED}
 
 
 def _can_be_told(tag: str) -> bool:

@@ -3,34 +3,34 @@
 Hooks on the call's autograd nodes only listen: the graph stays as it is.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 
-from opdb.checks.differentiation import differentiate
-from opdb.checks.points import Point, vector
-from opdb.checks.ties import with_fair_shares_settled
-from opdb.checks.trial import REFUSALS
+from opdb.checks.answers import WIDE
+from opdb.checks.cotangents import Sent
+from opdb.checks.gradient_answers import GradientAnswers
+from opdb.checks.points import vector
 from opdb.comparison.compare import Comparison
 from opdb.comparison.structure import components_of, leaves, map_tensors
 from opdb.comparison.tolerance import typical_size
 from opdb.model.findings import Finding
-from opdb.model.op import Accuracy
-from opdb.model.recipes import CLEAN_GRADIENT, by_argument
+from opdb.model.recipes import CLEAN_GRADIENT
+from opdb.model.types import Result
 from opdb.runtime import torch_hooks, torch_private
 from opdb.runtime.dtypes import is_inexact
 from opdb.runtime.errors import Unchecked
-from opdb.tensors.builder import Shift
+from opdb.tensors.builder import Operands
 from opdb.tensors.reference_modes import ReferenceMode
-from opdb.watching.answers import AS_CALLED, Answers
 from opdb.watching.copies import Copy, JaggedCopy, Part, dense_of, require_data, tensors_in
+from opdb.watching.recorded import AS_CALLED, RecordedCall
 from reference_impls.components import Components
 
-_WIDE = ReferenceMode(wide=True)
+_GRADIENT = re.compile(r"gradient\[\d+\]")
 
 
 class Source(NamedTuple):
@@ -89,11 +89,81 @@ def wire(outputs: Sequence[torch.Tensor], sources: dict[int, Source], first_numb
     return {node: each for node, each in wiring.items() if each.outputs or each.operands}
 
 
-@dataclass
-class WatchedGradients:
-    """One call's, as a backward pass brings them. It holds no tensor of the program's, since the graph holds it."""
+@dataclass(kw_only=True)
+class RecordedGradients(GradientAnswers):
+    """The right gradients of a watched call, under the output gradients that the program's backward pass sent it."""
 
-    answers: Answers
+    trial: RecordedCall
+    cotangents: dict[int, Any]  # by the number of the output; a jagged one is its components
+
+    def output_gradients(
+        self, result: Result, number: int = 0, mode: ReferenceMode | None = None, *, again: bool = False
+    ) -> Sent:
+        sent = Sent([], [], [])
+        for index, output in enumerate(tensors_in(result)):
+            recorded = self.cotangents[index] if index in self.cotangents else map_tensors(torch.zeros_like, output)
+            for tensor, cotangent in zip(leaves(output), leaves(recorded), strict=True):
+                own = (cotangent if mode in (None, AS_CALLED) else mode.convert(cotangent.cpu())).to(tensor.dtype)
+                sent.everything.extend([own] * is_inexact(tensor.dtype))
+                if tensor.requires_grad and index in self.cotangents:
+                    sent.outputs.append(tensor)
+                    sent.cotangents.append(own)
+        return sent
+
+    @property
+    def operands(self) -> list[Copy]:
+        return [each for each in self.trial.copies if id(each) in self.trial.tracked]
+
+    def gradients(self, result: Result, operands: Operands, mode: ReferenceMode | None = None) -> Any:
+        found: Any = super().gradients(result, operands, mode)
+        if mode is not AS_CALLED:
+            return found
+        # Under autocast, the reference's operands are wider than the program's.
+        return [
+            map_tensors(methodcaller("to", dense_of(x)), each) for x, each in zip(self.operands, found, strict=True)
+        ]
+
+    def coarsest(self, ref: Result) -> torch.dtype:
+        return super().coarsest([ref, list(self.cotangents.values()), list(map(dense_of, self.trial.copies))])
+
+    def comparison(self, ref: Result) -> Comparison:
+        """Each operand gets its own allowance, since a weight's gradient is far larger than a row's."""
+        comparison, cotangents = super().comparison(ref), leaves(list(self.cotangents.values()))
+        comparison.items_apart, comparison.nan_is_undefined = True, not self.trial.modelled
+        comparison.gradient_scale = typical_size(vector(cotangents))
+        # A dense operand's gradient is a sum over all rows.
+        comparison.terms = sum(each.numel() // max((1, *each.shape)[-1], 1) for each in cotangents)
+        comparison.summed_items = [index for index, each in enumerate(self.operands) if torch.is_tensor(each)]
+        return comparison
+
+    def held_to_reference(self, got: list[Any], result: Any) -> list[Finding]:
+        """Return how the program's gradients differ from the reference's. A random op needs its `result`."""
+        expected = self.run_reference()
+        if expected.gradients is None:
+            raise Unchecked("no reference for its gradient")
+        ref = expected.gradients
+        # A parameter's gradient is a long sum, which the dense op may keep in half precision too.
+        long_sums = [index for index, each in enumerate(got) if torch.is_tensor(each) and each.element_size() == 2]
+        if long_sums and not self.trial.op.pointwise and (true := self.expected(WIDE)):
+            ref = [true[index].to(got[index]) if index in long_sums else each for index, each in enumerate(ref)]
+        if self.trial.op.judging.replay is not None:
+            # An input of 0 hides its choice from the result, but not from the gradient.
+            choices = next(tensors_in(result))
+            choices = map_tensors(lambda kept, gradient: (kept != 0) | (gradient != 0), choices, got[0])
+            result = choices if isinstance(result, Components) else [choices, *result[1:]]
+        findings = self.findings(got, expected.result, ref, result)
+        return [replace(each, message=_GRADIENT.sub(_of_argument(each), each.message, 1)) for each in findings]
+
+
+def _of_argument(finding: Finding) -> str:
+    return f"the gradient of argument {finding.argument!r}"
+
+
+@dataclass
+class GradientCollector:
+    """Collects one call's gradients as a backward pass brings them. It holds none of the program's own tensors."""
+
+    call: RecordedCall
     tracked: dict[int, Copy]  # by the id of the program's tensor
     part: Part | None
     result: Any  # only of a random op, whose choices its gradient has to follow
@@ -130,91 +200,14 @@ class WatchedGradients:
             self.tags.discard(CLEAN_GRADIENT)
             self.tags.update(["cotangent=expanded"] * (len(copy.values.unique()) == 1))
 
-    @property
-    def operands(self) -> list[Copy]:
-        """Those that have got a gradient."""
-        return [each for each in self.answers.copies if id(each) in self.gradients]
+    def answers(self, call: RecordedCall) -> RecordedGradients:
+        return RecordedGradients(trial=call, needs_grad=lambda operand, tensor: True, cotangents=self.cotangents)
 
-    def expected(self, answers: Answers, mode: ReferenceMode, shift: Shift | None = None) -> list[Any]:
-        operands = answers.operands(mode, self.gradients.keys(), shift)
-        outputs = list(tensors_in(answers.run(operands)))
-        pairs = [
-            (output, (cotangent if mode is AS_CALLED else mode.convert(cotangent.cpu())).to(output.dtype))
-            for index, cotangents in self.cotangents.items()
-            for output, cotangent in zip(leaves(outputs[index]), leaves(cotangents), strict=True)
-            if output.requires_grad
-        ]
-        if not pairs:
-            raise Unchecked("no reference for its gradient")
-        inputs = [operands.leaves[id(each)] for each in self.operands]
-        return differentiate([output for output, _ in pairs], [cotangent for _, cotangent in pairs], inputs)
-
-    def compare(self, answers: Answers) -> list[Finding]:
-        got = [self.gradients[id(each)] for each in self.operands]
-        if answers.op.judging.replay is not None:
-            choices = next(tensors_in(self.result))
-            choices = map_tensors(lambda result, gradient: (result != 0) | (gradient != 0), choices, got[0])
-            chosen = choices if isinstance(self.result, Components) else [choices, *self.result[1:]]
-            answers = replace(
-                answers, reference=partial(answers.op.judging.replay, chosen), stores=bool(answers.written)
-            )
-        self._require_finite(got, answers)
-        runs: dict[ReferenceMode, list[Any] | None] = {}
-
-        def run(mode: ReferenceMode, shift: Shift | None = None) -> list[Any] | None:
-            try:
-                return self.expected(answers, mode, shift)
-            except REFUSALS:
-                return None
-
-        def own(index: int, mode: ReferenceMode) -> list[Any] | None:
-            whole = runs[mode] = runs[mode] if mode in runs else run(mode)
-            return None if whole is None else whole[index : index + 1]
-
-        if (ref := run(AS_CALLED)) is None:
-            raise Unchecked("no reference for its gradient")
-        ref = map_tensors(lambda theirs, ours: theirs.to(ours.dtype), ref, got)
-        findings = list(self._findings(answers, got, ref, own))
-        if findings and answers.op.judging.ties and all(each.aspect == "gradient" for each in findings):
-            operands = answers.operands(ReferenceMode())
-            point = Point([operands.of(each) for each in self.operands])
-            settled = with_fair_shares_settled(got, ref, point, partial(run, _WIDE), self._coarsest(answers))
-            return list(self._findings(answers, settled, ref, own))
-        return findings
-
-    def _coarsest(self, answers: Answers) -> torch.dtype:
-        dtypes = [each.dtype for each in leaves(list(self.cotangents.values()))]
-        dtypes += [dense_of(each).dtype for each in answers.copies] + list(filter(None, [answers.coarsest]))
-        return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
-
-    def _require_finite(self, got: list[Any], answers: Answers) -> None:
-        """A loss scaler raises its scale until something overflows, and then skips the step."""
-        doubtful = [*self.cotangents.values(), *(got if self._coarsest(answers) == torch.float16 else ())]
+    def compare(self, call: RecordedCall) -> list[Finding]:
+        """`call` tracks the operands that have got a gradient."""
+        answers = self.answers(call)
+        got = [self.gradients[id(each)] for each in answers.operands]
+        doubtful = [*self.cotangents.values(), *(got if answers.coarsest(None) == torch.float16 else ())]
         if not all(torch_private.flatten_all(leaves(each)).isfinite().all() for each in doubtful):
             raise Unchecked("its gradient has overflowed")
-
-    def _findings(
-        self, answers: Answers, got: Any, ref: Any, own: Callable[[int, ReferenceMode], Any]
-    ) -> Iterator[Finding]:
-        """Each operand apart: a weight's gradient is far larger than a row's."""
-        cotangents = vector(list(self.cotangents.values()))
-        rows = sum(each.numel() // max((1, *each.shape)[-1], 1) for each in leaves(list(self.cotangents.values())))
-        for index, copy in enumerate(self.operands):
-            argument = next(
-                key
-                for key, value in by_argument(answers.args, answers.kwargs)
-                if any(each is copy for each in tensors_in(value))
-            )
-            comparison = Comparison(partial(own, index), Accuracy.MATMUL, "gradient", is_gradient=True)
-            comparison.arguments, comparison.gradient_scale = [argument], typical_size(cotangents)
-            comparison.coarsest, comparison.is_modelled = self._coarsest(answers), answers.is_modelled
-            comparison.nan_is_undefined = not answers.is_modelled
-            theirs = ref[index : index + 1]
-            if not isinstance(copy, JaggedCopy):
-                comparison.terms = rows
-                # A parameter's gradient is a long sum, which the dense op may also keep in half precision.
-                if copy.element_size() == 2 and not answers.op.pointwise and (true := own(index, _WIDE)):
-                    theirs = [true[0].to(copy)]
-            for finding in comparison.findings(got[index : index + 1], theirs):
-                message = finding.message.replace("gradient[0]", f"the gradient of argument {argument!r}", 1)
-                yield replace(finding, message=message, argument=argument, path=("gradient", index, *finding.path[2:]))
+        return answers.held_to_reference(got, self.result)

@@ -1,228 +1,156 @@
-"""Writes a watched call that went wrong as a few lines of plain torch, with the reference's numbers to hold it to."""
+"""The operands and the call of a script for a watched call. The rest of it is written as for a sample's finding."""
 
 import re
 import textwrap
 from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opdb.comparison.structure import leaves
 from opdb.model.op import Function
+from opdb.model.recipes import by_argument
 from opdb.runtime import torch_hooks
-from opdb.runtime.dtypes import is_inexact
 from opdb.runtime.errors import Unchecked
-from opdb.scripts import helpers
-from opdb.scripts.inline import Inliner
-from opdb.scripts.literals import list_literal, literal, tensor_literal
-from opdb.watching.answers import AS_CALLED, Answers
+from opdb.scripts.assertions import Scene
+from opdb.scripts.conditions import AS_USUAL, ConditionWriter
+from opdb.scripts.literals import literal
+from opdb.scripts.operands import Fidelity, WrittenOperands, strided_literal
+from opdb.scripts.script import Script, indented
+from opdb.scripts.showing import showing
 from opdb.watching.copies import Copy, JaggedCopy, dense_of, tensors_in
-from opdb.watching.gradients import WatchedGradients
+from opdb.watching.gradients import RecordedGradients
+from opdb.watching.recorded import RecordedCall, recipe_of
 from opdb.watching.tally import WatchFinding
-from reference_impls.components import Components
 
 _MOST_LITERALS = 256  # elements of one tensor; a larger one goes to a file beside the script
-_MOST_COMPONENTS = 16
-_HOMES = ("torch.Tensor", "torch", "torch.nn.functional", "torch.special", "torch.nested")
+_HOMES = ("Tensor.", "", "nn.functional.", "special.", "nested.")  # within torch
 
 
-@dataclass
-class _Source:
-    """The statements of one script."""
+@dataclass(kw_only=True)
+class _RecordedOperands(WrittenOperands):
+    """Writes the copies of a program's tensors."""
 
-    copied: Inliner = field(default_factory=Inliner)
-    lines: list[str] = field(default_factory=list)
-    data: list[torch.Tensor] = field(default_factory=list)
-    names: dict[int, str] = field(default_factory=dict)
-    offsets: dict[str, str] = field(default_factory=dict)  # jagged operands combine only if they share theirs
-    ragged_size: str = "-1"
-
-    def helper(self, function: Function) -> str:
-        return self.copied.function(function)
+    data: list[torch.Tensor] = field(default_factory=list)  # what goes to the file beside the script
+    _names: dict[int, str] = field(default_factory=dict)  # by the id of the copy
+    _indices: dict[str, str] = field(default_factory=dict)  # jagged operands combine only if they share their offsets
+    _ragged_size: str | None = None
 
     def tensor(self, tensor: torch.Tensor) -> str:
         device = str(tensor.device)
         if tensor.numel() <= _MOST_LITERALS:
-            source = tensor_literal(tensor.cpu(), device)
-        else:
-            self.data.append(tensor.detach().cpu().clone(memory_format=torch.contiguous_format))
-            source = f"data[{len(self.data) - 1}]" + f'.to("{device}")' * (device != "cpu")
-        return (
-            source
-            if tensor.is_contiguous()
-            else f"{self.helper(helpers.in_buffer)}({source}, {tensor.stride()}, 0, [0])"
-        )
+            return strided_literal(tensor.detach().to("cpu"), device)
+        self.data.append(tensor.detach().cpu().clone(memory_format=torch.contiguous_format))
+        source = f"data[{len(self.data) - 1}]" + f'.to("{device}")' * (device != "cpu")
+        return source if tensor.is_contiguous() else f"in_buffer({source}, {tensor.stride()}, 0, [0])"
 
     def _index(self, word: str, numbers: list[int], like: torch.Tensor) -> str:
-        source = self.tensor(torch.tensor(numbers, device=like.device))
-        if source not in self.offsets:
-            self.offsets[source] = f"{word}{len(self.offsets)}"
-            self.lines.append(f"{self.offsets[source]} = {source}")
-        return self.offsets[source]
+        key = f"{word} {numbers}"
+        if key not in self._indices:
+            self._indices[key] = f"{word}{len(self._indices)}"
+            self.lines.append(f"{self._indices[key]} = {self.tensor(torch.tensor(numbers, device=like.device))}")
+        return self._indices[key]
 
-    def define(self, copy: Copy, *, tracked: bool) -> None:
-        name = self.names[id(copy)] = f"x{len(self.names)}"
-        source = self.tensor(dense_of(copy)) + ".requires_grad_()" * tracked
+    def define(self, copy: Copy, *, is_tracked: bool, is_written: bool) -> None:
+        name = self._names[id(copy)] = f"x{len(self._names)}"
+        source = self.tensor(dense_of(copy)) + ".requires_grad_()" * is_tracked
         if isinstance(copy, JaggedCopy):
             words = [source, self._index("offsets", copy.offsets, copy.values)]
             words += [self._index("lengths", copy.lengths, copy.values)] if copy.has_lengths else []
-            options = {"jagged_dim": copy.ragged_dim, "min_seqlen": copy.cached[0], "max_seqlen": copy.cached[1]}
-            words += [
-                f"{key}={value}" for key, value in options.items() if value not in (None, key == "jagged_dim" or None)
-            ]
+            words += [f"jagged_dim={copy.ragged_dim}"] * (copy.ragged_dim != 1)
+            cached = zip(("min", "max"), copy.cached, strict=True)
+            words += [f"{word}_seqlen={length}" for word, length in cached if length is not None]
             source = f"torch.nested.nested_tensor_from_jagged({', '.join(words)})"
-            self.ragged_size = f"{name}.shape[{copy.ragged_dim}]" if self.ragged_size == "-1" else self.ragged_size
-        self.lines.append(f"{name} = {source}")
+            self._ragged_size = self._ragged_size or f"{name}.shape[{copy.ragged_dim}]"
+        leaf = f"{name}_leaf" if is_tracked and is_written else name  # autograd forbids writing a leaf
+        self.lines += [f"{leaf} = {source}", *[f"{name} = {leaf}.clone()"] * (leaf != name)]
+        self.operands.append(name)
+        self.leaves += [(leaf, recipe_of(copy))] * is_tracked
 
-    def argument(self, value: Any) -> str:
+    def source(self, value: Any) -> str:
+        """Return the source of an argument whose copies have been defined."""
         if isinstance(value, Copy):
-            return self.names[id(value)]
+            return self._names[id(value)]
         if isinstance(value, dict):
-            return "{" + ", ".join(f"{key!r}: {self.argument(item)}" for key, item in value.items()) + "}"
+            return "{" + ", ".join(f"{key!r}: {self.source(item)}" for key, item in value.items()) + "}"
         if isinstance(value, list | tuple):
-            items = ", ".join(map(self.argument, value))
+            items = ", ".join(map(self.source, value))
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-        return self.ragged_size if isinstance(value, torch.SymInt) else literal(value)
-
-    def function(self, function: Function) -> str:
-        if isinstance(function, torch_hooks.OPERATOR_TYPES):
-            return f"torch.ops.{function}"
-        if getattr(function, "__module__", "") == "torch.nested":
-            return f"torch.nested.{function.__name__}"
-        if str(getattr(function, "__module__", "")).startswith("opdb"):
-            return self.helper(function)
-        names = dict.fromkeys((function.__name__, function.__name__.removeprefix("special_").removeprefix("nested_")))
-        found = {f"{home}.{name}": getattr(_resolved(home), name, None) for home in _HOMES for name in names}
-        return next(
-            path for exact in (True, False) for path, each in found.items() if (each is function if exact else each)
-        )
-
-    def tensors(self, values: Any) -> str:
-        """A flat list. Many components are stored end to end."""
-        parts = []
-        for each in tensors_in(values):
-            if isinstance(each, Components) and len(each) > _MOST_COMPONENTS:
-                rows = each.ragged_dim - 1
-                parts.append(f"*{self.tensor(torch.cat(each, rows))}.split({each.lengths}, {rows})")
-            else:
-                parts += [self.tensor(tensor.contiguous()) for tensor in leaves(each)]
-        return list_literal(parts)
+        return (self._ragged_size or "-1") if isinstance(value, torch.SymInt) else literal(value)
 
 
-def _resolved(path: str) -> object:
-    holder: object = torch
-    for name in path.split(".")[1:]:
-        holder = getattr(holder, name)
-    return holder
+def _name_in(script: Script, function: Function) -> str:
+    """Return what a script calls `function` by. Torch's own functions seldom know their public names."""
+    module = str(getattr(function, "__module__", None) or "torch")
+    if isinstance(function, torch_hooks.OPERATOR_TYPES) or module.partition(".")[0] != "torch":
+        return script.kernel.function(function)
+    if module == "torch.nested":
+        return f"torch.nested.{function.__name__}"
+    names = dict.fromkeys((function.__name__, function.__name__.removeprefix("special_").removeprefix("nested_")))
+    homes = {home: attrgetter(home[:-1])(torch) if home else torch for home in _HOMES}
+    found = {f"torch.{home}{name}": getattr(holder, name, None) for home, holder in homes.items() for name in names}
+    return next(
+        path for exact in (True, False) for path, each in found.items() if (each is function if exact else each)
+    )
 
 
 @dataclass
 class Repro:
-    function: Function
-    args: tuple[Any, ...]  # as the program passed them, with copies for tensors
-    kwargs: dict[str, Any]
-    answers: Answers
-    ref: Any = None
-    gradients: WatchedGradients | None = None
+    """A watched call as the program spelled it, with copies for tensors."""
 
-    def write(self, folder: Path, finding: WatchFinding) -> str:
-        if self.answers.op.judging.replay is not None or "dropout_p" in self.answers.kwargs:
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def write(
+        self, folder: Path, finding: WatchFinding, call: RecordedCall, gradients: RecordedGradients | None = None
+    ) -> str:
+        """Write a script for the finding under a name that no other has, and return its path."""
+        if call.op.judging.replay is not None or "dropout_p" in call.kwargs:
             raise Unchecked("the op is random")
-        source = _Source()
-        tracked = self.gradients.operands if self.gradients else []
-        copies = {id(each): each for each in tensors_in([self.args, self.kwargs])}
-        for copy in copies.values():
-            source.define(copy, tracked=any(copy is each for each in tracked))
-        source.lines += self._body(source, finding)
-        stem = re.sub(r"\W+", "_", f"{Path(finding.where).name}_{finding.op}_{finding.case.check}")
-        path = folder / f"{stem}.py"
-        folder.mkdir(parents=True, exist_ok=True)
-        if source.data:
-            torch.save(source.data, path.with_suffix(".pt"))
-            source.lines.insert(0, 'data = torch.load(__file__.removesuffix(".py") + ".pt")')
         about = f"{finding.where}: {finding.op} on torch {torch.__version__}: {finding.message}"
-        header = textwrap.fill(" ".join(about.split()), 118, initial_indent="# ", subsequent_indent="# ")
-        parts = [f"{header}\nimport torch", *source.copied.statements, "\n".join(source.lines)]
-        path.write_text("\n\n\n".join(parts) + "\n", encoding="utf-8", errors="backslashreplace")
+        script = Script(textwrap.fill(" ".join(about.split()), 116))
+        operands = self._operands(call)
+        targets = [operands.arguments[key] for key in call.written] or [operands.source(self.kwargs.get("out"))]
+        result = "result" if targets == ["None"] else targets[0] if len(targets) == 1 else f"[{', '.join(targets)}]"
+        roots = dict.fromkeys(("result", "target"), result)
+        scene = Scene(roots, operands.arguments, operands.operands, has_jagged=True, unbinds=False)
+
+        arguments = by_argument(self.args, self.kwargs)
+        words = (f"{key}=" * isinstance(key, str) + operands.source(value) for key, value in arguments)
+        lines = [f"result = {_name_in(script, self.function)}({', '.join(words)})"]
+        if call.autocast is not None:
+            lines = [f'with torch.autocast("{finding.case.device}", {call.autocast}):', indented(lines)]
+        condition = ConditionWriter(AS_USUAL, script.copied)
+        shown = showing(finding.facts, call.op, lines, script, operands, scene, gradients, condition)
+        loading = ['data = torch.load(__file__.removesuffix(".py") + ".pt")'] * bool(operands.data)
+        script.body = [*loading, *operands.lines, *shown]
+
+        path = _new_file(folder, re.sub(r"\W+", "_", f"{Path(finding.where).name}_{finding.op}_{finding.case.check}"))
+        if operands.data:
+            torch.save(operands.data, path.with_suffix(".pt"))
+        path.write_text(script.text(), encoding="utf-8", errors="backslashreplace")
         return str(path)
 
-    def _body(self, source: _Source, finding: WatchFinding) -> list[str]:
-        answers, facts = self.answers, finding.facts
-        arguments = [source.argument(each) for each in self.args]
-        written = [arguments[position] for position in answers.written]
-        lines = []
-        if self.gradients and written:  # autograd forbids writing a leaf
-            lines.append(
-                f"target = {written[0]}.clone()"
-                if written[0][0] != "["
-                else f"target = [x.clone() for x in {written[0]}]"
-            )
-            arguments[0] = written[0] = "target"
-        arguments += [f"{name}={source.argument(value)}" for name, value in self.kwargs.items()]
-        call = f"{source.function(self.function)}({', '.join(arguments)})"
-        written += [source.argument(self.kwargs["out"])] if self.kwargs.get("out") is not None else []
-        statement = f"{call}\nresult = [{', '.join(written)}]" if written else f"result = {call}"
-        if answers.autocast is not None:
-            context = f'torch.autocast("{finding.case.device}", {answers.autocast})'
-            statement = f"with {context}:\n{textwrap.indent(statement, '    ')}"
-        if facts.kind == "missing-error":
-            refusal = f"raise AssertionError({f'accepted, though {facts.expected}'!r})"
-            return [
-                "try:",
-                textwrap.indent(statement, "    "),
-                "except (RuntimeError, ValueError):",
-                "    pass",
-                "else:",
-                f"    {refusal}",
-            ]
-        if facts.kind in ("input-changed", "out-of-bounds"):
-            return self._unchanged(source, facts.argument, statement, only_holes=facts.kind == "out-of-bounds")
-        lines.append(statement)
-        dense = source.helper(helpers.dense_tensors_in)
-        if self.gradients is not None:
-            lines += self._differentiated(source, self.gradients, facts.path[1])
-            expected = self.gradients.expected(answers, AS_CALLED)[int(facts.path[1])]
-        elif isinstance(self.ref, dict):
-            lines.append(f"result = [result[name] for name in {list(self.ref)}]")
-            expected = self.ref
-        elif isinstance(self.ref, int):
-            return [*lines, f"assert result == {self.ref}, result"]
-        else:
-            expected = self.ref
-        if self.gradients and isinstance(expected, torch.Tensor) and isinstance(facts.expected, float):
-            expected = expected.detach().clone()
-            expected[facts.index] = facts.expected  # the reference's own sum may be as far off
-        eps = max((torch.finfo(each.dtype).eps for each in leaves(expected) if is_inexact(each.dtype)), default=0.0)
-        room = f"rtol={8 * eps:.1e}, atol={facts.allowed or 0:.3g}, equal_nan=True, check_dtype={not answers.casts}"
-        return [
-            *lines,
-            f"expected = {source.tensors(expected)}",
-            f"torch.testing.assert_close({dense}(result), expected, {room})",
-        ]
+    def _operands(self, call: RecordedCall) -> _RecordedOperands:
+        operands = _RecordedOperands(device=call.device, fidelity=Fidelity.BUFFERS, written=call.written)
+        written = {id(each) for key in call.written for each in tensors_in(call.args[int(key)])}
+        for key, copy in {id(each): each for each in tensors_in([call.copies, self.args, self.kwargs])}.items():
+            operands.define(copy, is_tracked=key in call.tracked, is_written=key in written)
+        operands.arguments = {key: operands.source(value) for key, value in by_argument(call.args, call.kwargs)}
+        return operands
 
-    def _unchanged(self, source: _Source, argument: Any, statement: str, *, only_holes: bool) -> list[str]:
-        answers = self.answers
-        operand = answers.args[argument] if isinstance(argument, int) else answers.kwargs[argument]
-        if only_holes:
-            ends = [0, *map(sum, zip(operand.offsets, operand.lengths, strict=False))]
-            rows = [end + row for end, count in zip(ends, operand.unused_lengths, strict=True) for row in range(count)]
-            kept = f"[{source.argument(operand)}.values().movedim({operand.ragged_dim - 1}, 0)[{rows[:64]}]]"
-        else:
-            kept = f"{source.helper(helpers.dense_tensors_in)}({source.argument(operand)})"
-        check = f"torch.testing.assert_close({kept}, before, rtol=0, atol=0, equal_nan=True)"
-        return [f"before = [each.clone() for each in {kept}]", statement, check]
 
-    def _differentiated(self, source: _Source, gradients: WatchedGradients, operand: Any) -> list[str]:
-        sent = [
-            f"{source.helper(helpers.jagged_like)}(outputs[{index}], {source.tensors(cotangent)})"
-            if isinstance(cotangent, Components)
-            else source.tensor(cotangent.contiguous())
-            for index, cotangent in gradients.cotangents.items()
-        ]
-        used = ", ".join(f"outputs[{index}]" for index in gradients.cotangents)
-        return [
-            f"outputs = {source.helper(helpers.tensors_in)}(result)",
-            f"grad_outputs = {list_literal(sent)}",
-            f"result = torch.autograd.grad([{used}], {source.argument(gradients.operands[operand])}, grad_outputs)",
-        ]
+def _new_file(folder: Path, stem: str) -> Path:
+    """Create an empty script. Another finding, process or run may have taken the name, and then it gets a number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        path = folder / f"{stem[-200:]}{f'_{number}' * (number > 1)}.py"
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        break
+    return path

@@ -11,9 +11,10 @@ from opdb.model.op import Op
 from opdb.ops.spellings import Bound, op_named
 from opdb.runtime import torch_hooks
 from opdb.runtime.errors import Unchecked
-from opdb.watching.answers import Answers
 from opdb.watching.calls import WatchedCall, choose, require_apart
 from opdb.watching.copies import Copier, Part, tensors_in
+from opdb.watching.recorded import RecordedCall
+from opdb.watching.script import Repro
 from reference_impls.optimizers import one_step, stepped
 
 
@@ -64,11 +65,9 @@ class WatchedStep(WatchedCall):
     def outputs(self, result: Any) -> Any:
         return stepped(self.bound.args[1], self.optimizer.state)
 
-    def _held_to(self, answers: Answers, ref: Any) -> list[Finding]:
-        """A skipped step may set up state, or not."""
-        self.ref = ref = {name: value for name, value in ref.items() if name in self.got}
-        kept = replace(answers, pick=lambda result: {name: result[name] for name in ref})
-        return kept.findings(self.got, ref, "after the step,")
+    def held_to(self, recorded: RecordedCall) -> list[Finding]:
+        """A skipped step may set up state or not, so only the entries that the optimizer has are compared."""
+        return super().held_to(replace(recorded, pick=lambda ref: {key: ref[key] for key in ref if key in self.got}))
 
     def side_effects(self) -> Iterator[Finding]:
         for finding in super().side_effects():
@@ -95,7 +94,6 @@ def before_step(optimizer: Any, group: dict[str, Any], turn: int, unstarted: Col
     options = {name: value for name, value in group.items() if name not in ("params", "param_names")}
     scaling = {"grad_scale": None if scale is None else scale.item(), "found_inf": is_skipped(optimizer)}
     bound, copier = Bound((type(optimizer).__name__, params, grads, states, options), scaling), Copier()
-    answers = Answers(op, one_step, copier.copy(bound.args), scaling)
     targets = [params, states, [] if scale is None else grads]  # a scaled gradient is stored unscaled
     require_apart(list(tensors_in([params, states])), grads)
     was_skipped = any(id(param) in unstarted for param in params)
@@ -103,6 +101,7 @@ def before_step(optimizer: Any, group: dict[str, Any], turn: int, unstarted: Col
         *["first-step-skipped"] * was_skipped
     }
     script_kwargs = scaling | {"after_a_skipped_step": was_skipped}
-    step = WatchedStep(answers, copier, bound, step_as_given, answers.args, script_kwargs, targets, frozenset(tags))
+    recorded = RecordedCall.of(op.having(reference=one_step, counts=None), copier.copy(bound.args), scaling, tags=tags)
+    step = WatchedStep(recorded, copier, bound, Repro(step_as_given, recorded.args, script_kwargs), targets)
     step.optimizer, copier.part = optimizer, None if chosen is None else Part(chosen, count)
     return step

@@ -20,13 +20,13 @@ from opdb.ops.spellings import CONSTRUCTORS, LIST_PREFIXES, Spelling, spelling_o
 from opdb.runtime import torch_hooks, torch_private
 from opdb.runtime.errors import Unchecked
 from opdb.watching import explain, steps
-from opdb.watching.answers import Answers
 from opdb.watching.aside import aside
-from opdb.watching.calls import WatchedCall, case_of
+from opdb.watching.calls import WatchedCall
 from opdb.watching.copies import JaggedCopy, dense_of, tensors_in
 from opdb.watching.frames import Relay, programs_line
-from opdb.watching.gradients import Source, WatchedGradients, Wiring, sources_of, wire
+from opdb.watching.gradients import GradientCollector, Source, Wiring, sources_of, wire
 from opdb.watching.intercept import Listener
+from opdb.watching.recorded import RecordedCall
 from opdb.watching.script import Repro
 from opdb.watching.tally import Watched, WatchFinding
 
@@ -183,10 +183,11 @@ class Watcher(Listener):
     def _compare(self, site: _Site, call: WatchedCall, result: Any) -> bool:
         """Whether it agreed."""
         findings = call.compare(result)
-        case = case_of(call.answers, call.check)
+        case = call.recorded.case(call.check)
         if findings:
-            repro = Repro(call.function, call.script_args, call.script_kwargs, call.answers, call.ref)
-            self._report(site, case, findings, call.answers, call.tags, call.compare_with, repro)
+            self._report(
+                site, case, findings, call.recorded, call.held_to, partial(call.repro.write, call=call.recorded)
+            )
         self.watched.compared_by_case[case] += 1
         self.watched.in_part += call.copier.part is not None
         return not findings
@@ -206,15 +207,16 @@ class Watcher(Listener):
         if wiring and len(tracked) < len(sources):  # every component adds to a parameter's
             self.watched.unchecked_by_reason[site.op, "gradient of a dense operand: too large"] += 1
         choices = (
-            aside(partial(map_tensors, torch.clone, call.got), site.devices) if call.answers.op.judging.replay else None
+            aside(partial(map_tensors, torch.clone, call.got), site.devices)
+            if call.recorded.op.judging.replay
+            else None
         )
-        gradients = WatchedGradients(call.answers, tracked, part, choices)
-        repro = Repro(call.function, call.script_args, call.script_kwargs, call.answers, gradients=gradients)
+        gradients = GradientCollector(call.recorded, tracked, part, choices)
         for node, own in wiring.items() if tracked else ():
-            node.register_hook(partial(self._on_node, site, gradients, repro, own))
+            node.register_hook(partial(self._on_node, site, gradients, call.repro, own))
 
     def _on_node(
-        self, site: _Site, gradients: WatchedGradients, repro: Repro, wiring: Wiring, sent: Any, received: Any
+        self, site: _Site, gradients: GradientCollector, repro: Repro, wiring: Wiring, sent: Any, received: Any
     ) -> None:
         def take() -> bool:
             gradients.take(wiring, sent, received)
@@ -227,14 +229,14 @@ class Watcher(Listener):
             gradients.has_begun = True
             torch_hooks.after_this_backward_pass(partial(self._after_backward, site, gradients, repro))
 
-    def _after_backward(self, site: _Site, gradients: WatchedGradients, repro: Repro) -> None:
+    def _after_backward(self, site: _Site, gradients: GradientCollector, repro: Repro) -> None:
         def compare() -> None:
-            answers = gradients.answers
-            case = case_of(answers, "backward")
-            if findings := gradients.compare(answers):
-                self._report(
-                    site, case, findings, answers, gradients.tags, gradients.compare, repro, gradients.gradients
-                )
+            call = gradients.call.tracking(set(gradients.gradients), gradients.tags)
+            case = call.case("backward")
+            if findings := gradients.compare(call):
+                answers = gradients.answers(call)
+                write = partial(repro.write, call=call, gradients=answers)
+                self._report(site, case, findings, call, gradients.compare, write)
             self.watched.compared_by_case[case] += 1
 
         if not gradients.is_over and gradients.gradients and gradients.cotangents:
@@ -276,26 +278,22 @@ class Watcher(Listener):
         site: _Site,
         case: Case,
         findings: list[Finding],
-        answers: Answers,
-        more_tags: Collection[str],
-        compare: Callable[[Answers], list[Finding]],
-        repro: Repro,
-        tracked: Collection[int] = (),
+        call: RecordedCall,
+        compare: Callable[[RecordedCall], list[Finding]],
+        write: Callable[[Path, WatchFinding], str],
     ) -> None:
-        tags = explain.tags_of(answers, case, tracked) | set(more_tags)
-        findings = [replace(each, check=case.check, sample=site.where, tags=tuple(sorted(tags))) for each in findings]
-        judged = explain.explained(
-            findings, case, self._known, lambda models: compare(answers.with_models(models, tags))
-        )
+        tags = tuple(sorted(call.sample.tags - {f"family={call.sample.family}"}))
+        findings = [replace(each, check=case.check, sample=site.where, tags=tags) for each in findings]
+        judged = explain.explained(findings, case, self._known, lambda models: compare(call.with_models(models)))
         first, rule = next((each for each in judged if each[1] is None), judged[0])
         # The references are not written for every call that PyTorch takes.
         if first.kind == "missing-error" and (rule is None or rule.issue.effect != "silent"):
             raise Unchecked(f"the reference raises {first.expected}")
         if self._step is not None:
             self._step.has_finding = True
-        self._record(site, case, replace(first, known=rule.issue.reported_id if rule else None), rule, repro)
+        self._record(site, case, replace(first, known=rule.issue.reported_id if rule else None), rule, write)
 
-    def _record(self, site: _Site, case: Case, facts: Finding, rule: Rule | None, repro: Repro) -> None:
+    def _record(self, site: _Site, case: Case, facts: Finding, rule: Rule | None, write: Function) -> None:
         key = site.where, case.op, case.check == "backward", facts.known
         if key in self._findings:
             self._findings[key].count += 1
@@ -309,7 +307,7 @@ class Watcher(Listener):
         (self.watched.excused if finding.excused else self.watched.findings).append(finding)
         if self._scripts is not None and not finding.excused:
             try:
-                finding.script = repro.write(self._scripts, finding)
+                finding.script = write(self._scripts, finding)
             except Exception as error:  # the finding stands without it
                 finding.message += f" (no script: {Raised.of(error)})"
 

@@ -6,8 +6,9 @@ from typing import Any, TypedDict
 
 import pytest
 
+from opdb.checks import CHECKS
 from opdb.engine.selection import estimated_seconds
-from opdb.model.results import CHECKS, Case
+from opdb.model.results import Case
 from opdb.runtime.dtypes import DTYPES
 from pytest_njt.plugin import sharding
 from pytest_njt.plugin.isolation.supervisor import Supervisor
@@ -69,12 +70,12 @@ class Collection:
                 ops[case.op] = Group.from_parent(root, name=case.op, nodeid=f"njt::{case.op}")
                 ops[case.op].members = []
             # On an accelerator, a second child would cost a second context.
-            supervisor = self._tracing if case.check in ("meta", "compile") and case.device == "cpu" else self._eager
+            supervisor = self._tracing if CHECKS[case.check].traces and case.device == "cpu" else self._eager
             item = CaseItem.from_parent(ops[case.op], case=case, plan=self._plan, supervisor=supervisor)
             for name in (case.namespace, case.check, _device_type(case), case.dtype):
                 if name in self._markers:
                     item.add_marker(self._markers[name])
-            if case.check == "compile":
+            if CHECKS[case.check].compiles:
                 item.add_marker(pytest.mark.dynamo_strict)
             ops[case.op].members.append(item)
         root.members = list(ops.values())

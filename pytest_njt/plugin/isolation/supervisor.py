@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from opdb.checks import CHECKS
 from opdb.engine import registry
 from opdb.engine.runner import run_case
 from opdb.engine.selection import samples_of
@@ -36,7 +37,6 @@ _TRY_OUT_SECONDS = 120.0
 _SURE_TO_FORK_AGAIN = 1000  # cases
 _MAX_DEATHS = 5000  # per case; more than any case has samples
 _NOT_RUN = Finding("crash", "skipped on the way to the steps that have not been tried")
-_STEERED_BY_FINDINGS = ("compile", "fuzz")  # they bisect or shrink, so a skipped step would only make more of them
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Supervisor:
                 raise _OutOfTime(step)
             progress.show(step)
 
-        timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if request.case.check == "compile" else 1)
+        timeout = self._plan.options.timeout * (COMPILE_TIMEOUT_FACTOR if CHECKS[request.case.check].compiles else 1)
         with Progress(self._config, request.case, self._plan.settings) as progress:
             reply = child.ask(request, timeout, on_wait)
         child.pass_on_output()
@@ -166,7 +166,8 @@ class Supervisor:
             death = reply
             assert isinstance(death, Death)
             survived = [step for step in child.read_trail() if step != death.step]
-            if fatal and case.check not in _STEERED_BY_FINDINGS:
+            # A check that bisects or shrinks would answer a skipped step with more steps.
+            if fatal and not (CHECKS[case.check].batching or CHECKS[case.check].draws):
                 safe |= dict.fromkeys(survived, _NOT_RUN)
             self.close()
             seconds_lost += time.perf_counter() - start

@@ -1,18 +1,19 @@
-"""Asks checks about the samples of one case, each question once.
+"""Runs a check on the samples of one case, and says of each finding which check and which known issue it belongs to.
 
-A bug that a simpler check sees too is that check's finding, so one bug needs one entry. A check that traces has the
-questions that it `builds_on` asked first. A cheap one has them asked only once it has found something.
+There is one rule of blame. When a sample goes wrong, the simpler checks are asked about the same call, and if one of
+them has a finding, that stands in for the check's own. So a wrong forward result needs one known issue, and not one
+more each for `backward`, `compile` and `conditions`.
 """
 
 import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
-from opdb.checks.base import Batching, Check
+from opdb.checks.base import Batching, Check, Question
 from opdb.checks.trial import Trial
 from opdb.comparison.rounding import RoundingErrors
 from opdb.engine import planning
@@ -32,16 +33,19 @@ from opdb.runtime.errors import BrokenReference, EmulatorGap
 
 
 class Answer(NamedTuple):
+    """What a check made of a sample."""
+
     verdict: Verdict
     judged: list[Judged]  # its findings, each with the rule that explains it
 
     @property
     def without_stray_reads(self) -> list[Judged]:
-        """A stray read leaves the call's result as good to go by as any other."""
+        """The findings, but for reads outside a tensor: after one of those, the result can still be checked."""
         return [each for each in self.judged if each[0].aspect != STRAY_READ]
 
 
 def _step_key(check: Check, samples: list[Sample]) -> str:
+    """Name a run of a check on some samples, so that a supervisor can say which one ended a process."""
     names = " ".join([sample.name for sample in samples])
     return f"{check.name} {names if len(names) < 2000 else hashlib.sha256(names.encode()).hexdigest()}"
 
@@ -52,23 +56,12 @@ def _attributed(verdict: Verdict, check: Check, sample: Sample) -> Verdict:
     return replace(verdict, findings=[check.attributed(finding, sample) for finding in verdict.findings])
 
 
-def _with_causes(check: Check, trial: Trial, verdict: Verdict) -> Verdict:
-    """With the findings of the questions that it builds on, in place of those of its own that say the same."""
-    has_slipped = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
-    if check.traces or check.defers or not (verdict.findings or has_slipped):
-        return verdict
-    causes = [
-        simpler.attributed(finding, sample)
-        for simpler, sample in check.builds_on(trial.op, trial.sample)
-        for finding in simpler.run(replace(trial, sample=sample, rounding=None)).findings
-    ]
-    if not causes:
-        return verdict
+def _after(causes: Sequence[Finding], verdict: Verdict) -> Verdict:
+    """Return the verdict with a simpler check's findings first, and of its own those that are about something else."""
     subjects = {finding.subject for finding in causes}
-    goes_on = check.compares_results and not any(finding.aspect in ("call", "refusal") for finding in causes)
-    return replace(
-        verdict, findings=causes + [each for each in verdict.findings if goes_on and each.subject not in subjects]
-    )
+    has_result = not any(finding.aspect in ("call", "refusal") for finding in causes)
+    further = [each for each in verdict.findings if has_result and each.subject not in subjects]
+    return replace(verdict, findings=[*causes, *further])
 
 
 def _with_stray_reads(trial: Trial, verdict: Verdict) -> Verdict:
@@ -79,25 +72,34 @@ def _with_stray_reads(trial: Trial, verdict: Verdict) -> Verdict:
 
 
 def _lacked_dtype(sample: Sample, device: str) -> str | None:
-    """Why the device can't hold one of the operands, as MPS can't hold float64."""
+    """Return why the device can't hold one of the operands, as MPS can't hold float64, or None if it can."""
     held = (each for each in sample.call.operands if not (isinstance(each, Dense) and each.on_cpu))
     names = {name for each in held for name in (each.dtypes if isinstance(each, TensorList) else [each.dtype]) if name}
     return next(filter(None, (devices.lacks_dtype(device, name) for name in sorted(names))), None)
 
 
 def _got_to_gradients(verdict: Verdict) -> bool:
+    """Whether a `backward` sample came as far as a backward pass, which shows that the kernel has gradients."""
     reached = (finding.aspect in ("gradient", "backward") for finding in verdict.findings)
     return isinstance(verdict, Compared) and (not verdict.findings or any(reached))
 
 
+def _went_wrong(verdict: Verdict) -> bool:
+    """Whether it has a finding, or the reference raised what looks like a mistake in it."""
+    has_slipped = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
+    return bool(verdict.findings) or has_slipped
+
+
 @dataclass
-class Asker:
+class Judge:
+    """Answers questions about one op on one device. It runs each check on each sample only once."""
+
     op: Op
     device: str
     settings: Settings
-    rules: list[Rule]
-    on_step: Callable[[str], None] | None = None
-    fatal: Mapping[str, Finding] = field(default_factory=dict)
+    rules: list[Rule]  # the known issues that apply to the case
+    on_step: Callable[[str], None] | None = None  # is told the key of each step before it runs
+    fatal: Mapping[str, Finding] = field(default_factory=dict)  # the steps that have ended a process, by key
     routes: dict[str, int] = field(default_factory=dict)
     answers: dict[tuple[str, Sample], Answer] = field(default_factory=dict)
     rounding: dict[tuple[str, Sample], RoundingErrors] = field(default_factory=dict)
@@ -110,26 +112,37 @@ class Asker:
     def ask(self, check: Check, sample: Sample) -> Answer:
         key = check.name, sample
         if key not in self.answers:
-            # A known crash is not worth a process for each way to make the call.
-            goes_last = check.traces or (check.defers and self._expects_deaths)
-            answer = self._settled_by_simpler(check, sample) if goes_last else None
-            if answer is None and check.defers and self._verdict(check, sample).findings:
-                answer = self._settled_by_simpler(check, sample)
-            self.answers[key] = answer or self._answer(check, sample)
+            # If a simpler check has a finding, then a trace, or the process that a known crash costs, can be saved.
+            is_costly = check.traces or (self._expects_deaths and check.compares_results and not check.looks_further)
+            is_suspect = is_costly or _went_wrong(self._verdict(check, sample))
+            cause = self._cause(check, sample) if is_suspect else None
+            if cause is None or check.looks_further:
+                self.answers[key] = self._judged(check, sample, cause)
+            else:
+                verdict, judged = self.ask(*cause)
+                why = f"the {cause[0].name} check has a finding"
+                self.answers[key] = Answer(
+                    NoReference(why, verdict.findings), Answer(verdict, judged).without_stray_reads
+                )
         return self.answers[key]
+
+    def _cause(self, check: Check, sample: Sample) -> Question | None:
+        """Return the first simpler question about the same call that has a finding, and so gets the blame."""
+        return next((each for each in check.builds_on(self.op, sample) if self.ask(*each).without_stray_reads), None)
 
     @cached_property
     def _expects_deaths(self) -> bool:
         return any(kind in FATAL_KINDS for rule in self.rules for kind in rule.selector.kinds)
 
     def is_selected(self, check: Check, sample: Sample) -> bool:
+        """Whether any known issue selects the sample."""
         return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
 
     def level_samples(self, check: Check, dtype: str, level: str | None = None) -> list[Sample]:
         return planning.curated(self.op, check, dtype, level or self.settings.level, self.settings.seed)
 
     def _step(self, check: Check, samples: list[Sample]) -> Finding | None:
-        """Announces a step, unless it is one that has ended a process before."""
+        """Announce a step and seed the generators for it. If it has ended a process before, return that finding."""
         key = _step_key(check, samples)
         if key in self.fatal:
             return self.fatal[key]
@@ -150,7 +163,7 @@ class Asker:
         else:
             try:
                 with emulation.raising_gaps(self.device):
-                    verdict = _with_stray_reads(trial, _with_causes(check, trial, check.run(trial)))
+                    verdict = _with_stray_reads(trial, check.run(trial))
             except EmulatorGap as gap:
                 verdict = NoReference(str(gap), is_unemulated=True)
             except BrokenReference as broken:
@@ -166,23 +179,29 @@ class Asker:
             self._verdicts[key] = self._run(check, trial)
         return self._verdicts[key]
 
-    def _modelled(self, check: Check, sample: Sample, models: list[Model]) -> Verdict:
-        trial = Trial(with_models(self.op, sample, models), sample, self.device, self.settings.level, modelled=True)
-        return self._run(check, trial)
+    def _judged(self, check: Check, sample: Sample, cause: Question | None) -> Answer:
+        """Match the findings with the known issues. `cause` is the simpler question that has findings too, if any."""
 
-    def _answer(self, check: Check, sample: Sample) -> Answer:
-        verdict = self._verdict(check, sample)
+        def with_cause(run: Callable[[Check, Sample], Verdict]) -> Verdict:
+            return run(check, sample) if cause is None else _after(run(*cause).findings, run(check, sample))
+
+        def modelled(models: list[Model], check: Check, sample: Sample) -> Verdict:
+            op = with_models(self.op, sample, models)
+            return self._run(check, Trial(op, sample, self.device, self.settings.level, modelled=True))
+
+        verdict = with_cause(self._verdict)
         if isinstance(verdict, NoReference) and verdict.untracked and self._is_differentiable(check, sample):
             message = f"{verdict.untracked.message}; the kernel has gradients for other samples"
             lost = check.attributed(replace(verdict.untracked, message=message), sample)
             verdict = Compared([*verdict.findings, lost])
-        judged = judge(verdict.findings, self.rules, partial(self._modelled, check, sample))
-        return Answer(
-            verdict, [(each, rule) if rule else self._by_chance(each, check, sample) for each, rule in judged]
-        )
+        judged = judge(verdict.findings, self.rules, lambda models: with_cause(partial(modelled, models)))
+        return Answer(verdict, [each if each[1] else self._as_corruption(each[0], check, sample) for each in judged])
 
-    def _by_chance(self, finding: Finding, check: Check, sample: Sample) -> Judged:
-        """A bug that touches stray memory can spare the simpler call, which its entry names, and strike this one."""
+    def _as_corruption(self, finding: Finding, check: Check, sample: Sample) -> Judged:
+        """Match a new finding with the known bugs of the simpler checks that touch stray memory.
+
+        Such a bug shows by chance, so it may spare the simpler call, which its entry names, and strike this one.
+        """
         rules = [rule for rule in self.rules if rule.issue.corrupts_memory]
         for simpler, simpler_sample in check.builds_on(self.op, sample) if rules else ():
             blamed = simpler.attributed(replace(finding, check=""), simpler_sample)
@@ -191,7 +210,7 @@ class Asker:
         return finding, None
 
     def _is_differentiable(self, check: Check, sample: Sample) -> bool:
-        """A backend's kernel needn't have gradients, but it can't have them for some calls and lose them for others."""
+        """Whether the sample's kernel has gradients for any other sample. It may have none, but may not lose some."""
 
         def others() -> Iterator[Sample]:
             levels = ((sample.dtype, self.settings.level), (self.op.coverage.lead_dtype, QUICK))
@@ -204,22 +223,15 @@ class Asker:
             self._differentiable[kernel] = any(_got_to_gradients(self._verdict(check, each)) for each in others())
         return self._differentiable[kernel]
 
-    def _settled_by_simpler(self, check: Check, sample: Sample) -> Answer | None:
-        for question in check.builds_on(self.op, sample):
-            answer = self.ask(*question)
-            if judged := answer.without_stray_reads:
-                why = f"the {question[0].name} check has a finding"
-                return Answer(NoReference(why, answer.verdict.findings), judged)
-        return None
-
     def ask_in_batches(self, check: Check, batching: Batching, samples: list[Sample]) -> None:
+        """Run the check on many samples at once, so that `ask` finds their verdicts ready."""
         groups: dict[Hashable, list[Sample]] = {}
         for sample in samples:
-            if self._settled_by_simpler(check, sample) is None:
+            if self._cause(check, sample) is None:
                 groups.setdefault(batching.group(sample), []).append(sample)
         hopeful = []
         for group in groups.values():
-            if any(self.is_selected(check, sample) for sample in group):  # it would cost its batch a bisection
+            if any(self.is_selected(check, sample) for sample in group):  # likely to fail, and split its batch
                 self._ask_together(check, batching, [group])
             else:
                 hopeful.append(group)
@@ -227,7 +239,7 @@ class Asker:
             self._ask_together(check, batching, hopeful[start : start + batching.size])
 
     def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
-        """Settles as many samples as possible at once, and halves what is left."""
+        """Run one batch, and then each half of the groups that it left without a verdict."""
         if groups and self._step(check, [sample for group in groups for sample in group]) is None:
             trials = [list(map(self.trial, group)) for group in groups]
             try:
@@ -235,7 +247,7 @@ class Asker:
                     verdicts = batching.run(trials)
             except (BrokenReference, EmulatorGap):  # each sample is then asked alone, and the one to blame says so
                 return
-            if any(trial.stray_reads for trial in chain.from_iterable(trials)):  # so it is for these
+            if any(trial.stray_reads for trial in chain.from_iterable(trials)):  # likewise
                 return
             for sample, verdict in verdicts.items():
                 self._verdicts[check.name, sample] = _attributed(verdict, check, sample)

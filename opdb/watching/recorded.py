@@ -1,0 +1,201 @@
+"""A program's call as the comparison core takes it, with copies of the program's tensors as its operands."""
+
+import random
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opdb.checks.answers import Answers
+from opdb.comparison.compare import Comparison
+from opdb.comparison.structure import map_tensors
+from opdb.comparison.tolerance import Precision
+from opdb.known.wrong_references import Model, with_models
+from opdb.model.families import SPECIAL
+from opdb.model.findings import Finding
+from opdb.model.op import Accuracy, Function, Op
+from opdb.model.recipes import Call, Dense, TensorList, by_argument
+from opdb.model.results import Case
+from opdb.model.sample import Sample
+from opdb.model.types import Result
+from opdb.runtime import devices
+from opdb.runtime.dtypes import is_inexact
+from opdb.tensors.builder import NeedsGrad, Operands, Shift
+from opdb.tensors.reference_modes import ReferenceMode
+from opdb.watching.aside import same_random_numbers
+from opdb.watching.copies import Copy, JaggedCopy, dense_of, dtype_of, mapped, strided_copy, tensors_in
+
+WATCHED = "watched"  # the tag of every watched call
+AS_CALLED = ReferenceMode("as-called")  # each operand on its own device, in its own dtype
+_HALF = (torch.float16, torch.bfloat16)
+_LONGEST_SUM_FOR_NUMPY = 1 << 22  # a longer sum in float32 may be several percent off
+
+
+def recipe_of(value: Any, tracked: Collection[int] = ()) -> Any:
+    """Describe an argument as a sample's recipe would. `tracked` has the ids of the copies that need a gradient."""
+    if isinstance(value, JaggedCopy):
+        return replace(value.recipe, differentiable=id(value) in tracked)
+    if isinstance(value, torch.Tensor):
+        return Dense(tuple(value.shape), dtype_of(value), differentiable=id(value) in tracked)
+    if not isinstance(value, list | tuple):
+        return value
+    if value and all(isinstance(each, torch.Tensor) for each in value):
+        shapes, dtypes = tuple(tuple(each.shape) for each in value), tuple(map(dtype_of, value))
+        return TensorList(shapes, dtypes, differentiable=any(id(each) in tracked for each in value))
+    return [recipe_of(each, tracked) for each in value]
+
+
+def _recipes_of(kwargs: dict[str, Any], tracked: Collection[int] = ()) -> dict[str, Any]:
+    return {name: recipe_of(value, tracked) for name, value in kwargs.items()}
+
+
+def _product_precision(device: str) -> torch.dtype | None:
+    """Return the dtype whose precision the program allows float32 matrix products. TF32 has float16's."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        precision = (backends.mkldnn if device == "cpu" else backends.cuda).matmul.fp32_precision
+    else:
+        precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    return {"tf32": torch.float16, "bf16": torch.bfloat16}.get(precision)
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    copy = type(value)(map(torch.clone, value), value.ragged_dim)
+    vars(copy).update(vars(value))
+    return copy
+
+
+@dataclass(kw_only=True)
+class RecordedCall(Answers):
+    """The right answers to a call that a program made. Make one with `RecordedCall.of`."""
+
+    args: tuple[Any, ...]  # as the reference takes them, with copies for tensors
+    kwargs: dict[str, Any]
+    pick: Function | None = None  # takes the part of the reference's result that the program's function gives
+    autocast: torch.dtype | None = None  # the dtype that autocast lowers to, if it was on
+    casts: bool = False  # autocast or an `out=` argument chooses the result's dtype
+    tracked: Collection[int] = ()  # the ids of the copies whose gradients are compared
+
+    @classmethod
+    def of(
+        cls, op: Op, args: Any, kwargs: Any, *, in_place: bool = False, tags: Collection[str] = (), **fields: Any
+    ) -> "RecordedCall":
+        tensors = [dense_of(each) for each in tensors_in([args, kwargs])]
+        lead = next((each for each in tensors if is_inexact(each.dtype)), tensors[0])  # an embedding's table
+        device = next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
+        is_special = op.routed and not all(each.isfinite().all() for each in tensors)
+        picks = {"variant": "inplace" if in_place else "functional"}
+        call = Call(tuple(map(recipe_of, args)), _recipes_of(kwargs), labels=(WATCHED, *tags))
+        sample = Sample("", WATCHED, call, dtype_of(lead), picks, frozenset([SPECIAL] * is_special), check_picks=picks)
+
+        # The least precise dtype that the program's settings let the computation go through.
+        rules, autocast = op.judging, fields.get("autocast")
+        dtypes = [rules.coarsest, *([autocast, _product_precision(device)] if rules.autocast != "keeps" else [])]
+        if autocast is not None and op.accuracy is not Accuracy.EXACT:
+            dtypes += [each.dtype for each in tensors if each.dtype in _HALF]
+        op = op.having(coarsest=max(filter(None, dtypes), key=lambda dtype: torch.finfo(dtype).eps, default=None))
+        if rules.replay is not None:  # dropping an infinity gives 0 or NaN
+            op = op.having(undefined_at=(WATCHED,))
+        return cls(op, sample, device, args=tuple(args), kwargs=kwargs, **fields)
+
+    @cached_property
+    def copies(self) -> list[Copy]:
+        return list({id(each): each for each in tensors_in([self.args, self.kwargs])}.values())
+
+    def case(self, check: str) -> Case:
+        return Case(self.op.name, check, devices.type_of(self.device), self.sample.dtype)
+
+    def tracking(self, tracked: Collection[int], tags: Collection[str]) -> "RecordedCall":
+        """Return the call with gradients for these copies, and with further tags."""
+        args = tuple(recipe_of(each, tracked) for each in self.args)
+        call = Call(args, _recipes_of(self.kwargs, tracked), labels=(*self.sample.call.labels, *tags))
+        sample = replace(self.sample, call=call, check_picks=self.sample.check_picks | {"grad": "all"})
+        return replace(self, sample=sample, tracked=tracked)
+
+    def with_models(self, models: list[Model]) -> "RecordedCall":
+        return replace(self, op=with_models(self.op, self.sample, models), modelled=True)
+
+    @property
+    def reference_mode(self) -> ReferenceMode:
+        return AS_CALLED
+
+    def reference_operands(
+        self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
+    ) -> Operands:
+        # Under autocast the operands may have mixed dtypes, which the reference takes only once they are widened.
+        widens = self.autocast is not None and self.op.accuracy is not Accuracy.EXACT and not self.op.pointwise
+
+        def convert(dense: torch.Tensor) -> torch.Tensor:
+            dense = strided_copy(dense.float() if widens and dense.dtype in _HALF else dense)
+            return dense if mode is AS_CALLED else mode.convert(dense.cpu())
+
+        def scalar(value: Any) -> Any:
+            if type(value) is not float or not mode.nudge or not value % 1:
+                return mode.argument(value)
+            # A kernel may round a Python number to float32, which shows in 1 - 0.999.
+            noise = random.Random(f"{value} {mode.trial}").gauss(0, 1)
+            return value * (1 + min(mode.nudge, Precision.of(torch.float32).eps) * noise)
+
+        return self._operands(convert, scalar, self.tracked if needs_grad else (), shift)
+
+    def numpy_operands(self, convert: Callable[[torch.dtype], torch.dtype]) -> Operands:
+        return self._operands(lambda dense: dense.to("cpu", convert(dense.dtype)), lambda value: value)
+
+    def _operands(
+        self, convert: Function, scalar: Function, tracked: Collection[int] = (), shift: Shift | None = None
+    ) -> Operands:
+        operands, made = Operands(), {}
+        for key, value in by_argument(self.args, self.kwargs):
+            for copy in (each for each in tensors_in(value) if id(each) not in made):
+                dense = convert(dense_of(copy))
+                tensors = copy.pieces(dense) if isinstance(copy, JaggedCopy) else [dense]
+                if id(copy) in tracked:
+                    tensors = [(shift or torch.detach)(each).requires_grad_() for each in tensors]
+                made[id(copy)] = copy.stored(tensors, dense) if isinstance(copy, JaggedCopy) else tensors[0]
+                if id(copy) in tracked:
+                    operands.leaves.append(made[id(copy)])
+                    operands.leaf_arguments.append(key)
+                    if key in self.written:  # autograd forbids writing a leaf
+                        made[id(copy)] = _cloned(made[id(copy)])
+        operands.args, operands.kwargs = mapped(
+            lambda each: made[id(each)] if isinstance(each, Copy) else scalar(each), [list(self.args), self.kwargs]
+        )
+        return operands
+
+    def call_reference(self, operands: Operands, mode: ReferenceMode) -> Any:
+        is_random = self.op.judging.observe is not None
+        generators = same_random_numbers([self.device]) if is_random else nullcontext()
+        with generators, torch.set_grad_enabled(bool(operands.leaves)):
+            result = super().call_reference(operands, mode)
+        return result if self.pick is None else self.pick(result)
+
+    @property
+    def terms(self) -> int:
+        return max(dense_of(each).numel() for each in self.copies)
+
+    @property
+    def is_portable(self) -> bool:
+        """A foreach op's reference may be the very dense op that it calls, so it gets second opinions."""
+        return self.op.routed and super().is_portable
+
+    @property
+    def asks_numpy(self) -> bool:
+        return self.op.accuracy is not Accuracy.REDUCTION or self.terms <= _LONGEST_SUM_FOR_NUMPY
+
+    def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
+        comparison = super().comparison(ref, is_by_name=is_by_name)
+        comparison.opinions_terms = comparison.terms
+        return comparison
+
+    def findings(self, got: Result, ref: Result) -> list[Finding]:
+        """Return how `got`, which has its jagged tensors as components, differs from the reference's result."""
+
+        def cast(theirs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
+            return theirs.to(ours.dtype) if self.autocast is None or ours.is_floating_point() else theirs
+
+        return self.compare(got, map_tensors(cast, ref, got) if self.casts else ref)[1]
