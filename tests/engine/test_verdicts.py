@@ -139,7 +139,7 @@ def test_like_passes_on_aliasing_ties_and_what_is_observed():
     opdb.define("mine.copy", lambda *args: transpose(*args).clone(), transpose.reference, like=transpose)
     assert not kinds(own("mine.view"))
     assert {each.aspect for each in own("mine.copy")[0].new_findings} == {"aliasing"}
-    assert opdb.define("mine.maximum", torch.maximum, torch.maximum, like="jagged.maximum").ties
+    assert opdb.define("mine.maximum", torch.maximum, torch.maximum, like="jagged.maximum").judging.ties
 
 
 @pytest.mark.parametrize("wrong", [0, 1])
