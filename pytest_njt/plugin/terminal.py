@@ -138,7 +138,7 @@ def _near_entries(finding: FindingRecord, plan: Plan, verbosity: int) -> Iterato
         yield "  if only the wording has changed, add the new message to `raises`; otherwise this is a new bug"
 
 
-def _traceback(frames: list[tuple[str, int, str]], verbosity: int) -> list[str]:
+def _traceback(frames: list[tuple[str, int | None, str]], verbosity: int) -> list[str]:
     """The author's own frames, however deep in torch the exception was raised."""
     own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_AUTHORS)]
     shown = (

@@ -1,83 +1,95 @@
-"""The records of the JSON report, and a finding as one of them."""
+"""The shape of the JSON report, and the conversion of a finding to and from its record.
 
-from __future__ import annotations
+`read_report` has pydantic validate a file against these types. This module imports neither pydantic nor torch, so a
+run can write a report without the first, and `merge` can read one without the second.
+"""
 
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+
+from typing_extensions import NotRequired, TypedDict  # pydantic refuses those of `typing` before Python 3.12
 
 if TYPE_CHECKING:
     from opdb.model.findings import Finding
 
+
+class _Rule:
+    """Constraints on a type, named as in `pydantic.Field`, which would need pydantic to be imported."""
+
+    def __init__(self, **constraints: object) -> None:
+        self._constraints = constraints
+
+    def __get_pydantic_core_schema__(self, source: object, handler: Any) -> Any:
+        return handler(source) | self._constraints
+
+
+_ROW = _Rule(strict=False)  # lets a list stand for a tuple, which JSON lacks
 Json = dict[str, Any]
-SpanRecord = tuple[str, int, int, int, int]  # the fields of a `Span`, which can't be imported without torch
+Count = Annotated[int, _Rule(ge=0, lt=2**53)]  # the HTML page's JavaScript can't hold more
+Outcome = Literal["passed", "xfailed", "failed", "skipped"]
+SpanRecord = Annotated[tuple[str, int, int, int, int], _ROW]  # the fields of a `Span`
 
 
 class ErrorRecord(TypedDict, total=False):
     types: list[str]
     text: str
-    traceback: list[tuple[str, int, str]]  # file, line and function
+    traceback: list[Annotated[tuple[str, int | None, str], _ROW]]  # file, line and function
 
 
-class _Facts(TypedDict, total=False):
-    """Those of `_FACTS` that the plugin reads. A finding's record leaves out the ones that it doesn't have."""
+class FindingRecord(TypedDict):
+    """One finding. It may also have any of `_FACTS`, of which only those that the plugin reads are listed here."""
 
-    aspect: str
-    error: ErrorRecord
-    # Of a new finding.
-    spans: list[SpanRecord]
-    near: list[tuple[str, str]]
-    # Of a watched call.
-    where: str
-    count: int
-    excused: bool
-    script: str
-    command: str  # of the program or test that made it
-
-
-class FindingRecord(_Facts):
     sample: str
     tags: list[str]
     kind: str
     check: str
     message: str
-    known: str | None
+    known: Annotated[str, _Rule(min_length=1)] | None
+    aspect: NotRequired[str]
+    error: NotRequired[ErrorRecord]
+    # Only a new finding has these.
+    spans: NotRequired[list[SpanRecord]]
+    near: NotRequired[list[Annotated[tuple[str, str], _ROW]]]  # an issue's id, and the error that it expects
+    # Only the finding of a watched call has these.
+    where: NotRequired[str]
+    count: NotRequired[Count]
+    excused: NotRequired[bool]
+    script: NotRequired[str]
+    command: NotRequired[str]  # the program or test that made the call
 
 
-class _Counted(TypedDict, total=False):
-    compared: int  # the first release didn't count them
-    left_out: dict[str, int]
-    emulated_devices: int  # only if it ran on the emulator
-    unemulated: dict[str, int]
-    unmet: list[str]  # known silent bugs that apply to the case, though none of its samples met them
-    command: str  # of a watched program or test: what runs it again
-
-
-class CaseRecord(_Counted):
+class CaseRecord(TypedDict):
     id: str
     op: str
     check: str
     device: str
     dtype: str
-    outcome: str
-    seconds: float
-    samples: dict[str, int]
+    outcome: Outcome
+    seconds: Annotated[float, _Rule(ge=0, le=10**9)]
+    samples: dict[str, Count]
     findings: list[FindingRecord]
     stale: list[str]
     fixed: list[str]
-    routes: dict[str, int]
+    routes: dict[str, Count]
     skipped: str | None
+    compared: NotRequired[Count]  # the first release didn't count them
+    left_out: NotRequired[dict[str, Count]]
+    emulated_devices: NotRequired[Count]  # only if it ran on the emulator
+    unemulated: NotRequired[dict[str, Count]]
+    unmet: NotRequired[list[str]]  # known silent bugs that apply to the case, though none of its samples met them
+    command: NotRequired[str]  # runs the watched program or test again
 
 
 class UncheckedRecord(TypedDict):
     op: str
     reason: str
-    calls: int
+    calls: Count
 
 
 class WatchTotals(TypedDict):
-    compared: int
-    gradients: int
-    in_part: int
-    repeats: int
+    compared: Count
+    gradients: Count
+    in_part: Count
+    repeats: Count
     unchecked: list[UncheckedRecord]
 
 
@@ -89,25 +101,30 @@ class IssueRecord(TypedDict, total=False):
     rules: list[str]  # where it applies, in words
 
 
-class _Optional(TypedDict, total=False):
-    issues: dict[str, IssueRecord]  # those that `titles` names
-    spellings: dict[str, list[str]]  # torch's names for each op that has a case
-    known_digest: str  # of the known issues that the run had
-    watch: WatchTotals
+class Selection(TypedDict, total=False):
+    """The run's selectors. Those that are only shown or compared aren't listed here."""
+
+    cases: Count
+    samples: list[str]
+    tags: list[str]
 
 
-class Report(_Optional):
+class Report(TypedDict):
     format: int
     torch: str
     seed: int
     level: str
     backend: str | None
-    shard: list[int] | None
+    shard: Annotated[list[int], _Rule(min_length=2, max_length=2)] | None
     partial: bool
-    selection: Json
+    selection: Selection
     rerun_args: list[str]
     titles: dict[str, str]
-    cases: list[CaseRecord]
+    cases: Annotated[list[CaseRecord], _Rule(fail_fast=True)]
+    issues: NotRequired[dict[str, IssueRecord]]  # those that `titles` names
+    spellings: NotRequired[dict[str, list[str]]]  # torch's names for each op that has a case
+    known_digest: NotRequired[str]  # a hash of the known issues that the run had
+    watch: NotRequired[WatchTotals]
 
 
 _NUMBERS = {"int": int, "float": float, "complex": complex}
@@ -131,7 +148,7 @@ def _from_json(fact: object) -> Any:
     return tuple(map(_from_json, fact)) if isinstance(fact, list) else fact
 
 
-def finding_record(finding: Finding, check: str) -> FindingRecord:
+def finding_record(finding: "Finding", check: str) -> FindingRecord:
     record: dict[str, Any] = {
         "sample": finding.sample,
         "tags": sorted(finding.tags),
@@ -150,7 +167,7 @@ def finding_record(finding: Finding, check: str) -> FindingRecord:
     return cast(FindingRecord, record)
 
 
-def finding_from_record(record: FindingRecord) -> Finding:
+def finding_from_record(record: FindingRecord) -> "Finding":
     from opdb.model.findings import Finding, Span
     from opdb.model.raised import Raised
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
+import reprlib
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
-from pytest_njt.reporting import schema
 from pytest_njt.reporting.atomic import write_atomically
 from pytest_njt.reporting.records import (
     CaseRecord,
     FindingRecord,
     IssueRecord,
     Json,
+    Outcome,
     Report,
+    Selection,
     finding_from_record,
     finding_record,
 )
@@ -27,11 +30,14 @@ if TYPE_CHECKING:
     from opdb.model.results import CaseResult
 
 FORMAT = 1
-OUTCOMES = schema.OUTCOMES
+OUTCOMES = get_args(Outcome)
 MAX_BYTES = 500_000_000
+MAX_DEPTH = 32
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 FilePath = str | os.PathLike[str]
+Place = tuple[int | str, ...]  # the keys and indices that lead to a value of a report
 
 
 class ReportError(ValueError):
@@ -55,7 +61,7 @@ def is_failure(finding: FindingRecord) -> bool:
 def case_record(result: CaseResult) -> CaseRecord:
     """One entry of a report's "cases"."""
     case = result.case
-    record: CaseRecord = {
+    record = {
         "id": case.id,
         "op": case.op,
         "check": case.check,
@@ -102,7 +108,7 @@ def build_report(
     level: str,
     backend: str | None,
     shard: tuple[int, int] | None,
-    selection: Json,
+    selection: Mapping[str, object],
     partial: bool,
     titles: Mapping[str, str],
     rerun_args: Sequence[str] = (),
@@ -129,7 +135,7 @@ def build_report(
         "backend": backend,
         "shard": list(shard) if shard else None,
         "partial": partial,
-        "selection": selection,
+        "selection": cast(Selection, selection),
         "rerun_args": list(rerun_args),
         "titles": {issue: title for issue, title in sorted(titles.items()) if issue in cited},
         "issues": {issue: record for issue, record in sorted((issues or {}).items()) if issue in cited},
@@ -192,23 +198,53 @@ def _read_bytes(path: FilePath) -> bytes:
     raise ReportError(f"{path} is over {MAX_BYTES // 10**6} MB, which is too large for a report")
 
 
+def _problems(report: Json) -> Iterator[tuple[Place, str]]:
+    """Yield the place and the cause of what is wrong with `report`. Only the first is safe to ask for."""
+    import pydantic  # here, so that a run which only writes a report works without it
+
+    try:
+        # pydantic takes a config for a list of TypedDicts, but not for a bare one.
+        pydantic.TypeAdapter(list[Report], config={"strict": True}).validate_python([report])
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        found = "" if first["type"] == "missing" else f" (found {reprlib.repr(first['input']):.60})"
+        yield first["loc"][1:], first["msg"] + found
+    yield from _unwritable_values(report, ())
+    if (shard := report["shard"]) and not 1 <= shard[0] <= shard[1]:
+        yield ("shard",), f"{reprlib.repr(shard)} is not a shard"
+    positions: dict[str, int] = {}
+    for position, record in enumerate(report["cases"]):
+        if (earlier := positions.setdefault(record["id"], position)) != position:
+            yield ("cases", position), f"has the same id as cases[{earlier}]"
+
+
+def _unwritable_values(value: object, place: Place) -> Iterator[tuple[Place, str]]:
+    """Yield what couldn't be written back as JSON. The keys of a later release have no type, but are passed on."""
+    if isinstance(value, float) and not math.isfinite(value):
+        yield place, f"{value} is not a finite number"
+    elif isinstance(value, dict | list) and len(place) >= MAX_DEPTH:
+        yield place[:3], _TOO_DEEP
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unwritable_values(item, (*place, key))
+
+
 def read_report(path: FilePath) -> Report:
-    """A report with every key in place."""
+    """Return the report at `path`, unknown keys included, or raise a `ReportError` that says what is wrong where."""
     data = _read_bytes(path)
     try:
         report = json.loads(data)  # from bytes, json detects a BOM and UTF-16
     except RecursionError:
-        raise ReportError(f"{path} {schema.TOO_DEEP}") from None
+        raise ReportError(f"{path} {_TOO_DEEP}") from None
     except ValueError as error:
         raise ReportError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(report, dict) or "format" not in report:
         raise ReportError(f'{path} is not a pytest-njt report: it has no "format"')
     if (found := report["format"]) != FORMAT:
-        raise ReportError(f"{path} has format {schema.shown(found)}, and this pytest-njt reads format {FORMAT}")
-    try:
-        schema.complete(report)
-    except schema.Malformed as error:
-        raise ReportError(f"{path}: {error}") from None
+        raise ReportError(f"{path} has format {reprlib.repr(found):.60}, and this pytest-njt reads format {FORMAT}")
+    for place, cause in _problems(report):
+        steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in place)
+        raise ReportError(printable(f"{path}: {steps[1:]}: {cause}"))
     return cast(Report, report)
 
 

@@ -87,4 +87,4 @@ def test_a_duration_that_is_no_duration_is_a_usage_error(njt):
     for seconds in ("NaN", "-3"):
         njt.write("earlier.json", stored.replace("0.02", seconds))
         run = njt.run(*SIX, "--njt-shard=1/2", "--njt-durations=earlier.json")
-        assert run.ret == 4 and f'case 1: "seconds" is {seconds}, which is not a duration' in run.output
+        assert run.ret == 4 and "earlier.json: cases[0].seconds: Input should be" in run.output

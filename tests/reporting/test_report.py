@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -74,26 +75,50 @@ def test_unwritable_paths_are_refused_and_checking_leaves_nothing(tmp_path):
         (lambda text: text[:-20], "not valid JSON"),
         (lambda text: "[]", "not a pytest-njt report"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
-        (lambda text: text.replace('"findings"', '"other"'), 'case 1: "findings" is missing'),
-        (lambda text: text.replace('"kind"', '"other"'), 'case 1: finding 1: "kind" is missing'),
-        (lambda text: text.replace('"shard": [1, 2]', '"shard": [3, 2]'), "is not a shard"),
-        (lambda text: text.replace('"outcome": "failed"', '"outcome": "red"'), '"outcome" is "red", which is not one'),
-        (lambda text: text.replace("0.02", "NaN"), 'case 1: "seconds" is NaN, which is not a duration'),
-        (lambda text: text.replace("0.02", "-1"), 'case 1: "seconds" is -1, which is not a duration'),
-        (lambda text: text.replace("0.02", "1e999"), '"seconds" is Infinity'),
-        (lambda text: text.replace("0.02", "9" * 400), r'"seconds" is 9{60}\.\.\., which'),
-        (lambda text: text.replace('"passed": 9', '"passed": -9'), '"samples": "passed" is -9, which is not a count'),
-        (lambda text: text.replace('["holes"]', "[[]]"), 'case 4: finding 1: "tags": item 1 is .*not text'),
-        (lambda text: text.replace('"known": null', '"got": NaN'), '"got" is NaN'),
-        (lambda text: text.replace("neg::path", "neg::forward"), "case 2 has the same id as case 1"),
-        (lambda text: text.replace('"0f1e2d3c"', "[" * 31 + "]" * 31), '"digest".* is nested more than 32 deep'),
+        (lambda text: text.replace('"findings"', '"other"'), "cases[0].findings: Field required"),
+        (lambda text: text.replace('"kind"', '"other"'), "cases[0].findings[0].kind: Field required"),
+        (lambda text: text.replace('"shard": [1, 2]', '"shard": [3, 2]'), "shard: [3, 2] is not a shard"),
+        (lambda text: text.replace('"outcome": "failed"', '"outcome": "red"'), "outcome: Input should be 'passed'"),
+        (lambda text: text.replace("0.02", "NaN"), "cases[0].seconds: Input should be"),
+        (lambda text: text.replace("0.02", "-1"), "seconds: Input should be greater than or equal to 0 (found -1)"),
+        (lambda text: text.replace("0.02", "1e999"), "(found inf)"),
+        (lambda text: text.replace("0.02", "9" * 400), "999...999"),
+        (lambda text: text.replace('"passed": 9', '"passed": -9'), "samples.passed: Input should be greater"),
+        (
+            lambda text: text.replace('["holes"]', "[[]]"),
+            "cases[3].findings[0].tags[0]: Input should be a valid string",
+        ),
+        (lambda text: text.replace('"known": null', '"known": null, "got": NaN'), "got: nan is not a finite number"),
+        (lambda text: text.replace("neg::path", "neg::forward"), "cases[1]: has the same id as cases[0]"),
+        (
+            lambda text: text.replace('"0f1e2d3c"', "[" * 31 + "]" * 31),
+            "selection.digest[0]: is nested more than 32 deep",
+        ),
+        (lambda text: text.replace('"passed": 9', '"passed": true'), "samples.passed: Input should be a valid integer"),
+        (lambda text: text.replace('"known": null', '"known": null, "near": [["a", 1]]'), "near[0][1]: Input should"),
         (lambda text: "[" * 200_000, "is nested more than 32 deep"),
     ],
 )
 def test_a_damaged_report_is_refused(tmp_path, damage, message):
     (tmp_path / "r.json").write_text(damage(STORED.read_text()))
-    with pytest.raises(ReportError, match=rf"r\.json.*{message}"):
+    with pytest.raises(ReportError, match=rf"r\.json.*{re.escape(message)}") as caught:
         read_report(tmp_path / "r.json")
+    assert len(str(caught.value)) < len(str(tmp_path)) + 200
+
+
+def test_the_keys_of_a_later_release_are_kept(tmp_path):
+    later = json.loads(STORED.read_text())
+    for record in (later, later["selection"], later["cases"][0], later["cases"][0]["findings"][0]):
+        record["new"] = {"rows": [1, None]}
+    (tmp_path / "r.json").write_text(json.dumps(later))
+    assert read_report(tmp_path / "r.json") == later
+
+
+def test_a_run_writes_its_reports_without_pydantic(njt):
+    njt.conftest("import sys; assert 'pydantic' not in sys.modules; sys.modules['pydantic'] = None")
+    selection = ("--njt-op=foreach.neg", "--njt-check=forward", "--njt-dtype=float32", "--njt-level=quick")
+    run = njt.run(*selection, "--njt-html=r.html", subprocess=True)
+    assert run.ret == 0 and len(run.cases) == 1
 
 
 def test_a_report_at_the_limit_of_nesting_is_read(tmp_path):
