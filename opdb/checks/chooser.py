@@ -1,4 +1,8 @@
-"""A few varied samples, where covering would cost too much: for a trace, a condition or a corner."""
+"""Chooses a few varied samples, where covering every option would cost too much.
+
+The `compile`, `meta` and `conditions` checks and the corners get their samples this way. An option is called sturdy
+here if it isn't `FRAGILE`.
+"""
 
 import random
 import zlib
@@ -12,19 +16,20 @@ from opdb.model.families import FRAGILE, LARGE, ONCE, Axis, Family
 from opdb.model.op import Op
 from opdb.model.sample import Sample
 
-Labels = Mapping[str, str]  # axis -> option
+Labels = Mapping[str, str]  # the label of the option that is picked on each axis, by the axis's name
 
-_SHORT_LIST = "2x3x4_37"  # tracing pays per tensor; the second is longer than a vector, and has a tail
+# Tracing costs time per tensor, so lists have only two. The second is longer than a vector, and leaves a tail.
+_SHORT_LIST = "2x3x4_37"
 
 
 def holds_data(axis: Axis) -> bool:
-    """Whether it picks what is in the tensors, which a trace doesn't see."""
+    """Return whether the axis picks only the contents of tensors (values or lengths), which a trace doesn't see."""
     return axis.name == "values" or axis.free == "ints"
 
 
 @dataclass
 class Chooser:
-    """Picks samples for one case. They are the same on every machine and for every seed."""
+    """Picks samples for one case. It picks the same options on every machine and for every seed."""
 
     op: Op
     check: Check
@@ -33,6 +38,7 @@ class Chooser:
 
     @property
     def families(self) -> list[Family]:
+        """The op's families of valid calls."""
         return [family for family in self.op.families if not family.invalid]
 
     @cached_property
@@ -40,13 +46,14 @@ class Chooser:
         return self.check.axes(self.op)
 
     def exactly(self, family: Family, labels: Labels) -> Sample | None:
+        """Return the sample with these picks and the first option elsewhere, or None if the case can't run it."""
         sample = family.with_labels(labels, self.dtype, self.seed, self.check_axes)
         if sample is None or not self.check.accepts(sample) or not self.op.takes(sample):
             return None
         return sample if family.variants is None or self.op.variant_of(sample) in family.variants else None
 
     def sample(self, family: Family, labels: Labels, preferred: Labels | None = None) -> Sample | None:
-        """The sample with these picks, and with as many of the preferred ones as go with them."""
+        """Return a sample with the picks `labels`, and with as many of `preferred` as go with them, or None."""
         preferred = {axis.name: _SHORT_LIST for axis in family.axes if axis.free == "shapes"} | dict(preferred or {})
         found = self.exactly(family, {**preferred, **labels})
         if found is not None:
@@ -54,20 +61,24 @@ class Chooser:
         granted = dict(labels)
         found = self.exactly(family, granted)
         if found is None and self.op.backend is not None:  # its kernel may not take the family's simplest call
-            return self._nearest(family, labels, preferred)
+            return self._with_one_more_change(family, labels, preferred)
         for name, label in preferred.items():
             if (better := self.exactly(family, {name: label, **granted})) is not None:
                 found, granted = better, {name: label, **granted}
         return found
 
-    def _nearest(self, family: Family, labels: Labels, preferred: Labels) -> Sample | None:
-        """With another option on one further axis."""
+    def _with_one_more_change(self, family: Family, labels: Labels, preferred: Labels) -> Sample | None:
+        """Return a sample with `labels` and one further changed pick that makes it acceptable, or None."""
         free = (each for each in family.axes if each.name not in labels and not each.free)
         changes = ({each.name: option.label} for each in free for option in each.usable(self.dtype, {LARGE})[1:])
         change = next((each for each in changes if self.exactly(family, {**each, **labels})), None)
         return None if change is None else self.sample(family, {**change, **labels}, preferred)
 
     def _options(self, family: Family, *, fragile: bool) -> dict[str, list[str]]:
+        """Return the labels of each axis's fragile options, or of its sturdy ones.
+
+        `LARGE` and `ONCE` options are left out, and so are the axes that pick only the contents of tensors.
+        """
         usable = {
             axis.name: axis.usable(self.dtype, {LARGE, ONCE, *self.check.without})
             for axis in family.axes
@@ -80,12 +91,15 @@ class Chooser:
         }
 
     def row(self, family: Family, number: int) -> Labels:
-        """The option with this number on every axis, among those that aren't fragile."""
+        """Return the picks that take each axis's sturdy option with this number, wrapping around on short axes."""
         sturdy = self._options(family, fragile=False)
         return {name: labels[number % len(labels)] for name, labels in sturdy.items() if labels}
 
     def argument_rows(self, family: Family, *, fragile: bool = False) -> list[tuple[Labels, Labels]]:
-        """(picks, preferred picks) that reach each option of the key axes, which tend to choose a code path."""
+        """Return pairs of required and preferred picks that reach the options of the key axes.
+
+        Those axes tend to choose a code path. Their fragile options are included only with `fragile`.
+        """
         keys = {each.name for each in family.axes if each.key}
         sturdy = self._options(family, fragile=False)
         count = max([len(labels) for name, labels in sturdy.items() if name in keys], default=0)
@@ -94,14 +108,20 @@ class Chooser:
         return rows + [({name: label}, {}) for name, labels in rarer.items() if name in keys for label in labels]
 
     def across_arguments(self, family: Family, picks: Labels, preferred: Labels) -> Iterator[Sample | None]:
-        """These picks on the simplest call and then, unless the op shares its kernel, with each of its arguments."""
+        """Yield the simplest sample with `picks`, and then one for each of `argument_rows`.
+
+        A pointwise op that shares its kernel with many others gets only the first.
+        """
         yield (simplest := self.sample(family, picks, preferred))
         if simplest is not None and not self.op.shares_its_kernel:
             for own, row in self.argument_rows(family, fragile=True):
                 yield self.sample(family, {**own, **picks}, {**row, **preferred})
 
     def ways(self) -> Iterator[tuple[Family, Labels, Labels]]:
-        """(family, picks, preferred picks) that reach every option. Any first few are varied, and differ by op."""
+        """Yield a family, required picks and preferred picks, until all that `_options` lists is reached.
+
+        The families take turns, and each op has its own order of fragile options, so the first few are already varied.
+        """
         return interleaved(interleaved([self._sturdy_ways(each), self._fragile_ways(each)]) for each in self.families)
 
     def _sturdy_ways(self, family: Family) -> Iterator[tuple[Family, Labels, Labels]]:
@@ -116,10 +136,12 @@ class Chooser:
 
 
 def interleaved(iterables: Iterable[Iterable]) -> Iterator:
+    """Yield the first item of each iterable, then the second of each, and so on. None is left out."""
     return (item for item in chain.from_iterable(zip_longest(*iterables)) if item is not None)
 
 
 def distinct(samples: Iterable[Sample | None]) -> Iterator[Sample]:
+    """Yield each sample once, in order. None is left out."""
     seen = set()
     for sample in samples:
         if sample is not None and sample not in seen:

@@ -1,4 +1,7 @@
-"""The `conditions` check: a call's result and gradients don't depend on how it is made."""
+"""The `conditions` check: a call's result and gradients don't depend on how it is made.
+
+A condition is one way to make a call, such as under autocast or on a side stream. `BY_LABEL` lists them all.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,19 +33,23 @@ NONDETERMINISTIC, EXPLICIT_DEFAULTS = "nondeterministic", "explicit-defaults"
 
 @dataclass(frozen=True)
 class Condition:
+    """One way to make a call, and the samples and ops that it is tried on."""
+
     label: str
-    mode: Function | None = None  # one of `modes`, which makes the call
+    mode: Function | None = None  # a function of `modes`, which makes the call
     backward_in_mode: bool = False
     gradients: Function | None = None  # takes the place of `torch.autograd.grad`
     builds_in_inference_mode: bool = False
+    # Returns the trial to run in place of the plain one, or why the condition can't be tried.
     prepare: Callable[[Trial], Trial | NoReference] = lambda trial: trial
-    rewrite: Callable[[Call], Call] | None = None  # of the call that both sides get
-    grads: tuple[str, ...] = ("none",)  # the picks on the `grad` axis that it goes with
-    writes: bool = True  # whether it goes with the in-place variant
+    rewrite: Callable[[Call], Call] | None = None  # changes the call, for the op and its reference alike
+    grads: tuple[str, ...] = ("none",)  # "none" tries it without gradients, and "all" with them
+    writes: bool = True  # whether it is tried on the in-place variant too
     fits: Callable[[Op], bool] = lambda op: True
+    # ON_CPU or ON_ACCELERATOR, if it makes sense only there.
     place: str | None = None
     dtypes: tuple[str, ...] | None = None
-    preferred: Mapping[str, str] = field(default_factory=dict)  # picks for its simplest sample
+    preferred: Mapping[str, str] = field(default_factory=dict)  # picks that its first sample gets, where they fit
 
     @property
     def option(self) -> Option:
@@ -51,50 +58,53 @@ class Condition:
 
 
 def _aliased(first: int, second: int, call: Call) -> Call:
+    """Return `call` with its argument `first` passed again as argument `second`, if the two are interchangeable."""
     require(second < len(call.args))
     kept, dropped = call.args[first], call.args[second]
     require(isinstance(kept, Operand) and type(kept) is type(dropped))
     require(replace(dropped, values=kept.values) == kept)
-    require(dropped.values in (kept.values, Values(), Values("ordinary")))  # it has no domain of its own
+    require(dropped.values in (kept.values, Values(), Values("ordinary")))  # it needs no special range of values
     return replace(call, args=(*call.args[:second], Same(first), *call.args[second + 1 :]))
 
 
 def left_to_default(op: Op, call: Call) -> dict[str, Any]:
-    """Those of the op's optional arguments that the call leaves out, with their defaults."""
+    """Return the op's optional arguments that `call` leaves out, with their default values."""
     first, defaults = op.arguments.defaults or (0, {})
     later = list(defaults.items())[max(len(call.args) - first, 0) :]
     return {name: value for name, value in later if name not in call.kwargs}
 
 
 def _with_explicit_defaults(trial: Trial) -> Trial:
+    """Return a trial in which the op, but not its reference, is passed every default value explicitly."""
     name = "call" if trial.variant == "functional" else trial.variant
     spelt_out: dict[str, Any] = {name: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
     return replace(trial, op=trial.op.having(**spelt_out))
 
 
 def first_call(op: Op, sample: Sample) -> Sample | None:
-    """What a second call comes after: the same one, with the family's simplest sizes."""
+    """Return the sample that runs first under `second-call`: the same picks, with the family's simplest sizes."""
     family = next(each for each in op.families if each.name == sample.family)
     simplest = {each.name: each.options[0].label for each in family.axes if each.free}
     return family.with_labels(sample.picks | simplest, sample.dtype, sample.seed, _axes(op))
 
 
 def _after_first_call(trial: Trial) -> Trial:
+    """Call the op once on other sizes, so that any state that it wrongly keeps is stale, and return `trial`."""
     if (sample := first_call(trial.op, trial.sample)) is not None:
         earlier = replace(trial, sample=sample)
         earlier.attempt(lambda: earlier.call(earlier.builder().build()))
     return trial
 
 
-def _where_autograd_accumulates(trial: Trial) -> Trial | NoReference:
-    """PyTorch can't add to the `.grad` of most jagged tensors, which is no fault of a user's kernel."""
+def _if_grad_can_accumulate(trial: Trial) -> Trial | NoReference:
+    """Skip a user's op if autograd can't add to the `.grad` of its jagged operands, which isn't the op's fault."""
     jagged = (each for each in trial.sample.call.operands if isinstance(each, Jagged))
     if not trial.op.is_pytorchs and not all(each.view and each.ragged.gaps is None for each in jagged):
         return NoReference("autograd can't accumulate into such a jagged tensor", by_design=True)
     return trial
 
 
-_BOTH = ("none", "all")
+_BOTH = ("none", "all")  # a condition is tried both without and with gradients
 _AUTOCAST: dict[str, Any] = {"prepare": autocast.expected_under_autocast, "grads": _BOTH, "dtypes": ("float32",)}
 
 BY_LABEL = {
@@ -127,9 +137,9 @@ BY_LABEL = {
             "existing-grad",
             modes.with_existing_gradients,
             gradients=modes.accumulated_gradients,
-            prepare=_where_autograd_accumulates,
+            prepare=_if_grad_can_accumulate,
             grads=("all",),
-            preferred={"make": "view"},  # any other jagged tensor has a `.grad` that some releases can't add to
+            preferred={"make": "view"},  # some releases can add only to the `.grad` of a jagged view
         ),
         Condition("graph-kept", gradients=modes.gradients_with_a_graph, grads=("all",), preferred={"cache": "both"}),
         *(
@@ -163,7 +173,10 @@ def _backward_in_mode(mode: Function, outputs: list[Any], inputs: list[Any], cot
 
 
 def _reference_refuses_too(trial: Trial) -> bool:
-    """Dense tensors have limits too, such as what may be done to a parameter."""
+    """Return whether the reference also raises in the condition's mode.
+
+    Modes restrict dense tensors too, such as in what may be done to a parameter.
+    """
     if trial.around is None or condition_of(trial.sample).mode is None:
         return False
     with trial.building():
@@ -173,6 +186,7 @@ def _reference_refuses_too(trial: Trial) -> bool:
 
 
 def under_condition(asked: Trial) -> Trial | NoReference:
+    """Return a copy of the trial that calls the op under the sample's condition, or why that can't be done."""
     condition, trial = condition_of(asked.sample), replace(asked)
     trial.gradients = condition.gradients
     if condition.mode is not None:
@@ -189,7 +203,10 @@ def _is_stop_at_nan(error: object) -> bool:
 
 
 def _has_to_stop_at_nan(trial: Trial) -> bool:
-    """Whether anomaly mode meets a NaN in a right backward pass too: in the holes, or in a step of the reference's."""
+    """Return whether anomaly mode would meet a NaN even in a correct backward pass.
+
+    It would in the unused rows of a buffer, which hold NaN, and wherever it stops the reference's backward pass.
+    """
     if "unused-rows" in trial.sample.tags:
         return True
     needs_grad = gradient_plan(trial.sample)
@@ -199,7 +216,7 @@ def _has_to_stop_at_nan(trial: Trial) -> bool:
 
 
 def _check_gradients(trial: Trial) -> Verdict:
-    """Where anomaly mode is right to stop at a NaN, the gradients are compared in it with that check turned off."""
+    """Compare the gradients. If anomaly mode rightly stops at a NaN, try again with its search for NaN off."""
     verdict = check_backward(trial)
     if any(_is_stop_at_nan(each.error) for each in verdict.findings) and _has_to_stop_at_nan(trial):
         not_stopping = partial(modes.detecting_anomalies, check_nan=False)
@@ -208,6 +225,7 @@ def _check_gradients(trial: Trial) -> Verdict:
 
 
 def check_condition(asked: Trial) -> Verdict:
+    """Make the call under the sample's condition, and compare its result or gradients with the reference's."""
     prepared = under_condition(asked)
     if isinstance(prepared, NoReference):
         return prepared
@@ -229,6 +247,7 @@ def _axes(op: Op) -> tuple[Axis, ...]:
 
 
 def _accepts(sample: Sample) -> bool:
+    """Return whether the sample's condition goes with its variant, its `grad` pick and its devices."""
     condition, grad = condition_of(sample), sample.check_picks["grad"]
     if sample.check_picks["variant"] == "inplace" and (grad == "all" or not condition.writes):
         return False

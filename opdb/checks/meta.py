@@ -22,9 +22,9 @@ from opdb.model.verdicts import Compared, Verdict, reference_refused
 from opdb.runtime import torch_private
 from opdb.tensors.builder import Operands
 
-Facts = dict[tuple[Path, str], Any]  # (which tensor, which property) -> its value
+Facts = dict[tuple[Path, str], Any]  # maps a tensor's path and a property's name to the property's value
 
-# The aspect of each property whose name isn't one.
+# The aspect that a wrong property is reported under. Any property not listed has the name of its aspect.
 _ASPECTS = {
     **{"length": "type", "ragged dim": "ragged-dim", "regular sizes": "shape", "the ragged size of": "ragged-size"},
     **{"conjugate and negative bits": "strides", "the memory of": "aliasing", "storage offset": "aliasing"},
@@ -32,17 +32,19 @@ _ASPECTS = {
 
 
 def _hints(sizes: Any) -> tuple[int | None, ...]:
+    """Return each size as a plain number, or as None if it depends on data that a fake tensor lacks."""
     return tuple(map(torch_private.size_hint, sizes))
 
 
 @dataclass
-class _Reader:
-    """Reads what a compiler has to know about tensors. None stands for a number that is open or doesn't matter."""
+class _FactReader:
+    """Reads the properties of tensors that a compiler relies on. None stands for an unknown or irrelevant number."""
 
     operands: list[torch.Tensor]
     with_device: bool
 
     def facts(self, value: Any, path: Path) -> Iterator[tuple[tuple[Path, str], Any]]:
+        """Yield the entries of `Facts` for every tensor in `value`, which is at `path`."""
         if isinstance(value, list | tuple):
             yield (path, "length"), len(value)
             for index, item in enumerate(value):
@@ -83,20 +85,25 @@ class _Reader:
 
 
 def _ragged_size(tensor: torch.Tensor) -> str | None:
+    """Return the symbol of a jagged tensor's ragged size, such as "j1", or None for a dense tensor."""
     if not torch_private.is_jagged(tensor):
         return None
     return str(torch_private.jagged_shape(tensor)[torch_private.jagged_parts(tensor).ragged_dim])
 
 
 def _storage(tensor: torch.Tensor) -> int:
+    """Return a number that is equal for tensors whose elements are in the same storage."""
     is_jagged = torch_private.is_jagged(tensor)
     return torch_private.storage_identity(torch_private.jagged_parts(tensor).values if is_jagged else tensor)
 
 
 def _facts(trial: Trial, operands: Operands) -> Facts:
-    """Calls the op. Fake operands are themselves under test: a view has to stay a view of a base like its own."""
+    """Call the op, and return the facts of its result and of its jagged operands.
+
+    The operands count because making them fake can go wrong too: a view has to stay a view of a similar base.
+    """
     is_meta = trial.sample.check_picks["tensors"] == "meta"
-    reader = _Reader(leaves(operands.tensors), with_device=not is_meta)
+    reader = _FactReader(leaves(operands.tensors), with_device=not is_meta)
     facts: Facts = {}
     for index, operand in enumerate(reader.operands):
         if torch_private.is_jagged(operand):
@@ -113,6 +120,7 @@ def _converted(value: Result, convert: Any) -> Any:
 
 
 def _dataless_facts(trial: Trial, like: Result) -> Facts:
+    """Return the facts of a call on meta, fake or symbolic tensors. `like` gives the shape of an `out=` argument."""
     kind = trial.sample.check_picks["tensors"]
     if kind == "meta":
         trial = replace(trial, device="meta")
@@ -127,6 +135,7 @@ def _dataless_facts(trial: Trial, like: Result) -> Facts:
 
 
 def _agree(got: Result, real: Result) -> bool:
+    """Return whether two facts are equal, where None matches anything."""
     if isinstance(got, tuple) and isinstance(real, tuple):
         return len(got) == len(real) and all(map(_agree, got, real))
     return got is None or real is None or got == real
@@ -139,10 +148,11 @@ def _mismatch(kind: str, path: Path, name: str, got: Result, real: Result) -> Fi
 
 
 def check_meta(trial: Trial) -> Verdict:
+    """Call the op on real tensors and on tensors without data, and report the first difference in each aspect."""
     like, refused = trial.reference_result() if trial.variant == "out" else (None, None)
     if not refused:
         real, refused = trial.attempt(lambda: _facts(trial, operands_for(trial, like, separate=True)))
-    if refused:  # and rightly, or the eager call's check would have spoken
+    if refused:  # a wrong refusal would have been reported by the eager check already
         return reference_refused(Raised.of(refused))
     kind = trial.sample.check_picks["tensors"]
     got, error = trial.attempt(lambda: _dataless_facts(trial, like))
@@ -164,7 +174,8 @@ def _accepts(sample: Sample) -> bool:
 
 
 def _axes(op: Op) -> tuple[Axis, ...]:
-    # Fake tensors have a device, and their ragged sizes are symbols. On symbolic ones every size is.
+    # Unlike meta tensors, fake ones have a device, and a symbol as their ragged size. In symbolic ones, every size is a
+    # symbol.
     return variant_axis(op, "functional", "inplace", "out"), axis("tensors", "meta", "fake", "symbolic")
 
 

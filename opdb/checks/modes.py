@@ -1,6 +1,7 @@
-"""Ways to make a call that must not change its result. Scripts get a copy of them, so they use only torch.
+"""Ways to make a call that must not change its result.
 
-Each takes the call, and the tensors that the call reads.
+Most take `call`, which has no arguments, and the tensors that it reads, and return its result. Standalone scripts get a
+copy of these functions, so they use only torch.
 """
 
 # `Tensor` declares none of a jagged tensor's methods.
@@ -22,7 +23,7 @@ def in_inference_mode(call: Callable, operands: list) -> object:
 
 
 def under_no_grad(call: Callable, operands: list) -> object:
-    """On operands that need gradients, as a model's parameters do."""
+    """Make the call under `no_grad`, on operands that need gradients, as a model's parameters do."""
     for each in operands:
         each.requires_grad_(each.is_floating_point() and each.dim() > 0)  # not a learning rate or a count
     with torch.no_grad():
@@ -46,7 +47,10 @@ def under_a_dispatch_mode(call: Callable, operands: list) -> object:
 
 
 def counting_flops(call: Callable, operands: list) -> object:
-    """A dispatch mode that also decomposes each op. Under `no_grad`, it is the first to do so."""
+    """Make the call under the flop counter, a dispatch mode that decomposes composite ops.
+
+    Autograd would decompose them before the mode sees them, so it is turned off.
+    """
     from torch.utils.flop_counter import FlopCounterMode
 
     with torch.no_grad(), FlopCounterMode(display=False):
@@ -63,7 +67,10 @@ def under_a_function_mode(call: Callable, operands: list) -> object:
 
 
 def with_three_threads(call: Callable, operands: list) -> object:
-    """From a thread of its own, whose OpenMP workers end with it: a process that has some can't fork."""
+    """Make the call with three of torch's threads.
+
+    It runs in a thread of its own, so that the OpenMP workers end with it. A process that has some can't fork safely.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     def threaded(threads_before: int) -> object:
@@ -87,7 +94,7 @@ def without_deterministic_algorithms(call: Callable, operands: list) -> object:
 
 
 def call_on_other_values(call: Callable, tensors: list) -> None:
-    """The tensors are changed in place, and then changed back."""
+    """Change the tensors in place, make the call, and change them back. Expanded tensors are left alone."""
     tensors = [each for each in tensors if 0 not in each.stride()]
     contents = [each.clone() for each in tensors]
     for each, content in zip(tensors, contents, strict=True):
@@ -100,18 +107,21 @@ def call_on_other_values(call: Callable, tensors: list) -> None:
 
 
 def after_operands_changed_in_place(call: Callable, operands: list) -> object:
+    """Make the call twice, first with other values in the same tensors. A cache keyed on a tensor is then stale."""
     call_on_other_values(call, [each.detach().values() if each.is_nested else each.detach() for each in operands])
     return call()
 
 
 def held_over_another_call(call: Callable, operands: list) -> object:
+    """Make the call, then another on other values, and return the first result. A reused buffer spoils it."""
     result = call()
-    # Through `.data`, or autograd would refuse to use what the first call has saved.
+    # Write through `.data`, or autograd would refuse to use the tensors that the first call has saved.
     call_on_other_values(call, [(each.detach().values() if each.is_nested else each).data for each in operands])
     return result
 
 
 def with_existing_gradients(call: Callable, operands: list) -> object:
+    """Make the call on operands whose `.grad` is already filled with ones."""
     for each in operands:
         if each.requires_grad:
             each.grad = torch.ones_like(each.detach())
@@ -119,7 +129,10 @@ def with_existing_gradients(call: Callable, operands: list) -> object:
 
 
 def accumulated_gradients(outputs: list, inputs: list, grad_outputs: list) -> list:
-    """The mean of three passes: one that has to leave a `.grad` of ones alone, and two that add to it."""
+    """Return the gradients as the mean of three backward passes, for inputs whose `.grad` starts as ones.
+
+    The first pass has to leave `.grad` alone, and the other two add to it.
+    """
     first = torch.autograd.grad(outputs, inputs, grad_outputs, retain_graph=True, allow_unused=True)
     for _ in range(2):
         torch.autograd.backward(outputs, grad_outputs, retain_graph=True, inputs=inputs)
@@ -127,6 +140,6 @@ def accumulated_gradients(outputs: list, inputs: list, grad_outputs: list) -> li
 
 
 def gradients_with_a_graph(outputs: list, inputs: list, grad_outputs: list) -> tuple:
-    """As for a gradient penalty. What a loss sends back then needs a gradient too."""
+    """Return the gradients as for a gradient penalty: with a graph, and with output gradients that need one too."""
     tracked = [each.detach().requires_grad_() for each in grad_outputs]
     return torch.autograd.grad(outputs, inputs, tracked, create_graph=True, allow_unused=True)

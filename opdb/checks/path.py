@@ -12,6 +12,7 @@ from opdb.model.verdicts import Compared, NoReference, Verdict
 
 
 def check_path(trial: Trial) -> Verdict:
+    """Make the call, count the route that it takes in `trial.routes`, and compare that with the predicted route."""
     operands = trial.builder().build()
     call, error = trial.attempt(lambda: routes.observe(lambda: trial.call(operands), trial.device))
     if error is not None:  # it took no route; whether it was right to refuse is for the other checks to say

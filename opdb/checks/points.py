@@ -1,4 +1,7 @@
-"""The operands that need gradients as one vector, along which a sample can be moved."""
+"""Treats the operands that need gradients as one vector, so that a sample can be evaluated at nearby points.
+
+Finite differences and the breaking of ties both need that.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from opdb.tensors.builder import Shift
 
 
 def vector(value: Any) -> NDArray:
-    """The elements of a result of dense tensors end to end, in float64 or complex128."""
+    """Return the elements of all dense tensors in `value` end to end, in float64 or complex128."""
     tensors = leaves(value)
     wide = torch.complex128 if any(each.is_complex() for each in tensors) else torch.float64
     return np.concatenate(
@@ -20,7 +23,7 @@ def vector(value: Any) -> NDArray:
 
 
 def _pieces(elements: NDArray) -> Shift:
-    """Hands out the elements in turn, each time as a tensor like the one that it is given."""
+    """Return a function that takes a tensor, and gives the next unused `elements` in its shape and dtype."""
     start = 0
 
     def piece(like: torch.Tensor) -> torch.Tensor:
@@ -32,14 +35,16 @@ def _pieces(elements: NDArray) -> Shift:
 
 
 class Point:
+    """The values of the operands that need gradients, as tensors and as one vector."""
+
     def __init__(self, operands: Any) -> None:
         self.operands = operands  # dense, and in the sample's dtypes
         self.elements = vector(operands)
 
     def moved_by(self, steps: NDArray) -> Shift:
-        """For one `Builder`."""
+        """Return the `shift` with which a `Builder` makes the operands plus `steps`. It can be used only once."""
         return _pieces(self.elements + steps)
 
     def rounded(self, steps: NDArray) -> NDArray:
-        """The steps that the operands' own dtypes can take."""
+        """Return the steps that are really taken, once the moved operands are rounded to their own dtypes."""
         return vector(list(map(self.moved_by(steps), leaves(self.operands)))) - self.elements

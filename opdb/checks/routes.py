@@ -12,7 +12,7 @@ from opdb.runtime.dtypes import DTYPES
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill one stretch of memory, in some order of the dims."""
+    """Return whether the tensor's elements fill one stretch of memory, in some order of the dims."""
     if tensor.numel() == 0:
         return True
     expected = 1
@@ -28,6 +28,7 @@ def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _list_obstacles(lists: list[list[torch.Tensor]], routing: Routing) -> Iterator[str]:
+    """Yield each reason why these lists of tensors can't take the fast route."""
     lead = lists[0][0]
     if not any(lead.dtype == DTYPES[name] for name in routing.dtypes):
         yield f"it has no fast kernel for {lead.dtype}"
@@ -47,6 +48,7 @@ def _list_obstacles(lists: list[list[torch.Tensor]], routing: Routing) -> Iterat
 
 
 def _scalar_obstacles(call: KernelCall, routing: Routing) -> Iterator[str]:
+    """Yield each reason why the call's scalars, or its norm's order, keep it off the fast route."""
     lead = call.lists[0][0]
     for name, value in call.arguments.items():
         if name == "ord":
@@ -63,12 +65,12 @@ def _scalar_obstacles(call: KernelCall, routing: Routing) -> Iterator[str]:
 
 
 def obstacle(call: KernelCall, routing: Routing) -> str | None:
-    """What keeps it off the fast route."""
+    """Return the first reason why the call can't take the fast route, or None if it can."""
     return next(_list_obstacles(call.lists, routing), None) or next(_scalar_obstacles(call, routing), None)
 
 
 def predict(call: KernelCall, routing: Routing, device: str) -> tuple[str | None, str]:
-    """The route, or None where either is right, and the reason."""
+    """Return the route that the call should take, or None if either is right, and the reason."""
     if device == "cpu" or not torch_private.has_own_kernel(call.operator, device):
         return SLOW, f"{device} has no kernel of its own for {call.operator}"
     if routing.unsettled is not None and routing.unsettled(call):
@@ -77,16 +79,17 @@ def predict(call: KernelCall, routing: Routing, device: str) -> tuple[str | None
     return (FAST, "it meets every condition of the fast route") if reason is None else (SLOW, reason)
 
 
-def _only_looks(operator: Any) -> bool:
-    """A fast kernel, too, may take views of its operands, allocate results like them, and ask how they promote."""
+def _computes_nothing(operator: Any) -> bool:
+    """Return whether even a fast kernel may call this op on an operand: a view, an allocation or a dtype query."""
     name = torch_private.operator_name(operator)
     return bool(operator.is_view) or name.endswith("_like") or name.startswith(("new_", "result_type"))
 
 
 def observe(action: Callable[[], object], device: str) -> KernelCall | None:
-    """Runs `action`, and tells of the foreach kernel that did its work: the innermost, where one calls another.
+    """Run `action`, and return the foreach call that it made, or None. Of nested calls, return the innermost.
 
-    The slow route hands each tensor to a dense op, through the dispatcher. The fast one launches its kernel itself.
+    The route shows at the dispatcher: the slow one hands each tensor to a dense op, and the fast one launches its
+    kernel itself.
     """
     calls: list[KernelCall] = []
     listed: set[int] = set()
@@ -97,7 +100,7 @@ def observe(action: Callable[[], object], device: str) -> KernelCall | None:
             listed.clear()
             listed.update(id(tensor) for tensors in calls[-1].lists for tensor in tensors)
             return True
-        if not listed.isdisjoint(map(id, args)) and calls[-1].per_tensor_op is None and not _only_looks(operator):
+        if not listed.isdisjoint(map(id, args)) and calls[-1].per_tensor_op is None and not _computes_nothing(operator):
             calls[-1].per_tensor_op = str(operator)
         return False
 

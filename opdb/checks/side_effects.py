@@ -1,4 +1,4 @@
-"""What a call did besides giving its result: to its inputs, to the memory around them, and to aliasing."""
+"""Checks what a call did besides giving its result: changed inputs, stray writes, and results that share memory."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -19,16 +19,18 @@ def _name(argument: int | str) -> str:
 
 
 def _changed(memory: Memory) -> Mask | None:
-    """Which elements of a buffer differ from what they were, if any do."""
+    """Return a mask of the buffer's elements whose bits have changed since it was built, or None if none has."""
     now, before = as_bits(memory.buffer.cpu()), memory.block.bits
     if same_bits(now, before):
         return None
     words = f"u{min(now.itemsize, 8)}"
     changed = now.view(words) != before.view(words)
+    # A complex128 element is two words.
     return changed if len(changed) == len(now) else changed[::2] | changed[1::2]
 
 
 def _stray_write(memory: Memory, where: Mask, aspect: str) -> Finding:
+    """Return the finding for writes to the elements `where`, which belong to no tensor."""
     first = int(where.argmax())
     before = [index for index, slot in enumerate(memory.block.live) if slot.offset <= first]
     place = f"{first - memory.block.live[before[-1]].offset} past the start of tensor {before[-1]}" if before else ""
@@ -43,6 +45,7 @@ def _stray_write(memory: Memory, where: Mask, aspect: str) -> Finding:
 
 
 def memory_findings(operands: Operands, written: Collection[int | str]) -> Iterator[Finding]:
+    """Yield the findings for writes outside any tensor, and for changes to an argument that isn't in `written`."""
     for memory in operands.memory:
         changed = _changed(memory)
         if changed is None:
@@ -61,7 +64,7 @@ def memory_findings(operands: Operands, written: Collection[int | str]) -> Itera
 
 
 def changed_tensors(operands: Operands) -> set[tuple[int | str, int]]:
-    """(argument, which of its tensors) for every tensor that no longer holds what it did."""
+    """Return the tensors whose contents have changed, each as its argument and its index in that argument."""
     found = set()
     counts: dict[int | str, int] = {}
     for memory in operands.memory:
@@ -76,7 +79,7 @@ def changed_tensors(operands: Operands) -> set[tuple[int | str, int]]:
 
 
 def cache_findings(operands: Operands) -> Iterator[Finding]:
-    """An op may fill an operand's length cache, but only with the truth."""
+    """Yield a finding for each jagged operand whose cached lengths are wrong. An op may fill in the right ones."""
     for tensor in filter(torch_private.is_jagged, operands.tensors):
         parts = torch_private.jagged_parts(tensor)
         lengths = next((r.lengths for r, (offsets, _) in operands.structures.items() if offsets is parts.offsets), ())
@@ -88,6 +91,10 @@ def cache_findings(operands: Operands) -> Iterator[Finding]:
 
 
 def aliasing_findings(result: Result, operands: Operands, aliasing: str) -> Iterator[Finding]:
+    """Yield a finding if a result shares memory with an operand and mustn't, or doesn't and must.
+
+    `aliasing` is "fresh", "view" or "either".
+    """
     if aliasing == "either":
         return
     spans = [(start := memory.buffer.data_ptr(), start + memory.buffer.nbytes) for memory in operands.memory]
@@ -103,5 +110,6 @@ def aliasing_findings(result: Result, operands: Operands, aliasing: str) -> Iter
 
 
 def versions(targets: Result) -> list[int]:
+    """Return the version counter of each tensor in `targets`."""
     with torch_private.without_torch_function():
         return [torch_private.version(tensor) for tensor in leaves(targets)]

@@ -1,4 +1,8 @@
-"""Errors that lean one way. In half precision each fits the tolerance, but rounding errors average out over a case."""
+"""Finds systematic errors in half precision, which are too small for any one element to fail the tolerance.
+
+Rounding errors average out over a case, and a wrong constant or a truncating conversion doesn't. So each sample notes
+its mean errors in a `RoundingErrors`, and `leaning` tests the means of the whole case.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,16 +18,21 @@ from opdb.model.sample import Sample
 
 # Rounding one constant to bfloat16 biases a result by up to 0.39%, and is no bug.
 LEAST_BIAS = 0.006
-_WILDEST = 0.04  # an element that is further off suffers from cancellation, and counts as this far
-_SHARED_ERROR = 0.002  # what the elements of a sample can have in common by chance, such as a rounded divisor
+# A larger relative error comes from cancellation. It is clipped to this, so that it can't dominate the mean.
+_MAX_ERROR = 0.04
+# The relative error that all elements of a sample can share by chance, such as that of a rounded divisor.
+_SHARED_ERROR = 0.002
+# A bias has to be this many standard errors from zero.
 _STANDARD_ERRORS = 4
 _LEAST_SAMPLES = 3
-_LEAST_FOR_A_SPREAD = 4  # elements of one result
+_LEAST_FOR_A_SPREAD = 4  # with fewer elements, a result's own variance means little
 
-_LEAST_ULPS_SHORT = 0.3  # on average; truncation falls short by 0.5
-_LEAST_MISROUNDED = 0.25  # the share that is over half an ulp short; for truncation 0.5, and for rounding once 0
-_LEAST_ELEMENTS = 64  # a case needs as many, and one sample counts for no more
-_MOST_READ = 4096
+_LEAST_ULPS_SHORT = 0.3  # the mean shortfall that is reported; truncation gives 0.5
+# The share of elements that have to be over half an ulp short. Truncation gives 0.5, and rounding once gives 0.
+_LEAST_MISROUNDED = 0.25
+_LEAST_ELEMENTS = 64  # a case needs this many inexact elements, and no one sample weighs more
+# A larger result is thinned out to about this many elements.
+_MOST_ELEMENTS_READ = 4096
 
 
 def is_half_precision(precision: Precision) -> bool:
@@ -31,66 +40,77 @@ def is_half_precision(precision: Precision) -> bool:
 
 
 class _Errors(NamedTuple):
-    """Means over one result's elements. A positive error is one away from zero."""
+    """The mean errors of one result's elements, against the true values. A positive error is one away from zero.
+
+    The fields that end in `beyond_reference` have the reference's own error subtracted.
+    """
 
     relative: float
     relative_beyond_reference: float
     variance: float  # of `relative`
-    inexact: int  # the elements that had to be rounded, which the next three are about
+    inexact: int  # how many elements had to be rounded; the next three fields are means over those
     ulps: float
     ulps_beyond_reference: float
     misrounded: float
 
 
-def _spread(ours: NDArray, theirs: NDArray) -> float:
-    """The variance of one element's relative error, given the errors of a result and of the reference's.
+def _error_variance(ours: NDArray, theirs: NDArray) -> float:
+    """Return the variance of one element's relative error. `ours` has the op's errors, and `theirs` the reference's.
 
-    A few elements don't show their own spread. Their error then counts as chance if the reference's is as large, as it
-    is for a long product.
+    A very small result doesn't show its own variance. Its error then counts as chance as far as the reference's is as
+    large, as it is for a long product.
     """
     by_chance = min((ours**2).mean(), (theirs**2).mean()) if len(ours) < _LEAST_FOR_A_SPREAD else 0.0
     return float(max(ours.var(), by_chance))
 
 
-Subject = tuple[str, int | str | None]  # the result or gradient, and which argument's
+Subject = tuple[str, int | str | None]  # what was measured, such as "result" or "gradient", and of which argument
 
 
 @dataclass
 class RoundingErrors:
-    """Those of one sample, where its bits differ from the reference's."""
+    """The mean errors of one sample's results and gradients, for those that differ from the reference's."""
 
     by_subject: dict[Subject, _Errors] = field(default_factory=dict)
 
     def add(
         self, name: str, argument: int | str | None, got: NDArray, ref: NDArray, true: NDArray, dtype: torch.dtype
     ) -> None:
-        info, stride = torch.finfo(dtype), len(got) // _MOST_READ + 1
+        """Note the mean errors of `got`. `ref` is the reference's result in `dtype`, and `true` in float64."""
+        info, stride = torch.finfo(dtype), len(got) // _MOST_ELEMENTS_READ + 1
         rows = np.stack([got[::stride], ref[::stride], true[::stride].real])
         rows = rows[:, np.isfinite(rows).all(0) & (np.abs(rows[2]) >= info.tiny)]
         if (rows[0] == rows[1]).all():
             return
-        rows = rows[:, np.unique(rows[2], return_index=True)[1]]  # equal values round alike
+        rows = rows[:, np.unique(rows[2], return_index=True)[1]]  # equal values round alike, so count each once
         sizes, errors = np.abs(rows[2]), (rows[:2] - rows[2]) * np.sign(rows[2])
-        ours, theirs = np.clip(errors / sizes, -_WILDEST, _WILDEST)[:, sizes >= np.median(sizes) / 2]
+        # Relative errors of small elements are mostly cancellation, so only the larger elements count.
+        ours, theirs = np.clip(errors / sizes, -_MAX_ERROR, _MAX_ERROR)[:, sizes >= np.median(sizes) / 2]
         ulp = np.exp2(np.floor(np.log2(sizes))) * info.eps
         is_inexact = (np.abs(sizes / ulp - np.rint(sizes / ulp)) > 1e-3) & is_half_precision(Precision.of(dtype))
         ulps, ref_ulps = np.clip(errors / ulp, -2, 2)[:, is_inexact]
-        variance = _SHARED_ERROR**2 + max(_spread(ours, theirs), (info.eps / 2) ** 2) / len(ours)
+        variance = _SHARED_ERROR**2 + max(_error_variance(ours, theirs), (info.eps / 2) ** 2) / len(ours)
         in_ulps = [each.sum() / max(len(ulps), 1) for each in (ulps, ulps - ref_ulps, ulps < -0.501)]
         self.by_subject[name, argument] = _Errors(ours.mean(), (ours - theirs).mean(), variance, len(ulps), *in_ulps)
 
 
 def _bias(errors: Sequence[_Errors]) -> float | None:
+    """Return the samples' mean relative error if it is a bias, or None.
+
+    It is a bias if it is large, is unlikely to be chance, and is mostly absent from the reference. Each sample is
+    weighted by the inverse of its variance.
+    """
     means, weights = np.array([each.relative for each in errors]), 1 / np.array([each.variance for each in errors])
     bias = np.average(means, weights=weights)
     beyond = np.average([each.relative_beyond_reference for each in errors], weights=weights)
-    # By what each sample's own elements suggest, and by how much the samples really differ.
+    # Take the larger of two estimates: one from each sample's own variance, and one from how the samples differ.
     standard_error = max(weights.sum() ** -0.5, np.linalg.norm(weights * (means - bias)) / weights.sum())
     is_biased = abs(bias) >= max(LEAST_BIAS, _STANDARD_ERRORS * standard_error) and beyond / bias > 0.5
     return float(bias) if is_biased else None
 
 
-def _shortfall(errors: Sequence[_Errors]) -> float | None:
+def _truncation(errors: Sequence[_Errors]) -> float | None:
+    """Return the samples' mean error in ulps if it looks like truncation towards zero, or None."""
     weights = np.array([min(each.inexact, _LEAST_ELEMENTS) for each in errors])
     if weights.sum() < _LEAST_ELEMENTS:
         return None
@@ -101,7 +121,10 @@ def _shortfall(errors: Sequence[_Errors]) -> float | None:
 
 
 def leaning(noted: dict[Sample, RoundingErrors]) -> Iterator[Finding]:
-    """Findings about a case as a whole, from all of its samples that were compared and agreed."""
+    """Yield a finding for each result or gradient that is biased or truncated over a family of samples.
+
+    `noted` has the errors of all samples of one case that passed their own comparison.
+    """
     groups: dict[tuple[str, Subject], dict[Sample, _Errors]] = {}
     for sample, errors in noted.items():
         for subject, own in errors.by_subject.items():
@@ -114,7 +137,7 @@ def leaning(noted: dict[Sample, RoundingErrors]) -> Iterator[Finding]:
         tags = tuple(sorted(frozenset.intersection(*(sample.tags for sample in by_sample))))
         if (mean := _bias(list(by_sample.values()))) is not None:
             aspect, problem = "bias", f"is biased: {abs(mean):.2%} too {'large' if mean > 0 else 'small'} on average"
-        elif (mean := _shortfall(list(by_sample.values()))) is not None:
+        elif (mean := _truncation(list(by_sample.values()))) is not None:
             aspect, problem = "truncation", f"is truncated, not rounded: {-mean:.2f} ulps too small on average"
         else:
             continue

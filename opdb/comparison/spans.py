@@ -1,4 +1,4 @@
-"""Where the wrong elements of a result lie: in which of its tensors, and how far from their ends."""
+"""Works out where a result's wrong elements lie, so that a failure can say "in the last 3 rows of a component"."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,14 +13,19 @@ Lengths = Sequence[tuple[int, ...] | None]
 
 
 def wrong_spans(pairs: Pairs, among: Sequence[int], places: NDArray, lengths: Lengths = ()) -> tuple[Span, ...]:
-    """Return the spans of the elements at `places`, which count through the tensors with the numbers `among`.
+    """Return the range that the wrong elements cover in each unit, such as component, row and column.
 
-    A kernel walks each tensor of a list as a run of elements, and a component or a lone tensor by rows and columns.
-    So those are the units. In a tensor that holds sequences end to end, rows count from the start of their sequence.
+    `among` has the indices of some tensors of `pairs`. `places` has the wrong elements' positions in those tensors,
+    flattened and joined end to end.
+
+    The units follow how kernels walk memory: each tensor of a list as a run of elements, and a component or a lone
+    tensor by rows and columns. In a tensor that holds sequences end to end, rows count from the start of their
+    sequence.
     """
     shapes = [pairs.got[number].shape for number in among]
     sizes = np.array([shape.numel() for shape in shapes])
     ends = sizes.cumsum()
+    # For each wrong element, find the tensor that owns it and its offset in that tensor.
     owners = ends.searchsorted(places, side="right")
     offsets = places - (ends - sizes)[owners]
     paths = {owner: pairs.path(among[owner]) for owner in np.flatnonzero(np.bincount(owners)).tolist()}
@@ -37,7 +42,7 @@ def wrong_spans(pairs: Pairs, among: Sequence[int], places: NDArray, lengths: Le
 
 
 def _lengths_at(path: Path, lengths: Lengths) -> tuple[int, ...] | None:
-    """A lone result counts as item 0."""
+    """Return the lengths of the sequences in the tensor at `path`, or None. A lone result counts as item 0."""
     item = int(path[1]) if len(path) > 1 and lengths else 0
     return lengths[item] if item < len(lengths) else None
 
@@ -64,4 +69,5 @@ def _among_tensors(pairs: Pairs, paths: list[Path]) -> Iterator[Span]:
 
 
 def _span(unit: str, positions: NDArray, sizes: NDArray) -> Span:
+    """Return the span of `positions`. `sizes` has the size of the list or dim that each one is in."""
     return Span(unit, int(positions.min()), int(positions.max()), int((sizes - positions).max()), int(sizes.max()))

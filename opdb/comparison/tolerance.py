@@ -16,20 +16,25 @@ from opdb.model.op import Accuracy
 
 Mask = NDArray[np.bool_]
 
+# The factors of the rule's first and last terms, and the ulps of its middle one.
 REFERENCE_FACTOR = 4
 SPREAD_FACTOR = 2
 ULPS = {Accuracy.EXACT: 0, Accuracy.ELEMENTWISE: 4, Accuracy.REDUCTION: 8, Accuracy.MATMUL: 8}
-# A float32 or float64 kernel has no wider type to work in, so its steps round too: a long running sum, a fast exp.
+# float32 and float64 get this many times more ulps. Their kernels have no wider type to work in, so intermediate steps
+# round too, as in a long running sum or a fast exp.
 FULL_PRECISION_FACTOR = 4
+# How far a result may be from that of NumPy or of another device.
 SECOND_OPINION_ULPS = 32
 _ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
 
 
 class Precision(NamedTuple):
+    """The limits of a float dtype, from `torch.finfo`, and the unit that its tolerances are counted in."""
+
     eps: float
     tiny: float
     max: float
-    step: float  # the relative error of one ulp, with room for intermediate steps where those round at this precision
+    step: float  # the relative error that counts as one ulp: `eps`, or a multiple of it in float32 and float64
 
     @staticmethod
     def of(dtype: torch.dtype) -> "Precision":
@@ -39,46 +44,63 @@ class Precision(NamedTuple):
 
 
 def nudge_size(accuracy: Accuracy, precision: Precision) -> float:
-    """Reductions have to accumulate half-precision inputs in float32, so they get no room for rounding to half."""
+    """Return the relative amount by which inputs are moved, to measure what rounding them does to the result.
+
+    A reduction has to accumulate half-precision inputs in float32, so its nudge is never coarser than float32's.
+    """
     if accuracy is Accuracy.REDUCTION:
         return 8 * FULL_PRECISION_FACTOR * min(precision.eps, _ACCUMULATOR_EPS)
     return precision.step
 
 
 def identical(a: NDArray, b: NDArray) -> Mask:
+    """Return where `a` equals `b` or both are NaN. All complex numbers that aren't finite count as equal."""
     if a.dtype.kind == "c":  # whether an overflow ends as inf or NaN, and in which part, differs between formulas
         return (a == b) | ~(np.isfinite(a) | np.isfinite(b))
     return (a == b) | ((a != a) & (b != b))
 
 
 def finite_distance(a: NDArray, b: NDArray) -> NDArray:
+    """Return `abs(a - b)`, with 0 wherever that is NaN or infinite."""
     distance = np.abs(a - b)
     return np.where(np.isfinite(distance), distance, 0.0)
 
 
 def typical_size(values: NDArray) -> float:
+    """Return the root mean square of the finite `values`, scaled on the way so that no square overflows."""
     sizes = np.abs(values[np.isfinite(values)])
     largest = sizes.max(initial=0.0)
     return float(largest * np.sqrt(np.mean((sizes / largest) ** 2))) if largest else 0.0
 
 
 def allowance(ref: NDArray, true: NDArray, accuracy: Accuracy, precision: Precision, floor: float = 0.0) -> NDArray:
-    """The first two terms of the rule. `floor` is the size of the terms behind a result, if they may cancel wholly."""
+    """Return each element's allowed error by the first two terms of the rule.
+
+    `ref` is the reference's result in the sample's dtype, and `true` its result in float64. In the MATMUL class, the
+    typical size is taken to be at least `floor`, for results whose terms may cancel entirely.
+    """
     ref_error = finite_distance(ref, true)
     size = np.abs(np.where(np.isfinite(true), true, np.where(np.isfinite(ref), ref, 0)))
-    if accuracy is Accuracy.MATMUL:  # every element suffers the rounding of terms as large as its neighbours
+    if accuracy is Accuracy.MATMUL:  # each element is a sum of terms that may be as large as any result
         ref_error = ref_error.max(initial=0.0)
         size = size + max(typical_size(true), floor)
     return REFERENCE_FACTOR * ref_error + ULPS[accuracy] * precision.step * np.maximum(size, precision.tiny)
 
 
 def running_sum_error(true: NDArray, terms: int, precision: Precision) -> NDArray:
-    """Equal terms round the same way at each step of a running sum, so its error grows with their number."""
+    """Return the further error that is allowed in a running sum of so many `terms`.
+
+    Equal terms round the same way at each step, so the error grows with their number instead of averaging out.
+    """
     return np.abs(np.where(np.isfinite(true), true, 0)) * min(precision.eps, _ACCUMULATOR_EPS) * terms / 8
 
 
 def acceptable(got: NDArray, ref: NDArray, true: NDArray, allowed: NDArray, precision: Precision) -> Mask:
-    """NaN and infinity have to be where the reference or the true value has them."""
+    """Return which elements of `got` are within `allowed` of the true value.
+
+    NaN and infinity pass where the reference or the true value has them. Infinity also passes where the true value is
+    within `allowed` of overflowing.
+    """
     target = np.where(np.isfinite(true), true, ref)
     near = np.isfinite(got) & (np.abs(got - target) <= allowed)
     overflows = np.isfinite(true) & (np.abs(true) + allowed >= precision.max)
@@ -90,12 +112,12 @@ def acceptable(got: NDArray, ref: NDArray, true: NDArray, allowed: NDArray, prec
 
 
 def loose_allowance(opinion: NDArray, precision: Precision) -> NDArray:
-    """For holding a result to NumPy or to another device, whose functions are approximated differently."""
+    """Return the allowed distance from a result of NumPy or another device, which approximate functions differently."""
     size = np.where(np.isfinite(opinion), np.abs(opinion), 0.0)
     return SECOND_OPINION_ULPS * precision.step * (size + 1)
 
 
 def loosely_agree(got: NDArray, opinion: NDArray, precision: Precision) -> bool:
-    """A quick way to see that every element is within the loose allowance, or is the same NaN or infinity."""
+    """Return whether every element is within `loose_allowance` of `opinion`, or is the same NaN or infinity."""
     near = np.abs(got - opinion) / (np.abs(opinion) + 1) <= SECOND_OPINION_ULPS * precision.step
     return bool(near.all() or (near | identical(got, opinion)).all())

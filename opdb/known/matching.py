@@ -1,4 +1,9 @@
-"""Which known issue explains each of a sample's findings. One that models its bug has the sample asked again."""
+"""Decides which known issue, if any, explains each of a sample's findings.
+
+Most entries are matched on the facts of the finding alone. An entry with `behaves_like` has a model of its bug: a
+function that gives the known wrong answer. It explains a finding only if the op agrees with that model, so the sample
+is checked again with the model as its reference.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,13 +14,14 @@ from opdb.known.wrong_references import Model, model_named
 from opdb.model.findings import Finding
 from opdb.model.verdicts import Compared, NoReference, Verdict
 
+# A finding and the rule that explains it. With None, the finding is new.
 Judged = tuple[Finding, Rule | None]
 
 _MOST_MODELS_AT_ONCE = 3
 
 
 def explaining_rule(finding: Finding, rules: Iterable[Rule]) -> Rule | None:
-    """The first that needs no model to explain it."""
+    """Return the first of `rules` that explains `finding` without a model, or None."""
     return next((rule for rule in rules if rule.covers(finding) and not rule.selector.needs_model(finding)), None)
 
 
@@ -28,34 +34,42 @@ def near_entries(finding: Finding, rules: Iterable[Rule]) -> tuple[tuple[str, st
     return tuple(dict.fromkeys(pairs))
 
 
-def _matched(findings: Sequence[Finding], rules: Sequence[Rule]) -> list[Judged]:
+def _match_without_models(findings: Sequence[Finding], rules: Sequence[Rule]) -> list[Judged]:
+    """Pair each finding with the rule that explains it without a model. Mere effects of another are dropped."""
     judged = [(finding, explaining_rule(finding, rules)) for finding in findings if not finding.incidental]
-    # An entry that doesn't say how its bug shows takes what lies behind wrong metadata for a part of it.
+    # An entry that doesn't say how its bug shows may explain wrong metadata. The findings that may follow from that
+    # metadata then count as part of the same bug.
     if any(rule and not rule.selector.is_pinned and finding.kind == "wrong-metadata" for finding, rule in judged):
         return [(finding, rule) for finding, rule in judged if rule or not finding.follows]
     return judged
 
 
-def _new_ones(judged: list[Judged]) -> int:
+def _count_new(judged: list[Judged]) -> int:
     return sum(rule is None for _, rule in judged)
 
 
 def _subsets(names: list[str]) -> Iterator[tuple[str, ...]]:
+    """Yield the combinations of models to try, smallest first, since several bugs can meet in one sample."""
     for size in range(1, _MOST_MODELS_AT_ONCE + 1):
         yield from combinations(names, size)
 
 
-def _held_to_models(
+def _match_with_models(
     findings: Sequence[Finding], rules: Sequence[Rule], modelling: list[Rule], verdict: Verdict
 ) -> list[Judged] | None:
-    """`verdict` is the sample's with the models of these rules as its reference. None: they model no such call."""
+    """Judge a sample's findings again, given how the op compares with the models of some known bugs.
+
+    `verdict` is the sample's verdict with the models of the rules `modelling` as its reference. A finding that is gone
+    from it is explained by one of those rules. One that is left is new, unless another of `rules` explains it. Return
+    None if the models refuse the call, and so say nothing about it.
+    """
     left = list(verdict.findings)
     if isinstance(verdict, Compared):
-        is_fit = not any(each.aspect == "refusal" for each in left)
+        models_answer = not any(each.aspect == "refusal" for each in left)
     else:
         is_refused = isinstance(verdict, NoReference) and verdict.error is not None
-        is_fit = not is_refused or any(each.kind == "broken-reference" for each in left)
-    if not is_fit:
+        models_answer = not is_refused or any(each.kind == "broken-reference" for each in left)
+    if not models_answer:
         return None
     subjects, left_subjects = ({(each.check, each.subject) for each in some} for some in (findings, left))
     if all(each.aspect in ("values", "gradient") for each in findings):  # a gradient that was right needs no model
@@ -70,35 +84,45 @@ def _held_to_models(
     originals = {(each.check, each.subject): each for each in findings if not each.incidental}
 
     def beyond(finding: Finding) -> Finding:
-        """As it differs from the right answer, if it does."""
+        """Return a difference from the models as a finding, told against the right answer where possible."""
         own = originals.get((finding.check, finding.subject))
         if own is None:
             return replace(finding, message=f"allowing for the known bug {ids}, {finding.message}")
         return replace(own, message=f"{own.message}; the known bug {ids} gives another result")
 
-    return known + [(finding if rule else beyond(finding), rule) for finding, rule in _matched(left, rules)]
+    return known + [
+        (finding if rule else beyond(finding), rule) for finding, rule in _match_without_models(left, rules)
+    ]
 
 
 def judge(
     findings: Sequence[Finding], rules: Sequence[Rule], ask_again: Callable[[list[Model]], Verdict]
 ) -> list[Judged]:
+    """Pair each of a sample's findings with the rule that explains it, or with None if it is new.
+
+    `ask_again` checks the sample with some models as its reference. Combinations of models are tried until no new
+    finding is left, and otherwise the one that leaves the fewest wins.
+    """
     if not findings:
         return []
-    best = _matched(findings, rules)
+    best = _match_without_models(findings, rules)
     new = [finding for finding, rule in best if rule is None]
     modelling = [rule for rule in rules if any(rule.covers(each) and rule.selector.needs_model(each) for each in new)]
-    # A bug that changes a result's shape or dtype hides those that change its values.
+    # A wrong shape or dtype hides wrong values, so once one model is needed, try the sample's other models too.
     modelling += [
         rule
         for rule in (rules if modelling else ())
         if rule.selector.behaves_like and rule not in modelling and any(map(rule.selects, findings))
     ]
-    is_held = False
+    uses_models = False
     for names in _subsets(list(dict.fromkeys(rule.selector.behaves_like for rule in modelling))):
         chosen = [rule for rule in modelling if rule.selector.behaves_like in names]
-        judged = _held_to_models(findings, rules, chosen, ask_again(list(map(model_named, names))))
-        if judged and (_new_ones(judged) < _new_ones(best) or (_new_ones(judged) == _new_ones(best) and not is_held)):
-            best, is_held = judged, True
-        if not _new_ones(best):
+        judged = _match_with_models(findings, rules, chosen, ask_again(list(map(model_named, names))))
+        # On a tie, prefer the first outcome with models: its messages say that a known bug was allowed for.
+        if judged and (
+            _count_new(judged) < _count_new(best) or (_count_new(judged) == _count_new(best) and not uses_models)
+        ):
+            best, uses_models = judged, True
+        if not _count_new(best):
             break
     return best

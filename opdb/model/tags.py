@@ -1,35 +1,42 @@
-"""Tags: the words that an operand's recipe gives a sample, and how a list of them selects samples."""
+"""Tags are words that describe a sample, such as "holes". Known issues and `--njt-tag` select samples by them.
+
+This module derives tags from the description of an operand, and matches a sample's tags against a selection.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
 
 from opdb.model.recipes import Dense, Jagged, Operand, Ragged, TensorList
 
+# The limits of CUDA's foreach kernels: the elements of one vector load, and the elements that one block handles.
 VECTOR_WIDTH = 4
 CHUNK = 65_536
 FEWEST_TENSORS_PER_LAUNCH = 30
 
 
 def alternatives(either: str) -> list[str]:
-    """In a list of needed tags, "a|b" is either."""
+    """Return the tags of which a sample needs only one: "a|b" gives `["a", "b"]`."""
     return either.split("|")
 
 
 def has_tags(tags: frozenset[str], needed: Iterable[str] = (), without: Iterable[str] = ()) -> bool:
+    """Return whether `tags` has all that are `needed` and none of `without`. A needed "a|b" is met by either."""
     return tags.isdisjoint(without) and all(not tags.isdisjoint(alternatives(either)) for either in needed)
 
 
 def operand_tags(operand: Operand) -> Iterator[str]:
+    """Return the tags that an operand gives to its sample."""
     if isinstance(operand, Jagged):
         return _jagged_tags(operand)
     return _list_tags(operand) if isinstance(operand, TensorList) else _dense_tags(operand)
 
 
 def _jagged_tags(operand: Jagged) -> Iterator[str]:
-    return (tag for tag, holds in _of_jagged(operand).items() if holds)
+    return (tag for tag, holds in _jagged_properties(operand).items() if holds)
 
 
-def _of_jagged(operand: Jagged) -> dict[str, bool]:
+def _jagged_properties(operand: Jagged) -> dict[str, bool]:
+    """Return each tag that a jagged operand can give, and whether this one gives it."""
     ragged = operand.ragged
     return {
         "has-lengths": ragged.gaps is not None,
@@ -53,11 +60,12 @@ def _of_jagged(operand: Jagged) -> dict[str, bool]:
 
 
 def _list_tags(operand: TensorList) -> Iterator[str]:
-    yield from (tag for tag, holds in _of_list(operand).items() if holds)
+    yield from (tag for tag, holds in _list_properties(operand).items() if holds)
     yield from set(operand.layouts[: len(operand.shapes)]) - {"contiguous"}
 
 
-def _of_list(operand: TensorList) -> dict[str, bool]:
+def _list_properties(operand: TensorList) -> dict[str, bool]:
+    """Return each tag that a list's sizes, dtypes and devices can give, and whether this list gives it."""
     sizes = [math.prod(shape) for shape in operand.shapes]
     used = slice(len(sizes))
     return {
@@ -81,5 +89,5 @@ def _dense_tags(operand: Dense) -> Iterator[str]:
         yield "cpu-operand"
 
 
-# Those that can be read off any call's tensors, and so off a watched one's.
-STRUCTURE_TAGS = frozenset((*_of_jagged(Jagged(Ragged(()))), *_of_list(TensorList(()))))
+# The tags that can be read off real tensors, so that a call of a watched program can have them too.
+STRUCTURE_TAGS = frozenset((*_jagged_properties(Jagged(Ragged(()))), *_list_properties(TensorList(()))))

@@ -1,4 +1,8 @@
-"""What a check makes of one sample. No findings alone says nothing: it also has to say whether it compared."""
+"""What a check concludes about one sample.
+
+An empty list of findings doesn't prove the op right, since there may have been nothing to compare it with. So the
+verdict's class says whether there was a comparison.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ from opdb.model.raised import Raised
 
 @dataclass(slots=True)
 class Compared:
-    """The op was held to an independent answer."""
+    """The op was compared with an independent answer. It agreed if there are no findings."""
 
     findings: Sequence[Finding] = ()
 
@@ -18,9 +22,11 @@ class Compared:
 class BothRefused:
     """The op raised, and so did its reference."""
 
-    error: Raised  # the op's
-    findings: Sequence[Finding] = ()  # what it did before it raised
-    by_design: bool = False  # there is nothing that should have worked, such as a derivative of a step function
+    error: Raised  # the op's error
+    findings: Sequence[Finding] = ()  # harm that the op did before it raised, such as a stray write
+    # True if the call isn't expected to work, such as a derivative of a step function. The case then doesn't fail for
+    # having compared nothing.
+    by_design: bool = False
 
     @property
     def why(self) -> str:
@@ -29,15 +35,16 @@ class BothRefused:
 
 @dataclass(slots=True)
 class NoReference:
-    """There was no answer to hold the op to, or the op was free to give none."""
+    """Nothing was compared, because the reference has no answer or the op was allowed to refuse the call."""
 
     why: str
     findings: Sequence[Finding] = ()
-    error: Raised | None = None  # the reference's
+    error: Raised | None = None  # the reference's error, if it raised
     by_design: bool = False
-    # For a backend that needn't have gradients and has none here: the finding, should it have them elsewhere.
+    # Set if a kernel that may be forward only had no gradients here. It is the finding to report if the kernel turns
+    # out to have gradients for other samples.
     untracked: Finding | None = None
-    is_unemulated: bool = False  # a GPU could have been asked, but the emulator can't be
+    is_unemulated: bool = False  # a GPU could run this sample, but the emulator can't
 
 
 Verdict = Compared | BothRefused | NoReference
@@ -46,9 +53,10 @@ _NO_RESULT = ("unexpected-error", "missing-error", "crash", "timeout")
 
 
 def has_compared_results(verdict: Verdict) -> bool:
-    """As opposed to a result on one side and an error on the other."""
+    """Return whether both sides gave a result, as opposed to one of them raising, crashing or hanging."""
     return isinstance(verdict, Compared) and not any(each.kind in _NO_RESULT for each in verdict.findings)
 
 
 def reference_refused(error: Raised, findings: Sequence[Finding] = ()) -> NoReference:
+    """Return the verdict on a sample for which the reference raised `error`."""
     return NoReference(f"the reference raises {error}", findings, error)

@@ -1,4 +1,8 @@
-"""Chooses few rows of picks that cover every option, or every pair of options."""
+"""Pairwise testing: chooses a few samples that between them have every option, or every pair of options.
+
+A row has one pick on each axis, and becomes one sample. A goal is one pick, or two that have to meet in a row. A pick
+is sturdy if it is none of `FRAGILE`, `ONCE` and `LARGE`. Only sturdy picks fill the rest of a goal's row.
+"""
 
 import random
 import zlib
@@ -10,24 +14,28 @@ from typing import Generic, TypeVar
 from opdb.model.families import FRAGILE, LARGE, MINOR, ONCE, RARE, Option
 
 T = TypeVar("T")
-Pick = tuple[int, int]  # (axis, option)
+Pick = tuple[int, int]  # the index of an axis, and the index of one of its options
 Goal = tuple[Pick, ...]
 
 _ATTEMPTS = 12  # rows tried for a goal before its picks are taken not to go together
-_SIMPLEST_ATTEMPT = 4  # the first row is greedy, this one the simplest, and the others random
+_SIMPLEST_ATTEMPT = 4  # attempt 0 fills its row greedily, this one with the simplest picks, and the others at random
 
 
 class Strength(IntEnum):
-    """Each strength starts with the very rows of the one below."""
+    """How much is covered. The rows of each strength start with those of the one below."""
 
     SINGLES = 1
     KEY_PAIRS = 2
     PAIRS = 3
-    EVERY_PAIR = 4  # also of the options that are otherwise tried once, but for the costly and the rare
+    EVERY_PAIR = 4  # also the pairs of `ONCE` options, unless they are `LARGE` or `RARE`
 
 
 class Covering(Generic[T]):
-    """Greedy, and the same on every machine. `make` returns None for a row whose picks don't go together."""
+    """A greedy search for rows, which gives the same rows on every machine.
+
+    `axes` has the options of each axis, and `key_axes` the indices of the key ones. `make` turns a row into a sample,
+    or returns None if its picks don't go together. `salt` seeds the random choices.
+    """
 
     def __init__(
         self,
@@ -43,13 +51,16 @@ class Covering(Generic[T]):
         self._picks = [(a, o) for a, options in enumerate(axes) for o in range(len(options))]
         # Sets of picks are bit masks here: planning would otherwise cost a tenth of a run.
         self._bit = {pick: 1 << number for number, pick in enumerate(self._picks)}
-        self._met = dict.fromkeys(self._picks, 0)  # the picks that each has been covered with; itself, if alone
+        # For each pick, the picks that it has been covered together with. Its own bit says that it has been covered
+        # singly.
+        self._met = dict.fromkeys(self._picks, 0)
         self._once = {pick for pick in self._picks if self._traits(pick) & {ONCE, LARGE}}
         self._fragile = self._once | {pick for pick in self._picks if FRAGILE in self._traits(pick)}
         self._sturdy = [
             [(a, o) for o in range(len(options)) if (a, o) not in self._fragile] or [(a, 0)]
             for a, options in enumerate(axes)
         ]
+        # On an axis with no sturdy option, the first one has to serve as sturdy.
         self._fragile -= {sturdy[0] for sturdy in self._sturdy}
 
     def _traits(self, pick: Pick) -> frozenset[str]:
@@ -59,10 +70,11 @@ class Covering(Generic[T]):
         return self._met[goal[0]] & self._bit[goal[-1]]
 
     def rows(self, strength: Strength) -> Iterator[T]:
+        """Yield the simplest sample, then samples that cover each option, then the pairs that `strength` asks for."""
         simplest = self._try([sturdy[0] for sturdy in self._sturdy])
         if simplest is not None:
             yield simplest
-        yield from self._reach([(pick,) for pick in self._picks])
+        yield from self._cover_goals([(pick,) for pick in self._picks])
         # An option that went with nothing so far would only waste attempts in every pair.
         usable = [pick for pick in self._picks if self._is_covered((pick,))]
         self._sturdy = [[pick for pick in old if pick in usable] or old for old in self._sturdy]
@@ -78,18 +90,23 @@ class Covering(Generic[T]):
             if strength >= needed:
                 axes = [list(group) for _, group in groupby(picks, key=lambda pick: pick[0])]
                 pairs = sorted(combinations(axes, 2), key=lambda pair: -len(pair[0]) * len(pair[1]))
-                yield from self._reach([goal for first, second in pairs for goal in product(first, second)])
+                yield from self._cover_goals([goal for first, second in pairs for goal in product(first, second)])
 
-    def _reach(self, goals: Sequence[Goal]) -> Iterator[T]:
+    def _cover_goals(self, goals: Sequence[Goal]) -> Iterator[T]:
+        """Yield new samples until each goal is covered, or has used up its attempts."""
         for goal in goals:
             for attempt in range(_ATTEMPTS):
                 if self._is_covered(goal):
                     break
-                made = self._try(self._fill(goal, attempt))
+                made = self._try(self._row_for(goal, attempt))
                 if made is not None:
                     yield made
 
-    def _fill(self, goal: Goal, attempt: int) -> list[Pick]:
+    def _row_for(self, goal: Goal, attempt: int) -> list[Pick]:
+        """Return a row with the goal's picks, and a sturdy pick on every other axis.
+
+        Attempt 0 prefers picks that no row has had yet, and then those that make the most new pairs.
+        """
         bit, met, draw = self._bit, self._met, self._random
         given = {pick[0]: pick for pick in goal}
         chosen = bit[goal[0]] | bit[goal[-1]]
@@ -111,10 +128,12 @@ class Covering(Generic[T]):
         return row
 
     def _try(self, row: list[Pick]) -> T | None:
+        """Return the sample for `row` and note the goals that it covers, or return None if there is no such sample."""
         made = self._make([self._axes[a][o] for a, o in row])
         if made is None:
             return None
-        # A row with fragile picks vouches only for the goals that hold all of them.
+        # A fragile pick may get the call refused, which tests nothing else. So such a row covers only the goals that
+        # include all of its fragile picks.
         bit, met = self._bit, self._met
         fragile = [pick for pick in row if pick in self._fragile]
         if len(fragile) == 2:

@@ -41,6 +41,7 @@ ASSORTED = fragile("assorted", None)
 
 
 def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
+    """Return the call of an overload, with tags for special scalars and for lists that overfill a launch."""
     scalars = [*args, *kwargs.values(), *(set(args[-1]) if isinstance(args[-1], list) else ())]
     has_special = any(isinstance(each, int | float) and is_special(each) for each in scalars)
     # A kernel for complex128 scalar lists has room for fewer tensors than the others.
@@ -51,12 +52,17 @@ def _call(p: Picks, overload: str, *args: Any, **kwargs: Any) -> Call:
 
 
 def _alpha(p: Picks) -> dict[str, Scalar]:
+    """Return the `alpha` keyword, if the family has that axis and the pick isn't "absent"."""
     alpha = getattr(p, "alpha", None)
     return {} if alpha is None else {"alpha": alpha(p.dtype)}
 
 
 def _scalar_list(p: Picks, count: int) -> list[Scalar]:
-    """Neighbours differ, with a period that divides no launch limit, so that a scalar from the wrong place shows."""
+    """Return one scalar for each of `count` tensors.
+
+    Neighbours differ, so that a kernel which reads the wrong one fails. Numbers repeat after 13, which divides no
+    launch limit. The "assorted" pick mixes Python's types instead.
+    """
     if p.scalar is None:
         return [(2, -1.5, True, 0.5 + 1j)[index % (4 if p.dtype.is_complex else 3)] for index in range(count)]
     first = p.scalar(p.dtype)
@@ -66,11 +72,14 @@ def _scalar_list(p: Picks, count: int) -> list[Scalar]:
 
 
 def _further(p: Picks, first: TensorList, values: Values) -> TensorList | Same:
+    """Return a second or third list, which differs from `first` as the `other` pick says."""
     return Same(0) if p.other == "same-list" else related_list(p, first, values)
 
 
 @cache
 def unary(domain: tuple[float, float] | None = None) -> Family:
+    """Return the family for an op on one list, whose ordinary values lie in `domain`."""
+
     @family("list", *list_axes(), VALUES)
     def make(p: Picks) -> Call:
         return Call((tensor_list(p, Values(domain=domain)),))
@@ -98,6 +107,8 @@ def with_scalar_list(scalars: Axis = SCALARS, values: Values = Values()) -> Fami
 
 @cache
 def with_list(*, alpha: bool = False, values: Values = Values(), other: Values = Values()) -> Family:
+    """Return the family for an op on two lists, which hold `values` and `other`."""
+
     @family("List", *list_axes(2), VALUES, RELATIONS, *[ALPHAS] * alpha)
     def make(p: Picks) -> Call:
         first = tensor_list(p, values)
@@ -108,6 +119,8 @@ def with_list(*, alpha: bool = False, values: Values = Values(), other: Values =
 
 @cache
 def with_tensor(*, alpha: bool = False) -> Family:
+    """Return the family for an op on a list and one 0-dim tensor."""
+
     @family("Tensor", *list_axes(), VALUES, OTHER_DTYPE, axis("where", "device", fragile("cpu")), *[ALPHAS] * alpha)
     def make(p: Picks) -> Call:
         dtype = other_dtype(p.dtype, p.other_dtype)
@@ -118,7 +131,7 @@ def with_tensor(*, alpha: bool = False) -> Family:
 
 
 EXPONENTS = SCALARS.only("fitting", "int", "negative", "float", "bool", "complex", "zero", "one", "nan", "inf").plus(
-    # Each has a kernel of its own.
+    # PyTorch has a separate kernel for each of these exponents.
     *(fragile(str(exponent), constant(exponent)) for exponent in (0.5, -0.5, -1, -2, 3.0))
 )
 BASES = Values(domain=(0.25, 3))
@@ -129,11 +142,13 @@ def scalar_first(p: Picks) -> Call:
     return _call(p, "ScalarAndTensor", p.scalar(p.dtype), tensor_list(p, Values(domain=(0, 3))))
 
 
-# With special values in more than one factor, where a product overflows would depend on its order.
+# Which of three lists gets the special values. With them in several factors, whether a product overflows would depend
+# on the order of its steps.
 _SPECIAL_IN = axis("special_in", 0, 1, 2)
 
 
 def _three_lists(p: Picks, last: Values) -> tuple[Any, ...]:
+    """Return the three lists of an op such as `addcmul`. The third holds the values `last`."""
     require(p.special_in == 0 or p.values not in ("ordinary", "ties"))
     special = (0, 1, 2) if p.values == "above-root" else (0, 1) if p.values == "near-max" else (p.special_in,)
     values = [
@@ -141,13 +156,13 @@ def _three_lists(p: Picks, last: Values) -> tuple[Any, ...]:
         for index, each in enumerate([Values(), Values(), last])
     ]
     first = tensor_list(p, values[0])
-    related = 1 + len(p.sizes) % 2  # either further list can be the odd one
+    related = 1 + len(p.sizes) % 2  # which list the `other` pick applies to, so that both get a turn
     alike = replace(first, first_twice=False)
     return first, *(_further(p, first, values[i]) if i == related else replace(alike, values=values[i]) for i in (1, 2))
 
 
 def pointwise(*, divides: bool = False) -> tuple[Family, ...]:
-    """For `self + value * tensor1 (op) tensor2`."""
+    """Return the families for `addcmul`, or with `divides` for `addcdiv`: `self + value * tensor1 (op) tensor2`."""
     last = Values(divisor=divides)
     axes = (VALUES, _SPECIAL_IN, RELATIONS)
 
@@ -171,7 +186,7 @@ def pointwise(*, divides: bool = False) -> tuple[Family, ...]:
     return scalar, scalar_list, tensor
 
 
-# Torch switches formula at a weight of 0.5, so that both ends are exact.
+# The weights of `lerp`. Torch switches formula at 0.5, so that both ends are exact, and these lie on both sides.
 _WEIGHTS = axis(
     "scalar",
     *(option(str(weight), constant(weight)) for weight in (0.3, 0.8, -1.5, 2)),
@@ -181,6 +196,7 @@ _WEIGHTS = axis(
 
 
 def _lerp_ends(p: Picks) -> tuple[TensorList, TensorList | Same]:
+    """Return the `start` and `end` lists of a `lerp` whose weights are Python scalars."""
     require(p.special_in < 2)
     start, end = _three_lists(Picks(**{**vars(p), "other": "alike"}), Values())[:2]
     return start, _further(p, start, end.values)
@@ -212,12 +228,16 @@ _RESULT_DTYPES = axis("result", "absent", fragile("same"), "wider", fragile("flo
 
 
 def norm(*, finite_orders: bool = False) -> Family:
+    """Return the family for a norm of each tensor.
+
+    `finite_orders` keeps only the orders that are finite and positive.
+    """
     orders = _ORDERS.without("inf", "-inf", "-1", "0") if finite_orders else _ORDERS
 
     @family("Scalar", REDUCED_SIZES, *list_axes()[1:], SUMMED_VALUES, orders, _RESULT_DTYPES)
     def make(p: Picks) -> Call:
         require(p.result != "float32" or not p.dtype.is_complex)
-        # Whether their powers underflow depends on the width of the accumulator, which is the kernel's choice.
+        # Whether powers of subnormals underflow depends on the accumulator's width, which is the kernel's choice.
         require(p.values != "subnormal" or p.ord in (0, 1, math.inf, -math.inf))
         dtype = getattr(torch, other_dtype(p.dtype, p.result) or dtype_name(p.dtype), None)
         kwargs = {} if p.result == "absent" else {"dtype": dtype}
@@ -226,6 +246,7 @@ def norm(*, finite_orders: bool = False) -> Family:
     return make
 
 
+# The family for a reduction with no further arguments: `unary`, with the list lengths that matter to reductions.
 reduced = replace(unary(None), axes=(REDUCED_SIZES, *unary(None).axes[1:]))
 
 _FORMATS = axis(
@@ -249,7 +270,8 @@ _SOURCE_DTYPES = axis("source", "same", *map(fragile, (*INEXACT, "int64", "uint8
 _SOURCES = RELATIONS.without("wider", "narrower", "float32", "int32", "bool").plus(fragile("cpu"))
 
 
-def _holds(p: Picks, tensors: TensorList, dtypes: tuple[str, ...]) -> bool:
+def _has_dtype_in(p: Picks, tensors: TensorList, dtypes: tuple[str, ...]) -> bool:
+    """Return whether any of `tensors` has one of `dtypes`."""
     return any((dtype or dtype_name(p.dtype)) in dtypes for dtype in tensors.dtypes)
 
 
@@ -261,12 +283,13 @@ def copy(p: Picks) -> Call:
         require(isinstance(source, TensorList) and "negative" not in source.layouts)
         assert isinstance(source, TensorList)
         source = replace(source, dtypes=("float32", "float16", "float64") if p.source == "assorted" else (p.source,))
-    if isinstance(source, TensorList) and _holds(p, source, INEXACT) and _holds(p, target, INTEGRAL[1:]):
+    if isinstance(source, TensorList) and _has_dtype_in(p, source, INEXACT) and _has_dtype_in(p, target, INTEGRAL[1:]):
         # C++ leaves the cast of a float undefined where the integer can't hold it.
         source = replace(source, values=Values("ordinary", (0, 100)))
     return Call((target, source, *([] if p.non_blocking is None else [p.non_blocking])))
 
 
+# Each triple (m, k, n) is the product of an m x k and a k x n matrix.
 _PRODUCTS = axis(
     "products",
     option("assorted", ((3, 4, 5), (2, 7, 1), (1, 1, 6), (9, 2, 3))),
@@ -294,7 +317,7 @@ def matrices(p: Picks) -> Call:
 
 
 def with_keyword(original: Family, position: int, keyword: str) -> Family:
-    """The same calls, for an API that takes one of their arguments by keyword only."""
+    """Return the family with its last argument, which is at `position`, passed as `keyword` instead."""
 
     def make(p: Picks) -> Call:
         made = original.make(p)
@@ -306,7 +329,10 @@ def with_keyword(original: Family, position: int, keyword: str) -> Family:
 
 @cache
 def misuse(*forms: str, lists: int = 1) -> Family:
-    """Invalid calls of an op whose `lists` tensor lists are followed by each of these forms of last argument."""
+    """Return a family of invalid calls, such as lists of unequal lengths, for each overload in `forms`.
+
+    An overload, such as "Scalar" or "List", is named after its last argument. `lists` tensor lists come before that.
+    """
     good = TensorList(((2, 2), (3, 3), (2, 2)))
     odd = {
         "shorter": TensorList(good.shapes[:2]),

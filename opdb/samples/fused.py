@@ -25,15 +25,16 @@ MAXIMIZE = axis("maximize", False, True)
 
 _PARAMS = Values("ordinary", (-2, 2))
 _SQUARES = Values("ordinary", (0.25, 9))
-_STEPS = Values(literal=(1, 2, 7, 3, 40, 1, 5))  # a period that divides no launch limit
+_STEPS = Values(literal=(1, 2, 7, 3, 40, 1, 5))  # each parameter's step count; the period divides no launch limit
 _HALVES_PER_CPU_VECTOR = 16
 
 
 def number(value: float, shape: tuple[int, ...] = ()) -> Dense:
+    """Return a float32 tensor that holds `value` and needs no gradient, such as a learning rate."""
     return Dense(shape, "float32", values=Values(literal=(value,)), differentiable=False)
 
 
-# Which lists differ from the parameters, and how.
+# Which lists differ from the parameters (the gradients or the state), and how.
 _ODD_LISTS = axis(
     "odd",
     option("none", ("grads", "alike")),
@@ -47,7 +48,7 @@ _COMMON = (
     WRITABLE_LAYOUTS,
     ALIGNMENTS,
     FLOAT_MIXTURES,
-    # Of the gradients. What an infinity turns into depends on the formula.
+    # The values of the gradients. Infinities are left out, since what becomes of them depends on the formula.
     VALUES.only("ordinary", "zeros").plus(once("nan", ..., SPECIAL), *VALUES.only("above-root").options),
     _ODD_LISTS,
     axis(
@@ -63,14 +64,19 @@ _COMMON = (
 )
 _FORMS = axis("form", "plain", "dampened", "nesterov")
 _EPS = axis("eps", 1e-8, 0.5)
-# In a wider dtype, rounding 0.999 ** step alone would cost a kernel hundreds of ulps.
+# The usual betas are tried only in half precision. In a wider dtype, the rounding of 0.999 ** step alone would put a
+# correct kernel hundreds of ulps off.
 _BETAS = axis(
     "betas", option("low", (0.6, 0.8)), option("no-momentum", (0.0, 0.5)), option("usual", (0.9, 0.999), dtypes=HALVES)
 )
 
 
 def memory_labels(p: Picks, lists: Sequence[TensorList]) -> tuple[str, ...]:
-    """What a kernel that walks flat memory would trip over."""
+    """Return tags for what may break a kernel that walks these lists as flat memory.
+
+    They are "gaps" between elements, "strides-differ" between lists, and "half-precision-vector" for a half-precision
+    tensor that is long enough for the CPU's vector loop.
+    """
     labels = set()
     rows = zip(lists[0].shapes, cycle(lists[0].dtypes), *(cycle(each.layouts) for each in lists), strict=False)
     for shape, dtype, *layouts in set(rows):
@@ -87,7 +93,11 @@ def memory_labels(p: Picks, lists: Sequence[TensorList]) -> tuple[str, ...]:
 
 
 def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, ...]], **options: Any) -> Call:
-    """`arrange` makes the positional arguments from the step counts, the parameters, the gradients and the state."""
+    """Return the call of one optimizer step. `state` has the values of each state list.
+
+    `arrange` takes the step counts, the parameters, the gradients and the state lists, and returns the kernel's
+    positional arguments.
+    """
     odd, how = p.odd
     require(odd == "grads" or state)
     p = Picks(**vars(p), other=how)
@@ -105,7 +115,11 @@ def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, .
 
 
 def _axes(lists: int, *own: Axis, at_full: Collection[str] | None = ()) -> tuple[Axis, ...]:
-    """`at_full` names costly sizes that another family covers below the full level; None stands for every rare one."""
+    """Return the axes for a kernel that takes so many `lists`, followed by its `own`.
+
+    `at_full` names sizes that run only at the full level, because another family covers them below it. None stands for
+    all rare sizes.
+    """
     every = sizes(lists, in_place=True)
     later = {each for each in every.options if (RARE in each.traits if at_full is None else each.label in at_full)}
     options = tuple(replace(each, traits=each.traits | {HUGE}) if each in later else each for each in every.options)
@@ -130,6 +144,7 @@ def _adam(p: Picks, *, amsgrad: bool) -> Call:
 
 
 def adam(*, boundaries: bool) -> tuple[Family, Family]:
+    """Return Adam's families without and with AMSGrad. Without `boundaries`, rare sizes run only at the full level."""
     usual = _axes(4, _BETAS, _EPS, at_full=() if boundaries else None)
     amsgrad = _axes(5, _BETAS, _EPS, at_full=_COSTLIEST if boundaries else None)
     return Family("plain", usual, partial(_adam, amsgrad=False)), Family(
@@ -155,7 +170,7 @@ def adagrad(p: Picks) -> Call:
 
 
 def misuse(valid: Family) -> Family:
-    """The family's simplest call, with gradients that don't fit the parameters."""
+    """Return a family of invalid calls: the simplest call of `valid`, with gradients that don't fit the parameters."""
     simplest = valid.with_labels({}, "float32")
     assert simplest is not None
     params, grads, *rest = simplest.call.args
@@ -187,7 +202,7 @@ def unscale(p: Picks) -> Call:
 
 @family("lone", *_UNSCALED, axis("where", "last", "first", "middle", key=True), axis("what", "inf", "-inf", "nan"))
 def lone_nonfinite(p: Picks) -> Call:
-    """One element of the whole list isn't finite, so a kernel that skips it leaves the flag clear."""
+    """Only one element of the whole list isn't finite, so a kernel that skips it fails to set `found_inf`."""
     count = sum(map(math.prod, p.sizes))
     require(0 < count < 8 * CHUNK)
     elements = [1.5] * count

@@ -1,4 +1,8 @@
-"""Axes of jagged tensors, and the operand that their picks describe."""
+"""The axes of a jagged tensor, such as its lengths and layout, and the operand that their picks describe.
+
+A regular dim is one that is neither the batch dim nor the ragged one. Holes are rows of the buffer that belong to no
+component.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -24,12 +28,12 @@ LENGTHS = axis(
     option("around-1024", (513, 2, 1025, 511, 1024), LARGE),
     option("large-batch", tuple(1 + index * 5 % 7 for index in range(67)), ONCE, RARE),
     option("huge-batch", tuple(1 + index % 3 for index in range(1027)), LARGE, RARE),
-    # Kernels choose a tile from the longest length.
+    # Kernels choose their tile size from the longest length, so try each size and one more.
     *(option(f"longest-{n}", (3, n, n - 1), LARGE, RARE) for tile in _TILES for n in (tile, tile + 1)),
     free="ints",
 )
 
-# The dims that are neither batch nor ragged.
+# The sizes of the regular dims.
 SHAPES = axis(
     "shape",
     option("3d", (6,)),
@@ -39,7 +43,8 @@ SHAPES = axis(
     option("wide", (35,)),
     fragile("unit", (1,)),
     fragile("unit-4d", (1, 4)),
-    fragile("coinciding", "coinciding"),  # batch = every width = longest length
+    # The batch size, both widths and the longest length are equal, so that a mix-up of dims raises no error.
+    fragile("coinciding", "coinciding"),
     option("very-wide", (261,), ONCE, RARE),
     aimed("narrow", (2,)),
 )
@@ -56,18 +61,21 @@ LAYOUTS = axis(
     fragile("ragged-inner"),  # ragged in dim 2 of a contiguous buffer
     fragile("strided"),
 )
+# Which of the longest and the shortest length the tensor has cached.
 CACHES = axis("cache", "none", "both", fragile("max"), fragile("min"))
+# How the tensor is made. A "view" comes from the public constructor, as a view of its buffer.
 MAKES = axis("make", "plain", fragile("int32-offsets"), fragile("view"))
 
 
 def jagged_axes(
     *, lengths: Axis = LENGTHS, shapes: Axis | None = SHAPES, layouts: Axis = LAYOUTS, caches: Axis = CACHES
 ) -> tuple[Axis, ...]:
-    """The axes that `jagged` reads. Without `shapes`, the family passes the regular dims itself."""
+    """Return the axes that `jagged` reads. With `shapes=None`, the family has to pass it the regular dims."""
     return lengths, *([shapes] if shapes else []), layouts, caches, MAKES
 
 
 def ragged(p: Picks, lengths: tuple[int, ...] | None = None) -> Ragged:
+    """Return where the components lie in the buffer, by the picks. `lengths` overrides the picked lengths."""
     lengths = p.lengths if lengths is None else lengths
     has_holes = p.layout in ("holes", "holes-transposed")
     gaps = ((2, 0, 1, 3) * (len(lengths) // 4 + 1))[: len(lengths)] if has_holes else None
@@ -81,7 +89,10 @@ def ragged(p: Picks, lengths: tuple[int, ...] | None = None) -> Ragged:
 
 
 def jagged(p: Picks, regular: tuple[int, ...] | None = None, values: Values = Values(), **fields: Any) -> Jagged:
-    """The jagged operand that the picks on `jagged_axes` describe."""
+    """Return the jagged operand that the picks on `jagged_axes` describe.
+
+    `regular` overrides the picked shape, and `fields` override any other field of the `Jagged`.
+    """
     lengths = p.lengths
     if regular is None:
         regular = p.shape
@@ -92,6 +103,7 @@ def jagged(p: Picks, regular: tuple[int, ...] | None = None, values: Values = Va
             regular = (batch, batch)
     assert regular is not None
     ragged_dim = {"transposed": 2, "holes-transposed": 2, "ragged-inner": 2, "ragged-last": len(regular) + 1}
+    # A layout that moves the ragged dim needs a regular dim to move it past, and "ragged-last" needs two.
     require(len(regular) >= {"ragged-last": 2}.get(p.layout, p.layout in ragged_dim))
     layout = "transposed" if p.layout in ragged_dim and p.layout != "ragged-inner" else "contiguous"
     made = Jagged(
@@ -105,11 +117,12 @@ def jagged(p: Picks, regular: tuple[int, ...] | None = None, values: Values = Va
     return replace(made, **fields) if fields else made
 
 
+# Whether a dim is counted from the front or from the end.
 SPELLINGS = axis("spelling", "positive", "negative")
 
 
 def dim_of(operand: Jagged, role: str, spelling: str = "positive") -> int:
-    """The dim that has a role: batch, ragged, or the first, middle or last regular one."""
+    """Return the index of the dim with a `role`: "batch", "ragged", or the "first", "middle" or "last" regular one."""
     regular = [dim for dim in range(1, operand.ndim) if dim != operand.ragged_dim]
     if role in ("batch", "ragged"):
         dim = 0 if role == "batch" else operand.ragged_dim
@@ -120,10 +133,10 @@ def dim_of(operand: Jagged, role: str, spelling: str = "positive") -> int:
 
 
 def size_of(operand: Jagged, dim: int) -> int:
-    """The size of a dim that isn't the ragged one."""
+    """Return the size of a dim that isn't the ragged one."""
     return (len(operand.ragged.lengths), *operand.shape_with(-1))[dim]
 
 
 def small_jagged(regular: tuple[int, ...] = (4,), lengths: tuple[int, ...] = (3, 1, 2), **fields: Any) -> Jagged:
-    """For the families of invalid calls."""
+    """Return a small jagged operand that needs no picks, as the families of invalid calls use."""
     return Jagged(Ragged(lengths), regular, **fields)

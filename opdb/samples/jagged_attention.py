@@ -14,7 +14,7 @@ from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_
 from opdb.samples.numbers import VALUES
 from opdb.samples.overflowing import has_infinite_gradient, middle_of_batch
 
-# Scores of about 1, so that every key has a weight that shows in the result.
+# These values give scores of about 1, so that every key has a weight that shows in the result.
 _MODERATE = Values(domain=(-2, 2))
 _VALUES = replace(VALUES.only("ordinary", "negative", "nan"), key=False)
 # The cost is quadratic in the lengths. Kernels tile by 64 or 128 rows, and cuDNN starts above 128.
@@ -46,7 +46,8 @@ _HEADS = axis(
     fragile("one-group", (3, 1, True)),
     fragile("broadcast", (3, 1, False)),
 )
-# Of the query and key, and of the value. Flash attention takes multiples of 8 up to 256, and pads to multiples of 32.
+# The head size of the query and key, and that of the value. Flash attention takes multiples of 8 up to 256, and pads
+# them to multiples of 32.
 _HEAD_SIZES = axis(
     "head_size",
     option("8", (8, 8)),
@@ -58,22 +59,29 @@ _HEAD_SIZES = axis(
     *(option(str(size), (size, size), ONCE, RARE) for size in (1, 256, 264)),
     aimed("24", (24, 24)),  # the largest that flash pads to 32
 )
+# How the key's lengths relate to the query's. A "twin" has equal lengths in an offsets tensor of its own, and "query"
+# passes the query itself as key and value.
 _KEYS = axis("keys", "same", "twin", "longer", "reversed", fragile("single"), fragile("query"), key=True)
 _CAUSAL = axis("is_causal", False, fragile("True", True), key=True)
-_EITHER = axis("is_causal", False, True)  # where masking is no reason to refuse
-# The large one overflows a softmax that doesn't subtract the maximum.
+_STURDY_CAUSAL = axis("is_causal", False, True)  # for calls that aren't refused for being causal
+# The large scale overflows a softmax that doesn't subtract the maximum.
 _SCALES = axis("scale", None, 0.2, fragile("large", 12.0), fragile("negative", -0.3), fragile("zero", 0.0))
 
 
 def _options(p: Picks, *, enable_gqa: bool = False) -> dict[str, Any]:
-    # A NaN behind the mask reaches the result or not, as the kernel multiplies it by zero or skips it.
+    """Return the keywords of the call, leaving out those that have their default values."""
+    # A masked NaN is left out: it reaches the result if the kernel multiplies it by zero, and not if it skips it.
     require(not p.is_causal or p.values != "nan")
     flags = {"is_causal": p.is_causal, "enable_gqa": enable_gqa}
     return {name: True for name, on in flags.items() if on} | ({} if p.scale is None else {"scale": p.scale})
 
 
 def _overflowing(p: Picks, jagged_operands: int = 3) -> OneSequence | None:
-    """An infinite gradient passes a causal mask or not, as a NaN does. So only one sequence gets it."""
+    """Return the one sequence that gets an infinite output gradient in a causal call, or None for any other call.
+
+    Behind a causal mask, 0 * inf is NaN or 0 depending on how the kernel masks, so that sequence's gradients are
+    undefined. The other sequences stay finite, and can be compared.
+    """
     if not (p.is_causal and has_infinite_gradient(p)):
         return None
     require(p.order == 1)
@@ -104,7 +112,8 @@ def _attend(p: Picks) -> Call:
     return Call(operands, _options(p, enable_gqa=enable_gqa), labels=tags, overflowing=_overflowing(p))
 
 
-# Only fused kernels mask, so causal attention is a family apart: it meets every option, and hides none.
+# Only fused kernels take `is_causal`, so it is often refused. A family of its own pairs it with every option, while
+# `attend` still tests those options where it is refused.
 attend = family("attend", *_JAGGED, _VALUES, _HEADS, _HEAD_SIZES, _KEYS, _SCALES, _CAUSAL.only("False"))(_attend)
 causal = family(
     "causal",
@@ -119,8 +128,8 @@ causal = family(
 )(_attend)
 
 
-def forced(name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = _EITHER) -> Family:
-    """Calls that name the one `SDPBackend` that may serve them."""
+def forced(name: str, kernel: str, lengths: Axis = _FEW_LENGTHS, causal: Axis = _STURDY_CAUSAL) -> Family:
+    """Return a family whose calls allow only the `SDPBackend` named `kernel`."""
     heads, sizes = _HEADS.only("2", "3", "grouped"), _HEAD_SIZES.only("8", "40", "64", "wider-value")
 
     @family(
@@ -159,11 +168,11 @@ FORCED = (
     _VALUES,
     axis("heads", option("none", None), *_HEADS.only("2", "grouped", "broadcast").options),
     axis("keys", "same", "longer"),
-    _EITHER,
+    _STURDY_CAUSAL,
     axis("scale", None, 0.2),
 )
 def within_rows(p: Picks) -> Call:
-    """The ragged dim is one more batch dim: each row holds a short sequence of its own."""
+    """The ragged dim serves as one more batch dim: each row holds a short sequence of its own."""
     heads, key_heads = ((p.heads[0],), (p.heads[1],)) if p.heads else ((), ())
     query = jagged(p, (*heads, 3, 8), _MODERATE)
     key = jagged(p, (*key_heads, 5 if p.keys == "longer" else 3, 8), _MODERATE)
@@ -172,6 +181,7 @@ def within_rows(p: Picks) -> Call:
 
 @family("headless")
 def headless(p: Picks) -> Call:
+    """The operands are (batch, ragged, size), with no dim for the heads."""
     return call(*[small_jagged((8,), values=_MODERATE)] * 3)
 
 
@@ -188,6 +198,7 @@ def headless(p: Picks) -> Call:
     _SCALES.only("None", "0.2"),
 )
 def packed(p: Picks) -> Call:
+    """One input is projected by one weight into the query, key and value together."""
     weight = Dense((3 * p.heads * p.head_size, 6), values=Values("ordinary", (-0.7, 0.7)))
     labels = {
         "needs-fused-kernel": p.is_causal or not p.contiguous,

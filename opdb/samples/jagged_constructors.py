@@ -1,4 +1,4 @@
-"""Sample families for the ways in which a jagged tensor comes to be: constructors, copies and inference mode."""
+"""Sample families for the ways to make a jagged tensor: constructors, copies and inference mode."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ _SHAPES = SHAPES.without("coinciding", "very-wide")
 _RAGGED_DIMS = axis("ragged_dim", 1, 2, 3)
 _SOURCES = axis("source", "contiguous", "transposed", "strided", "expanded")
 _CASTS = axis("cast", "absent", "same", fragile("wider"), fragile("float16"))
-# What the output gradient holds in the rows that belong to no component.
+# What the output gradient holds in the rows that belong to no component. Poison is NaN, which shows if it is read.
 _UNUSED_GRADIENTS = axis("unused_gradient", "zero", fragile("poison"))
 
 
@@ -25,12 +25,14 @@ def _labels(conditions: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _with_rows(p: Picks, rows: int) -> Shape:
+    """Return the picked shape, with `rows` inserted at the picked ragged dim."""
     split = p.ragged_dim - 1
     require(split <= len(p.shape))
     return (*p.shape[:split], rows, *p.shape[split:])
 
 
 def _cast(p: Picks) -> dict[str, Any]:
+    """Return a constructor's keywords: the jagged layout, and the dtype that the `cast` pick asks for."""
     require(p.cast != "float16" or category(p.dtype) != "complex")
     wider = widest(p.dtype) if category(p.dtype) in ("float", "complex") else torch.int64
     dtype = {"same": p.dtype, "wider": wider, "float16": torch.float16}.get(p.cast)
@@ -39,7 +41,7 @@ def _cast(p: Picks) -> dict[str, Any]:
 
 @family("from-list", _LENGTHS, _SHAPES, _RAGGED_DIMS, _SOURCES, COPIED_VALUES, _CASTS)
 def from_list(p: Picks) -> Call:
-    layouts = (p.source, "contiguous")  # every other tensor
+    layouts = (p.source, "contiguous")  # the picked layout goes to every second tensor
     return call(TensorList(tuple(_with_rows(p, length) for length in p.lengths), layouts=layouts), **_cast(p))
 
 
@@ -136,12 +138,13 @@ _SPANS = ("head", "tail", "middle", "empty", "empty-at-the-end")
 
 
 def _span(name: str, rows: int) -> tuple[int, int]:
-    """The start and the length."""
+    """Return the start and the length of the part of `rows` rows with this name. Any other name takes them all."""
     spans = [(0, rows - 1), (2, rows - 2), (1, rows - 2), (0, 0), (rows, 0)]
     return dict(zip(_SPANS, spans, strict=True)).get(name, (0, rows))
 
 
 def _narrow_call(p: Picks, spans: list[tuple[int, int]], start: object, length: object) -> Call:
+    """Return a call of `torch.nested.narrow` that keeps `spans`. `start` and `length` are how it spells them."""
     starts, lengths = zip(*spans, strict=True)
     ends_flush = [start + length == p.rows for start, length in spans]
     labels = {
@@ -170,7 +173,11 @@ _NARROWED = (
     axis("indices", "int64", option("int32", ..., ONCE)),
 )
 def narrow(p: Picks) -> Call:
-    """A component that is taken whole is the simplest: it is when most are that the view can do without lengths."""
+    """Each component keeps its own span of rows.
+
+    "whole" is the simplest pick, because PyTorch may leave out the lengths tensor when most components are whole, and
+    that decision is what can go wrong.
+    """
     require(p.batch > 3 or p.rest == "whole")
     require(p.batch > 2 or p.second == "whole")
     require(p.batch > 1 or p.last == "whole")
@@ -186,6 +193,7 @@ def narrow(p: Picks) -> Call:
     axis("given", "ints", "tensors", "mixed"),
 )
 def narrow_alike(p: Picks) -> Call:
+    """Every component keeps the same span of rows, which is given as numbers, as tensors or as one of each."""
     start, length = _span(p.span, p.rows)
     given = {
         "ints": (start, length),
@@ -234,6 +242,7 @@ BAD_MASK = invalid(
 
 
 def _round_trip(*ways: str | Option) -> Family:
+    """Return a family for copying a jagged tensor out and back. Any `ways` become the call's second argument."""
     axes = jagged_axes(
         lengths=_LENGTHS.only("short", "batch-1", "empty-inside", "all-empty"), shapes=SHAPES.only("3d", "4d", "2d")
     )
@@ -248,7 +257,7 @@ def _round_trip(*ways: str | Option) -> Family:
 pickle, deepcopy = _round_trip("pickle", "save", fragile("weights-only")), _round_trip()
 shared_memory = _round_trip("share", "send")
 
-# Views and composite ops, which take other routes where autograd is left out.
+# Methods and their arguments. Views and composite ops take other code paths when autograd is bypassed.
 _METHODS = {
     "neg": (),
     "clone": (),
@@ -278,6 +287,7 @@ _METHODS = {
     axis("mode", "both", "only-the-call", "only-the-operand", key=True),
 )
 def inference_mode(p: Picks) -> Call:
+    """The operand is made in inference mode, or a method is called in it, or both."""
     return call(
         jagged(p, (3, 4)), p.mode != "only-the-call", p.mode != "only-the-operand", p.method, *_METHODS[p.method]
     )

@@ -46,7 +46,10 @@ _OTHER_DTYPES = axis(
 
 
 def _convertible(p: Picks, source: torch.dtype, target: torch.dtype) -> Values:
-    """What a float becomes in an integer dtype that can't hold it is undefined."""
+    """Return values that can be converted from `source` to `target`.
+
+    What a float becomes in an integer dtype that can't hold it is undefined, so those are kept in range.
+    """
     if not is_inexact(source) or is_inexact(target) or target == torch.bool:
         return Values()
     require(p.values in ("ordinary", "zeros"))
@@ -58,7 +61,8 @@ def _other_dtype(p: Picks) -> torch.dtype:
     return DTYPES.get(p.other_dtype, p.dtype)
 
 
-def _crossing(source: torch.dtype, target: torch.dtype) -> tuple[str, ...]:
+def _conversion_labels(source: torch.dtype, target: torch.dtype) -> tuple[str, ...]:
+    """Return the tag "to-complex" if a real dtype is converted to a complex one."""
     return ("to-complex",) * (target.is_complex and not source.is_complex)
 
 
@@ -68,7 +72,7 @@ def to(p: Picks) -> Call:
     operand = jagged(p, values=_convertible(p, p.dtype, dtype))
     like = Dense((2,), None if p.other_dtype == "same" else p.other_dtype, differentiable=False)
     kwargs = format_argument(p) | ({"copy": True} if p.other_dtype == "same" else {})
-    return Call((operand, dtype if p.target == "dtype" else like), kwargs, labels=_crossing(p.dtype, dtype))
+    return Call((operand, dtype if p.target == "dtype" else like), kwargs, labels=_conversion_labels(p.dtype, dtype))
 
 
 _SOURCES = PARTNERS.plus(option("itself"), once("unit-dim"), once("dense"))
@@ -91,7 +95,7 @@ def copy(p: Picks) -> Call:
         target, source = partners(target, p.partner)
     name = None if p.other_dtype == "same" else p.other_dtype
     source = replace(source, dtype=name, values=_convertible(p, dtype, p.dtype))
-    return Call((target, source), labels=_crossing(dtype, p.dtype))
+    return Call((target, source), labels=_conversion_labels(dtype, p.dtype))
 
 
 MISMATCHED = invalid("invalid", mismatches(call))
@@ -111,6 +115,7 @@ _DIFFERENCES = axis("difference", "none", "first-element", "last-element", "leng
 
 @family("pair", *moved_axes(lengths=FEW_LENGTHS.without("around-256")), PARTNERS, _DIFFERENCES)
 def equal(p: Picks) -> Call:
+    """Two operands hold the same elements, apart from the one difference that is picked."""
     first = jagged(p)
     count = sum(map(math.prod, first.shapes))
     require(0 < count < 10_000)  # each element is spelt out

@@ -17,7 +17,8 @@ _RESULTS = axis("result", "absent", "float64", "bfloat16", "int32", "bool")
 _FLOAT_RESULTS = _RESULTS.only("absent", "float64", "bfloat16")
 _LAYOUT_ARGUMENTS = axis("named_layout", option("absent", {}), option("jagged", {"layout": torch.jagged}))
 
-# A moment of a few hundred numbers says little: about 100,000 pin a mean to a hundredth of the range.
+# The mean and variance of a few hundred random numbers say little. About 100,000 fix the mean to within a hundredth of
+# the range.
 _DRAWS = FEW_LENGTHS.plus(option("many-draws", (2500, 900, 4100, 1500), ONCE))
 
 
@@ -46,6 +47,8 @@ def new(p: Picks) -> Call:
 
 
 def _random_like(rest: Axis) -> Family:
+    """Return the family for a random factory, whose further positional arguments are the options of `rest`."""
+
     @family("like", *moved_axes(lengths=_DRAWS), rest, _FLOAT_RESULTS, FORMATS)
     def make(p: Picks) -> Call:
         return call(jagged(p), *p.args.args, **_result_argument(p), **format_argument(p))
@@ -62,7 +65,7 @@ _CHANCES = axis("p", 0.3, 0.9, 0.0, 1.0)
 
 @family("drop", *moved_axes(lengths=_DRAWS), _CHANCES, axis("training", True, False))
 def dropout(p: Picks) -> Call:
-    # Every sample with enough elements to show a wrong rate has to drop at random.
+    # Only the large sample can show a wrong rate, so it mustn't be spent on a call that drops all or nothing.
     require(sum(p.lengths) < 5000 or (p.training and 0 < p.p < 1))
     return call(jagged(p, values=ORDINARY), p.p, p.training)  # no ordinary value is 0, so a 0 was dropped
 

@@ -25,12 +25,13 @@ _POSITIONS = axis(
     fragile("every-row"),
     fragile("negative-batch"),
     fragile("negative-row"),
-    # PyTorch's bounds check rejects this one, which on a GPU costs the process.
+    # PyTorch's bounds check wrongly rejects this option, and on a GPU that ends the process, so it is tried sparingly.
     option("reversed", ..., ONCE, RARE),
 )
 
 
 def _positions(lengths: tuple[int, ...], kind: str) -> list[Position]:
+    """Return the rows to write, for a pick of `_POSITIONS`."""
     last_rows = [(index, length - 1) for index, length in enumerate(lengths) if length]
     require(last_rows or kind == "none")
     if kind in ("one", "repeated"):
@@ -49,8 +50,12 @@ def _index(entries: Sequence[int], dtype: str = "int64") -> Dense:
     return Dense((len(entries),), dtype, values=Values(literal=tuple(entries) or (0,)))
 
 
-def _lines_up(rows: list[int], lengths: tuple[int, ...]) -> bool:
-    """Whether the rows are below the lengths when the two are compared elementwise, whatever the batch index."""
+def _passes_elementwise_bounds_check(rows: list[int], lengths: tuple[int, ...]) -> bool:
+    """Return whether `rows < lengths` holds element by element, with broadcasting.
+
+    That is how PyTorch checks the bounds. It ignores the batch index, so it rejects valid calls for which this is
+    false.
+    """
     count = max(len(rows), len(lengths)) if rows else 0
     if {len(rows), len(lengths)} - {1, count}:
         return False
@@ -72,6 +77,7 @@ _INDEXED_LENGTHS = rare(
     axis("index_dtype", "int64", "int32"),
 )
 def index_put(p: Picks) -> Call:
+    """The `depth` pick says whether the indices choose whole components, rows or single elements."""
     operand = jagged(p)
     require(p.accumulate or p.positions != "repeated")  # otherwise any of the writes may win
     positions = _positions(operand.ragged.lengths, p.positions)
@@ -80,13 +86,15 @@ def index_put(p: Picks) -> Call:
     depth = {"components": 0, "rows": operand.ragged_dim, "elements": len(component)}[p.depth]
     columns = [[index for index, _ in positions]]
     for dim, size in enumerate(component[:depth], 1):
-        # Both spellings of an index, and the same element for the same position.
+        # Every second index is negative. A repeated position still names the same element each time.
         regular = [(index + row + dim) % size - size * (number % 2) for number, (index, row) in enumerate(positions)]
         columns.append([row for _, row in positions] if dim == operand.ragged_dim else regular)
     rest = component[depth:]
     shape = {"full": (len(positions), *rest), "broadcast": rest or (1,), "zero-dim": ()}[p.source]
     indices = tuple(_index(column, p.index_dtype) for column in columns)
-    is_crossed = depth > 0 and not _lines_up([row for _, row in positions], operand.ragged.lengths)
+    is_crossed = depth > 0 and not _passes_elementwise_bounds_check(
+        [row for _, row in positions], operand.ragged.lengths
+    )
     return Call((operand, indices, Dense(shape), p.accumulate), labels=("rows-out-of-line",) * is_crossed)
 
 
@@ -144,14 +152,18 @@ _BRANCHES = ("jagged", "scalar", "zero-dim", "trailing", "jagged-unit-dim", once
 
 
 def _branch(p: Picks, full: Jagged, kind: str, dtype: str | None = None) -> Any:
+    """Return the `input` or `other` argument of `where`: a scalar, or a tensor that broadcasts with `full`."""
     if kind == "scalar":
         require(dtype is None)
         return fitting_scalar(p.dtype)
     return other_operand(full, kind, dtype=dtype)
 
 
-def _is_outranked(p: Picks) -> bool:
-    """Whether the dtypes would promote further if both branches had dims."""
+def _zero_dim_is_wider(p: Picks) -> bool:
+    """Return whether the result's dtype is narrower than it would be if both branches of `where` had dims.
+
+    A 0-dim tensor doesn't promote a tensor with dims of its own category.
+    """
     dtypes = p.dtype, DTYPES.get(other_dtype(p.dtype, p.other_dtype) or "", p.dtype)
     pairs = zip((p.input, p.other), dtypes, strict=True)
     branches = [torch.empty(() if kind in ("scalar", "zero-dim") else 1, dtype=dtype) for kind, dtype in pairs]
@@ -172,7 +184,7 @@ def where(p: Picks) -> Call:
     require(p.condition == "jagged" or "jagged" in (p.input, p.other))
     condition = other_operand(full, p.condition, ORDINARY, "bool")
     other = _branch(p, full, p.other, other_dtype(p.dtype, p.other_dtype))
-    return Call((condition, _branch(p, full, p.input), other), labels=("zero-dim-is-wider",) * _is_outranked(p))
+    return Call((condition, _branch(p, full, p.input), other), labels=("zero-dim-is-wider",) * _zero_dim_is_wider(p))
 
 
 BAD_WHERE = invalid(

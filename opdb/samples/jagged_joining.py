@@ -29,13 +29,14 @@ _DTYPES = OTHER_DTYPE.only("same", "wider", "int32").once("wider", "int32")
 
 
 def _joined(p: Picks) -> tuple[Jagged, Jagged]:
+    """Return the first operand to join, and the one that the others are modelled on."""
     require(p.count > 1 or (p.partner == "alike" and p.other_dtype == "same"))
     first, other = partners(jagged(p), p.partner)
     return first, replace(other, dtype=other_dtype(p.dtype, p.other_dtype))
 
 
-def _apart(p: Picks) -> tuple[str, ...]:
-    """Equal lengths in separate index tensors are different ragged sizes to PyTorch."""
+def _separate_offsets_labels(p: Picks) -> tuple[str, ...]:
+    """Return `MAY_REFUSE` if the operands have separate offsets tensors, which PyTorch takes for different sizes."""
     return (MAY_REFUSE,) * (p.partner in ("twin", "shifted", "repacked"))
 
 
@@ -47,12 +48,12 @@ def cat(p: Picks) -> Call:
         others = [other] * (p.count - 1)
     else:
         others = [resized(other, dim, size) for size in (5, 1)[: p.count - 1]]
-    return Call(([first, *others], dim), labels=_apart(p))
+    return Call(([first, *others], dim), labels=_separate_offsets_labels(p))
 
 
 @family("with-dense", *moved_axes(shapes=FEW_SHAPES.only("4d", "3d"), layouts=PACKED), axis("side", "right", "left"))
 def cat_with_dense(p: Picks) -> Call:
-    """A dense operand stands for the same row, all along the jagged one."""
+    """A dense operand has the shape of one row, and is joined to every row of the jagged one."""
     first = jagged(p)
     require(first.ragged_dim == 1)
     operands = [first, Dense(first.regular)]
@@ -71,7 +72,7 @@ BAD_CAT = invalid(
 def stack(p: Picks) -> Call:
     first, other = _joined(p)
     dim, labels = new_dim(first, p)
-    return Call(([first, *[other] * (p.count - 1)], dim), labels=labels + _apart(p))
+    return Call(([first, *[other] * (p.count - 1)], dim), labels=labels + _separate_offsets_labels(p))
 
 
 BAD_STACK = invalid(
@@ -87,6 +88,10 @@ def _cut(operand: Jagged, how: object, dim: int) -> Call:
 
 
 def _bad_cuts(fitting: object, **wrong: Any) -> dict[str, Call]:
+    """Return invalid calls of an op that cuts.
+
+    `fitting` is a valid way to cut, and `wrong` has invalid ones by name.
+    """
     operand = small_jagged((6, 4))
     return {
         **{label.replace("_", "-"): call(operand, how, 2) for label, how in wrong.items()},
@@ -129,7 +134,8 @@ def split_with_sizes(p: Picks) -> Call:
     return _cut(operand, _partition(size_of(operand, dim), p.sizes), dim)
 
 
-# PyTorch's backward ends the process, and each restart is costly, so gradients have this small family to themselves.
+# PyTorch's backward of this op crashes the process, and each restart is costly. So only this small family has
+# gradients.
 @family("tracked", axis("dim", option("last", dtypes=("bfloat16", "float32")), option("first", dtypes=("float32",))))
 def tracked_split_with_sizes(p: Picks) -> Call:
     operand = Jagged(Ragged((5, 0, 2, 3)), (3, 4))
@@ -151,7 +157,7 @@ def unbind(p: Picks) -> Call:
 BAD_UNBIND = invalid("invalid", bad_dims(call) | {"ragged-dim": call(small_jagged(), 1)})
 
 
-# The rows of a buffer that belong to no component are in no reference.
+# The reference sees only the components, so layouts with unused rows in the buffer are left out.
 @family("buffer", *moved_axes(layouts=PLACEMENTS.without("holes", "holes-transposed", "offset-start")))
 def values(p: Picks) -> Call:
     return call(jagged(p))

@@ -9,7 +9,7 @@ from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged,
 from opdb.samples.jagged_padding import COPIED_VALUES
 from opdb.samples.jagged_products import DENSE_LAYOUTS, MODEST_LENGTHS, PRODUCT_VALUES
 
-_ROWS = 7  # of the table: so few that indices repeat
+_ROWS = 7  # the rows of the embedding table: so few that indices repeat
 # An unused row holds no valid index. Reading one ends a GPU process, so those layouts are tried sparingly.
 _INDEX_LAYOUTS = axis(
     "layout",
@@ -71,7 +71,7 @@ def embedding_bag(p: Picks) -> Call:
 
 @family("bags-with-holes", axis("mode", "sum", "mean", "max"))
 def embedding_bag_with_holes(p: Picks) -> Call:
-    """The first offset is 0, without which PyTorch refuses the call before it reads a hole."""
+    """The indices have holes, but start at offset 0. Otherwise PyTorch would refuse them before it reads a hole."""
     holes = Ragged((2, 3, 1), gaps=(1, 0, 2))
     indices = Jagged(holes, dtype="int64", values=Values(domain=(0, _ROWS - 1)))
     return call(indices, Dense((_ROWS, 4)), mode=p.mode)
@@ -109,7 +109,10 @@ _IMAGES = (
 
 
 def _convolution(name: str, *kinds: str) -> Family:
-    """Each row of the jagged operand is one signal or image. With several `kinds`, the call spells every argument."""
+    """Return a family of convolutions, in which each row of the jagged operand is one signal or image.
+
+    With several `kinds` the calls are for the general `convolution` op, which takes every argument by position.
+    """
 
     @family(
         name,
@@ -149,6 +152,7 @@ conv_transpose2d = _convolution("convolve", "2d-transposed")
 
 @family("along-ragged")
 def convolution_along_ragged(p: Picks) -> Call:
+    """The kernel slides along the ragged dim, so each component is one signal."""
     sequences = small_jagged((4,), (5, 3, 4), ragged_dim=2, layout="transposed")
     return call(sequences, Dense((6, 4, 3)), None, [1], [1], [1], False, [0], 1)
 
@@ -178,7 +182,7 @@ def _weight(*shape: int) -> Dense:
     axis("points", 2, 1),
 )
 def mask_decoder(p: Picks) -> Call:
-    """Each image has its own number of prompts, and each prompt a few labelled points."""
+    """The inputs and weights of a small segmentation model. Each image has its own number of prompts."""
     size = _CHANNELS
     return call(
         jagged(p, (p.points, 2), Values("ordinary", (-1, 1))),

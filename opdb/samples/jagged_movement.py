@@ -10,13 +10,16 @@ from opdb.samples.numbers import VALUES
 
 
 def sturdy(source: Axis, *labels: str) -> Axis:
-    """The axis for ops to which these options are nothing special, so that one sample can try several of them."""
+    """Return the axis with these options no longer `FRAGILE`, so that one sample can test several of them at once."""
     options = (replace(o, traits=o.traits - {FRAGILE}) if o.label in labels else o for o in source.options)
     return replace(source, options=tuple(options))
 
 
 def rare(source: Axis, *, but: tuple[str, ...] = ()) -> Axis:
-    """Below the full level, the fragile options are tried in one dtype: an index is the same in all of them."""
+    """Return the axis with its fragile options, except those in `but`, tried in one dtype below the full level.
+
+    That is enough for ops that only move data, whose indexing is the same in every dtype.
+    """
     options = (
         replace(o, traits=o.traits | {RARE}) if FRAGILE in o.traits and o.label not in but else o
         for o in source.options
@@ -30,22 +33,23 @@ FEW_LENGTHS = rare(sturdy(_LENGTHS, *_EASY_LENGTHS)).once("all-empty")
 FEW_SHAPES = rare(sturdy(SHAPES.only("4d", "3d", "5d", "coinciding", "2d"), "coinciding")).once("2d")
 _LAYOUTS = rare(sturdy(LAYOUTS, "strided"), but=("holes", "transposed", "holes-transposed"))
 PLACEMENTS = _LAYOUTS.once("lengths", "holes-transposed", "ragged-last", "ragged-inner")
-PACKED = PLACEMENTS.once("holes", "transposed")  # for the ops that refuse these, whatever else is picked
-# Every bit pattern has to survive a copy.
+PACKED = PLACEMENTS.once("holes", "transposed")  # for the ops that always refuse these two layouts
+# The values that a copy could change by accident, such as -0.0, NaN, and integers that no float holds.
 COPIED_VALUES = replace(sturdy(VALUES.only("ordinary", "zeros", "nan", "extreme", "big"), "nan", "extreme"), key=False)
 
 
 def moved_axes(*, lengths: Axis = FEW_LENGTHS, shapes: Axis = FEW_SHAPES, layouts: Axis = PLACEMENTS) -> list[Axis]:
-    """The axes that `jagged` reads, with fewer sizes than a kernel needs."""
+    """Return the axes that `jagged` reads, with fewer sizes than an op that computes would need."""
     return [lengths, shapes, layouts, CACHES.only("none", "both"), sturdy(MAKES, "int32-offsets", "view")]
 
 
 def dim_labels(operand: Jagged, *dims: int) -> tuple[str, ...]:
+    """Return the tag "before-ragged" if any of `dims` lies between the batch dim and the ragged one."""
     return ("before-ragged",) * any(0 < dim % operand.ndim < operand.ragged_dim for dim in dims)
 
 
 def resized(operand: Jagged, dim: int, size: int) -> Jagged:
-    """With another size in a dim that is neither batch nor ragged."""
+    """Return the operand with another size in `dim`, which is neither the batch dim nor the ragged one."""
     dim %= operand.ndim
     index = dim - 1 - (dim > operand.ragged_dim)
     return replace(operand, regular=(*operand.regular[:index], size, *operand.regular[index + 1 :]))
@@ -56,17 +60,21 @@ PARTNERS = rare(axis("partner", "alike", "other-strides", fragile("shifted"), on
 
 
 def partners(first: Jagged, kind: str) -> tuple[Jagged, Jagged]:
-    """The first operand, which may have had to get holes, and the second."""
+    """Return two jagged operands with the lengths of `first`, stored as a pick of `PARTNERS` says.
+
+    The first is `first` itself, except that "shifted" may have to add unused rows to it.
+    """
     ragged = first.ragged
     no_gaps, unused = (0,) * len(ragged.lengths), ragged.offsets[-1] - sum(ragged.lengths)
     if kind in ("alike", "other-strides"):
         other_layout = "contiguous" if first.layout == "strided" else "strided"
         return first, first if kind == "alike" else replace(first, layout=other_layout)
     if kind == "twin":
+        # The same offsets, in a tensor of their own.
         other = replace(ragged, twin=1)
     elif kind == "repacked":  # in a buffer of another size
         other = replace(ragged, gaps=None, start=0) if unused else replace(ragged, gaps=no_gaps, start=2)
-    else:  # elsewhere in a buffer of the same size, so that nothing stops an op that looks at the buffers alone
+    else:  # "shifted": elsewhere in a buffer of the same size, so an op that only pairs buffers raises no error
         require(any(ragged.lengths))
         if not unused:
             ragged, unused = replace(ragged, gaps=(*no_gaps[1:], 2)), 2
@@ -76,7 +84,10 @@ def partners(first: Jagged, kind: str) -> tuple[Jagged, Jagged]:
 
 
 def mismatches(make: Callable[[Jagged, Jagged], Call], regular: tuple[int, ...] = (6, 4)) -> dict[str, Call]:
-    """Calls on two jagged operands that don't go together, though their buffers mostly would."""
+    """Return invalid calls, by label, which `make` builds from two jagged operands that don't go together.
+
+    Several have buffers of equal shape, so an op that looks only at the buffers would accept them.
+    """
     first = small_jagged(regular)
     others = {
         "other-lengths": small_jagged(regular, lengths=(1, 2, 3)),
@@ -90,7 +101,10 @@ def mismatches(make: Callable[[Jagged, Jagged], Call], regular: tuple[int, ...] 
 
 
 def bad_dims(make: Callable[[Jagged, int], Call], *, added: int = 0) -> dict[str, Call]:
-    """`added` counts the dims that the op adds."""
+    """Return calls, by label, whose dim is just out of range at either end.
+
+    `added` counts the dims that the op adds.
+    """
     operand = small_jagged((6, 4))
     ndim = operand.ndim + added
     return {"dim-too-large": make(operand, ndim), "dim-too-small": make(operand, -ndim - 1)}
@@ -100,7 +114,7 @@ PLACES = axis("place", "end", "after-ragged", once("at-ragged"), fragile("front"
 
 
 def new_dim(operand: Jagged, p: Picks) -> tuple[int, tuple[str, ...]]:
-    """Where a dim is inserted, by the picks on `PLACES` and `SPELLINGS`, and the labels for that."""
+    """Return the index at which a dim is inserted, by the picks on `PLACES` and `SPELLINGS`, and the call's tags."""
     ragged_dim = operand.ragged_dim
     dim = {"end": operand.ndim, "after-ragged": ragged_dim + 1, "at-ragged": ragged_dim, "front": 1}[p.place]
     labels = ("at-ragged",) * (dim == ragged_dim) + ("before-ragged",) * (dim < ragged_dim)

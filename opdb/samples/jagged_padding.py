@@ -28,11 +28,13 @@ _WIDTHS = axis("width", "longest", "longer", fragile("shorter"), key=True)
 
 
 def _width(choice: str, lengths: tuple[int, ...]) -> int:
+    """Return the padded length for a pick of `_WIDTHS`: the longest of `lengths`, or more, or less."""
     require(choice != "shorter" or max(lengths) > 1)
     return {"longer": max(lengths) + 3, "shorter": max(lengths) // 2}.get(choice, max(lengths))
 
 
 def indices(numbers: tuple[int, ...], dtype: str = "int64", **fields: Any) -> Dense:
+    """Return a 1-dim integer tensor that holds `numbers`, such as offsets."""
     return Dense((len(numbers),), dtype, values=Values(literal=numbers), differentiable=False, **fields)
 
 
@@ -63,7 +65,7 @@ def to_padded_tensor(p: Picks) -> Call:
     require(operand.regular or p.output_size != "wider")
     grown = replace(operand, regular=tuple(size + (p.output_size == "wider") for size in operand.regular))
     size = [len(lengths) + (p.output_size == "larger-batch"), *grown.shape_with(_width(p.output_size, lengths))]
-    # The manual asks for room for every row, and the op cuts off those that have none.
+    # PyTorch's manual requires room for every row, yet the op cuts off those that don't fit. Either is accepted.
     return Call((operand, p.padding, size), labels=(MAY_REFUSE,) * (p.output_size == "shorter"))
 
 
@@ -83,7 +85,8 @@ _FEATURES = axis("features", 6, 8, 35, 64, fragile("1", 1), free="int")
 _BUFFERS = axis("buffer", "contiguous", "transposed", "strided", "unaligned")
 _OFFSET_DTYPES = axis("offsets", "int64", fragile("int32"))
 _KERNEL_AXES = (LENGTHS, _BUFFERS, _OFFSET_DTYPES, COPIED_VALUES, _WIDTHS)
-# CUDA's float16 kernel searches the offsets in shared memory: from this batch on, in more than it gets unasked.
+# CUDA's float16 kernel keeps the offsets in shared memory. From this batch size on, they need more of it than a kernel
+# gets by default.
 _MANY_OFFSETS = 6144
 _UNPADDED_LENGTHS = LENGTHS.plus(
     *(
@@ -98,6 +101,7 @@ def _buffer(p: Picks, shape: Shape) -> Dense:
 
 
 def _kernel_call(p: Picks, *args: Any, **kwargs: Any) -> Call:
+    """Return a call on a plain buffer and offsets, with the tags that a jagged operand would have given it."""
     labels = {"empty-component": 0 in p.lengths, "all-empty": not any(p.lengths)}
     return Call(args, kwargs, labels=tuple(name for name, on in labels.items() if on))
 
@@ -114,9 +118,8 @@ def jagged_to_padded_dense(p: Picks) -> Call:
 
 @family("unpad", _UNPADDED_LENGTHS, *_KERNEL_AXES[1:], _FEATURES, axis("total", "given", "absent", key=True))
 def padded_dense_to_jagged(p: Picks) -> Call:
-    features = (
-        -(-p.features // 8) * 8 if len(p.lengths) >= _MANY_OFFSETS - 1 else p.features
-    )  # or that kernel won't run
+    # The huge batches are for CUDA's float16 kernel, which runs only if the features are a multiple of 8.
+    features = -(-p.features // 8) * 8 if len(p.lengths) >= _MANY_OFFSETS - 1 else p.features
     padded = _buffer(p, (len(p.lengths), _width(p.width, p.lengths), features))
     return _kernel_call(p, padded, [_offsets(p)], *[sum(p.lengths)] * (p.total == "given"))
 
@@ -139,7 +142,7 @@ def nested_from_padded(p: Picks) -> Call:
 
 
 def cached_lengths(p: Picks) -> dict[str, int]:
-    """The keywords with which a constructor is told the extreme lengths."""
+    """Return the keywords that tell a constructor the shortest and longest length, as the `cache` pick asks."""
     extremes = {"min": min(p.lengths), "max": max(p.lengths)}
     return {f"{name}_seqlen": length for name, length in extremes.items() if p.cache in (name, "both")}
 

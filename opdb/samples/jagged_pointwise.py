@@ -15,7 +15,7 @@ Domain = tuple[float, float] | None
 
 
 def arguments(**alternatives: Call) -> Axis:
-    """Ways to fill the arguments after the operands."""
+    """Return an axis of the arguments that follow the operands, as in `arguments(none=call(), two=call(alpha=2))`."""
     return axis("args", *(Option(label.replace("_", "-"), rest) for label, rest in alternatives.items()))
 
 
@@ -23,7 +23,7 @@ NO_ARGUMENTS = arguments(none=call())
 
 
 def _broadcast_labels(operands: Sequence[Any]) -> Iterator[str]:
-    """How the other operands line up with the jagged one, which decides the way that they are broadcast."""
+    """Yield tags for how the operands' shapes line up with the first jagged one, which picks PyTorch's code path."""
     first = next(operand for operand in operands if isinstance(operand, Jagged))
     for other in operands:
         if isinstance(other, Jagged) and other.regular != first.regular:
@@ -39,7 +39,8 @@ def _broadcast_labels(operands: Sequence[Any]) -> Iterator[str]:
         yield "three-tensors"
 
 
-def _then(rest: Call, *operands: Any) -> Call:
+def _call_with(rest: Call, *operands: Any) -> Call:
+    """Return the call with `operands` followed by the arguments of `rest`, tagged by how they broadcast."""
     labels = tuple(_broadcast_labels([*operands, *rest.kwargs.values()]))
     return Call((*operands, *rest.args), rest.kwargs, labels=labels)
 
@@ -48,8 +49,10 @@ _unary_families: dict[tuple[Domain, int], Family] = {}
 
 
 def unary(domain: Domain = None, rest: Axis = NO_ARGUMENTS) -> Family:
+    """Return the family for an op on one jagged tensor with values in `domain`, followed by the arguments `rest`."""
+
     def make(p: Picks) -> Call:
-        return _then(p.args, jagged(p, values=Values(domain=domain)))
+        return _call_with(p.args, jagged(p, values=Values(domain=domain)))
 
     # Ops that share a family share its samples and their cached operands.
     return _unary_families.setdefault((domain, id(rest)), Family("unary", (*jagged_axes(), VALUES, rest), make))
@@ -61,10 +64,10 @@ _DENSE_OTHERS = (
     "cpu-zero-dim",
     "trailing",  # as large as the dims after the ragged one
     "last-dim",
-    "leading-ones",  # the same, in the jagged tensor's rank
+    "leading-ones",  # as "trailing", with leading 1s up to the jagged tensor's rank
     "all-ones",
     "component",  # a whole component's shape, with 1 for the ragged size
-    "per-batch",  # the same, for each component
+    "per-batch",  # as "component", with a batch dim in front
     "batch-only",
 )
 OTHERS = axis("other", *_JAGGED_OTHERS, *map(fragile, _DENSE_OTHERS), key=True)
@@ -72,7 +75,7 @@ _ON_EITHER_SIDE = OTHERS.plus(*(fragile(f"left-{kind}") for kind in ("trailing",
 
 
 def other_operand(first: Jagged, kind: str, values: Values = Values(), dtype: str | None = None) -> Any:
-    """A second operand that broadcasts with a jagged one."""
+    """Return a second operand that broadcasts with `first`. `kind` is a label of `OTHERS`."""
     if kind == "itself":
         require(dtype is None and not values.divisor)
         return Same(0)
@@ -109,7 +112,10 @@ _binary_families: dict[tuple[Any, ...], tuple[Family, ...]] = {}
 def binary(
     left: Values = Values(), right: Values = Values(), rest: Axis = NO_ARGUMENTS, scalars: Axis | None = SCALARS
 ) -> tuple[Family, ...]:
-    """With a tensor on either side, and with a Python scalar on the right."""
+    """Return the families of a binary op: one with a second tensor on either side, and one with a Python scalar.
+
+    `left` and `right` are the operands' values. With `scalars=None` there is no family with a scalar.
+    """
 
     @family("binary", *jagged_axes(), replace(VALUES, key=False), _ON_EITHER_SIDE, replace(OTHER_DTYPE, key=True), rest)
     def with_tensor(p: Picks) -> Call:
@@ -119,14 +125,14 @@ def binary(
         second_values = scaled(p, right) if "alpha" in p.args.kwargs else right
         if not p.other.startswith("left-"):
             first = jagged(p, values=left)
-            return _then(p.args, first, other_operand(first, p.other, second_values, dtype))
+            return _call_with(p.args, first, other_operand(first, p.other, second_values, dtype))
         second = jagged(p, values=second_values)
-        return _then(p.args, other_operand(second, p.other.removeprefix("left-"), left, dtype), second)
+        return _call_with(p.args, other_operand(second, p.other.removeprefix("left-"), left, dtype), second)
 
     @family("scalar", *jagged_axes(), VALUES, scalars or SCALARS, rest)
     def with_scalar(p: Picks) -> Call:
         scalar = p.scalar(p.dtype)
-        return _with_scalar_label(_then(p.args, jagged(p, values=left), scalar), scalar)
+        return _with_scalar_label(_call_with(p.args, jagged(p, values=left), scalar), scalar)
 
     families = (with_tensor, with_scalar) if scalars else (with_tensor,)
     return _binary_families.setdefault((left, right, id(rest), scalars), families)
@@ -134,7 +140,7 @@ def binary(
 
 @cache
 def scalar_first(values: Values, scalars: Axis) -> Family:
-    """For the ops that have an overload of their own with a Python scalar on the left."""
+    """Return the family for an op that has an overload with a Python scalar on the left."""
 
     @family("scalar-first", *jagged_axes(), VALUES, scalars, variants=("functional",))
     def make(p: Picks) -> Call:
@@ -158,7 +164,7 @@ def _mismatches() -> dict[str, Call]:
 
 MISMATCHED = invalid("invalid", _mismatches())
 
-# "min+max". Torch takes two scalars or two tensors, not one of each.
+# The kinds of `clamp`'s bounds, as "min+max". Torch takes two scalars or two tensors, but not one of each.
 _BOUNDS = axis(
     "bounds",
     "scalar+scalar",
@@ -170,6 +176,7 @@ _BOUNDS = axis(
 
 
 def _bound(p: Picks, first: Jagged, kind: str, scalar: float) -> Any:
+    """Return one bound of `clamp`: None, a number near `scalar` that suits the dtype, or a tensor."""
     if kind in ("scalar", "absent"):
         return None if kind == "absent" else scalar if p.dtype.is_floating_point else abs(int(scalar))
     return other_operand(first, kind)
@@ -179,7 +186,7 @@ def _bound(p: Picks, first: Jagged, kind: str, scalar: float) -> Any:
 def clamp(p: Picks) -> Call:
     first, (lower, upper) = jagged(p), p.bounds.split("+")
     bounds = {"min": _bound(p, first, lower, -1.5), "max": _bound(p, first, upper, 2.5)}
-    return _then(call(**{name: bound for name, bound in bounds.items() if bound is not None}), first)
+    return _call_with(call(**{name: bound for name, bound in bounds.items() if bound is not None}), first)
 
 
 _FURTHER = ("jagged", fragile("trailing"), fragile("zero-dim"), fragile("per-batch"))
@@ -187,7 +194,11 @@ _FURTHER = ("jagged", fragile("trailing"), fragile("zero-dim"), fragile("per-bat
 
 @cache
 def ternary(last: Values = ORDINARY, *, keyword: str | None = None) -> Family:
-    """Three operands and perhaps a scalar `keyword`; without one, the third operand can be a scalar."""
+    """Return the family for an op on three operands, the third of which holds the values `last`.
+
+    `keyword` names an optional scalar, such as the `value` of `addcmul`. Without one, the third operand can be a
+    scalar, as the weight of `lerp` can.
+    """
     third = axis("third", *_FURTHER) if keyword else axis("third", "scalar", *map(fragile, ("jagged", "trailing")))
 
     @family("ternary", *jagged_axes(), VALUES, axis("other", *_FURTHER), third, axis("factor", False, True))
@@ -195,7 +206,7 @@ def ternary(last: Values = ORDINARY, *, keyword: str | None = None) -> Family:
         first = jagged(p)
         operands = [first, other_operand(first, p.other, ORDINARY)]
         operands.append((0.8 if p.factor else 0.3) if p.third == "scalar" else other_operand(first, p.third, last))
-        return _then(call(**({keyword: fitting_scalar(p.dtype)} if keyword and p.factor else {})), *operands)
+        return _call_with(call(**({keyword: fitting_scalar(p.dtype)} if keyword and p.factor else {})), *operands)
 
     return make
 
@@ -207,4 +218,4 @@ _FILLS = axis("fill", "scalar", fragile("zero-dim"), option("zero"), fragile("ne
 def masked_fill(p: Picks) -> Call:
     first = jagged(p)
     fill = {"scalar": fitting_scalar(p.dtype), "zero-dim": Dense(()), "zero": 0, "neg-inf": float("-inf")}[p.fill]
-    return _then(call(), first, other_operand(first, p.other, ORDINARY, "bool"), fill)
+    return _call_with(call(), first, other_operand(first, p.other, ORDINARY, "bool"), fill)

@@ -22,7 +22,7 @@ from opdb.runtime.dtypes import INTEGRAL
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, ragged, small_jagged
 from opdb.samples.numbers import VALUES
 
-# Terms of one sign show an accumulator that is too narrow, and big integers a detour through floats.
+# Terms of one sign expose an accumulator that is too narrow. Big integers expose a conversion to floats.
 PRODUCT_VALUES = VALUES.only("ordinary", "negative", "nan", "inf").plus(
     option("big", ..., SPECIAL, dtypes=INTEGRAL[1:])
 )
@@ -31,7 +31,7 @@ MODEST_LENGTHS = LENGTHS.without("huge-batch", "longest-512", "longest-513", "lo
     "around-64", "single-rows", "empty-first", "empty-last"
 )
 FEW_CACHES = CACHES.once("max", "min")
-# For families that say themselves which dim is ragged.
+# The layouts for families that choose the ragged dim themselves, through `ragged_in`.
 BUFFER_LAYOUTS = LAYOUTS.only("contiguous", "holes", "lengths", "offset-start", "ragged-inner", "strided")
 DENSE_LAYOUTS = axis("dense", "contiguous", "transposed", "strided", fragile("expanded"))
 
@@ -39,7 +39,10 @@ DENSE_LAYOUTS = axis("dense", "contiguous", "transposed", "strided", fragile("ex
 def ragged_in(
     p: Picks, regular: Shape, ragged_dim: int, lengths: tuple[int, ...] | None = None, **fields: Any
 ) -> Jagged:
-    """The operand for picks on `BUFFER_LAYOUTS`. Its rows are outermost in memory, as a transpose leaves them."""
+    """Return an operand that is ragged in `ragged_dim`, for a pick of `BUFFER_LAYOUTS`.
+
+    Unless the pick is "ragged-inner" or "strided", its rows are outermost in memory, as after a transpose.
+    """
     require(ragged_dim > 1 or p.layout != "ragged-inner")
     usual = "transposed" if ragged_dim > 1 else "contiguous"
     layout = {"strided": "strided", "ragged-inner": "contiguous"}.get(p.layout, usual)
@@ -47,7 +50,7 @@ def ragged_in(
 
 
 def _factor_values(p: Picks) -> Values:
-    """For the second factor. With NaN or infinity in both, hardly an element of the product would be finite."""
+    """Return the second factor's values. With NaN or infinity in both, hardly any of the product would be finite."""
     return ORDINARY if p.values in ("nan", "inf") else Values()
 
 
@@ -90,7 +93,8 @@ BAD_LINEAR = invalid(
     },
 )
 
-# A form spells the dims of both operands: B is the batch, j is ragged, H are heads, and an M x K meets a K x N.
+# A form spells the dims of both operands. B is the batch, j the ragged dim and H the heads, and an M x K matrix is
+# multiplied by a K x N one.
 _BATCHED_FORMS = axis("form", "BjK@BKN", fragile("BMK@BKj"), fragile("BMj@BjN"), key=True)
 _RARER_FORMS = (
     *("BjMK@KN", "BHjK@KN", "MK@BHKj", "MK@BHjKN", "BHMK@BHKj", "BHjMK@BHjKN"),
@@ -104,6 +108,7 @@ _FORMS = axis(
     *(option(form, ..., ONCE) for form in _RARER_FORMS),
     key=True,
 )
+# The sizes M, K and N.
 _SIZES = axis(
     "sizes",
     option("small", (3, 6, 4)),
@@ -116,6 +121,7 @@ _SIZES = axis(
 
 
 def _product(forms: Axis) -> Family:
+    """Return a family of matrix products, whose operands have the dims that each of `forms` spells."""
     axes = jagged_axes(lengths=MODEST_LENGTHS, shapes=None, layouts=BUFFER_LAYOUTS.once("lengths"), caches=FEW_CACHES)
 
     @family("product", *axes, replace(PRODUCT_VALUES, key=False), forms, _SIZES, DENSE_LAYOUTS)

@@ -1,6 +1,6 @@
 """Sample families for `torch.nn` layers, `out=` and chains of several ops on jagged tensors.
 
-The ops behind them have the hostile layouts, so these keep to what a model passes.
+Unusual layouts are tested on the single ops that these call, so here the inputs are those that a model would pass.
 """
 
 from dataclasses import replace
@@ -25,7 +25,7 @@ def _weight(*shape: int) -> Dense:
 
 
 _SQUARE, _ROW = _weight(_WIDTH, _WIDTH), _weight(_WIDTH)
-# The arguments of each layer, and its parameters.
+# Each option has a layer's class name, its constructor's arguments and its parameters.
 _LAYERS = axis(
     "layer",
     option("Linear", ("Linear", (_WIDTH, _WIDTH), [_SQUARE, _ROW])),
@@ -65,12 +65,13 @@ def flex_attention(p: Picks) -> Call:
     return call(*[ragged_in(p, (2, 16), 2, values=Values(domain=(-2, 2)))] * 3, p.is_causal)
 
 
-# What follows the first operand: "same" stands for another like it.
+# The arguments that follow the first operand. "same" stands for a second operand of the same shape.
 _FUNCTIONS = {"sin": (), "neg": (), "add": ("same",), "mul": (2.5,), "clamp": (-1, 1), "lerp": ("same", 0.3)}
 
 
 @family("into", *_BATCHES, axis("function", *_FUNCTIONS), axis("out", "other", "input"))
 def into(p: Picks) -> Call:
+    """A function is called with `out=`, which is a tensor of its own or the input."""
     x = jagged(p, (_WIDTH,))
     rest = [x if each == "same" else each for each in _FUNCTIONS[p.function]]
     return call(x, p.function, x if p.out == "other" else Same(0), *rest)

@@ -47,6 +47,7 @@ RESULT_DTYPES = axis("result", "absent", fragile("wider"), fragile("float32", ..
 
 
 def _dims(operand: Jagged, p: Picks) -> int | tuple[int, ...] | None:
+    """Return the `dim` argument for a pick such as "batch+ragged". The prefix "listed-" makes a tuple of one dim."""
     if p.dim in ("none", "all"):
         return None if p.dim == "none" else tuple(range(operand.ndim))
     dims = tuple(dim_of(operand, role, p.spelling) for role in p.dim.removeprefix("listed-").split("+"))
@@ -63,7 +64,10 @@ def _dtype_argument(p: Picks) -> dict[str, torch.dtype]:
 
 
 def _pads_hugely(operand: Jagged, dtype: torch.dtype) -> bool:
-    """Without a cached longest length, PyTorch pads every component to the length of all of them together."""
+    """Return whether PyTorch would pad the operand to over 64 MB in order to reduce it.
+
+    Without a cached longest length, it pads every component to the length of all of them together.
+    """
     ragged = operand.ragged
     padded = len(ragged.lengths) * ragged.offsets[-1] * math.prod(operand.regular)
     return ragged.cache in ("none", "min") and padded * dtype.itemsize > 64 << 20
@@ -72,7 +76,11 @@ def _pads_hugely(operand: Jagged, dtype: torch.dtype) -> bool:
 def reduction(
     dims: Axis, numbers: Axis = VALUES, values: Values = Values(), *, dtype: bool = False, identity: bool = True
 ) -> Family:
-    """`identity`: whether the reduction of nothing is defined."""
+    """Return the family for a reduction over `dims`.
+
+    `numbers` is the axis of kinds of values, and `values` limits their range. `dtype` says that the op takes `dtype=`.
+    `identity` says that reducing no elements is defined, as it is for a sum and isn't for a maximum.
+    """
 
     @family("reduce", *jagged_axes(), numbers, dims, SPELLINGS, KEEPDIM, *[RESULT_DTYPES] * dtype)
     def make(p: Picks) -> Call:
@@ -104,7 +112,7 @@ def reduction(
     return make
 
 
-# Near 1, so that the product of a few thousand neither overflows nor vanishes, whatever the order.
+# Factors are near 1, so that the product of a few thousand neither overflows nor vanishes, in any order.
 FACTORS = Values(domain=(0.9, 1.1))
 FACTOR_VALUES = VALUES.only("ordinary", "negative", "zeros", "nan", "inf").plus(
     fragile("extreme", ..., *VALUES.find("extreme").traits, dtypes=("uint8", "int8", "int16", "int32", "int64"))  # type: ignore[union-attr]
@@ -126,13 +134,13 @@ BAD_SOFTMAX = invalid(
     "invalid", {**{o.label: o.value for o in BAD_DIMS.axes[0].options}, "batch-dim": call(small_jagged(), 0)}
 )
 
-# A variance squares its inputs, so the largest floats have none.
+# A variance squares its inputs, so the "big" values are left out, as the largest floats already are.
 _NORMALIZED_VALUES = SUMMED_VALUES.without("big")
 _SPANS = axis("over", "last", "regular", fragile("ragged"), key=True)
 
 
 def normalization(*parameters: str) -> Family:
-    """For a norm whose optional tensors have these names."""
+    """Return the family for a normalization whose optional tensors have these names, such as "weight" and "bias"."""
     present = [axis(name, False, True) for name in parameters]
 
     @family("normalize", *jagged_axes(), _NORMALIZED_VALUES, _SPANS, *present, axis("eps", None, 0.5))
@@ -150,7 +158,8 @@ def normalization(*parameters: str) -> Family:
     return make
 
 
-# The statistics are dense, with one for each row of the buffer, so every row has to be a component's.
+# The family for an op that also returns its statistics. It has one for each row of the buffer, so the buffer may have
+# no unused rows.
 with_statistics = replace(
     normalization(),
     axes=(

@@ -26,6 +26,7 @@ _SMALL = small_jagged((6, 4))  # three components, of 3, 1 and 2 rows
 
 
 def _by_convention(*args: Any) -> Call:
+    """Return a call that PyTorch refuses by choice, and that another implementation may answer."""
     return Call(args, labels=(CONVENTION,))
 
 
@@ -34,7 +35,7 @@ def _along(operand: Jagged, dim: int, *rest: Any) -> Call:
 
 
 def _common_size(operand: Jagged, dim: int) -> int:
-    """How many entries every component has along a dim."""
+    """Return the largest size along `dim` that every component has."""
     return min(operand.ragged.lengths) if dim % operand.ndim == operand.ragged_dim else size_of(operand, dim)
 
 
@@ -190,11 +191,12 @@ BAD_UNFLATTEN = invalid(
     | {"other-product": call(_SMALL, 2, (2, 2)), "ragged-dim": call(_SMALL, 1, (2, 3))},
 )
 
-# How the sizes that stay as they are get written.
+# How a new shape spells the sizes that don't change: all given, the ragged one as -1, or all as -1.
 _KEPT = axis("kept", "named", "ragged-inferred", "inferred")
 
 
 def _sizes(operand: Jagged, regular: tuple[int, ...], kept: str) -> list[int | str]:
+    """Return the `size` argument for a result with these `regular` dims, spelt as a pick of `_KEPT` says."""
     split = operand.ragged_dim - 1
     batch = -1 if kept == "inferred" else len(operand.ragged.lengths)
     return [batch, *regular[:split], RAGGED if kept == "named" else -1, *regular[split:]]
@@ -227,11 +229,12 @@ BAD_RESHAPE = invalid(
     },
 )
 
+# Which regular dims have size 1 before they are expanded.
 _UNITS = axis("units", "last", "first", "all", "none")
 
 
 def _with_units(full: Jagged, units: str) -> tuple[Jagged, tuple[str, ...]]:
-    """An operand that expands to `full`, and its labels."""
+    """Return an operand that expands to `full`, with size 1 in the dims that `units` names, and its tags."""
     regular = [dim for dim in range(1, full.ndim) if dim != full.ragged_dim]
     dims = regular if units == "all" else [] if units == "none" else [dim_of(full, units)]
     dims = [dim for dim in dims if size_of(full, dim) > 1]
@@ -263,6 +266,7 @@ BAD_EXPAND = invalid(
 
 
 def _smaller_and_full(p: Picks) -> tuple[Jagged | Dense, Jagged, tuple[str, ...]]:
+    """Return an operand, the jagged one that it broadcasts to, and the call's tags."""
     full = jagged(p)
     if p.units == "dense":
         return Dense(full.regular[full.ragged_dim - 1 :]), full, ()

@@ -1,4 +1,8 @@
-"""Axes of tensor lists: sizes at the fast path's boundaries, layouts and alignments."""
+"""The axes of a list of tensors: its sizes, layouts, alignments and dtypes.
+
+CUDA's fast path cuts each tensor into chunks, gives each chunk to a block, and launches a kernel whenever its table of
+tensors or of blocks is full. Bugs gather at those limits, so the sizes lie on and around them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,10 +41,12 @@ def _flat(*sizes: int) -> tuple[Shape, ...]:
 
 
 def _short(count: int) -> tuple[Shape, ...]:
+    """Return the shapes of `count` tiny tensors."""
     return _flat(*(1 + index % 7 for index in range(count)))
 
 
 def _around(limit: int, *traits: str, dtypes: tuple[str, ...] | None = None) -> Iterator[Option]:
+    """Yield lists that end on or near a launch's `limit` of tensors, some with an empty or a long tensor there."""
     for count in (limit - 1, limit, limit + 1, 2 * limit + 1):
         yield option(f"{count}-tensors", _short(count), LARGE, *traits, dtypes=dtypes)
     endings = {
@@ -53,6 +59,7 @@ def _around(limit: int, *traits: str, dtypes: tuple[str, ...] | None = None) -> 
 
 
 def _launch_boundaries(lists: int, scalar_list: bool, in_place: bool) -> Iterator[Option]:
+    """Yield lists around each limit of tensors per launch that an op on so many `lists` can meet."""
     limits = WITH_SCALAR_LIST if scalar_list else TENSORS_PER_LAUNCH
     # A functional kernel takes its results as one more list.
     for depth in sorted({min(lists, 5), min(lists + (not in_place), 5)}):
@@ -69,13 +76,16 @@ def _launch_boundaries(lists: int, scalar_list: bool, in_place: bool) -> Iterato
 
 
 def _beyond_blocks(blocks: int) -> tuple[Shape, ...]:
-    """A launch's blocks run out inside a tensor."""
+    """Return the shapes of a list that uses up a launch's `blocks` in the middle of a tensor."""
     return (*_short(20), ((blocks - 19) * CHUNK + 7,), (5,))
 
 
 @cache
 def sizes(lists: int = 1, *, scalar_list: bool = False, in_place: bool = False) -> Axis:
-    """The shapes in a list, for an op that reads so many lists."""
+    """Return the axis of the shapes in a list, for an op that reads so many `lists`.
+
+    The launch limits also depend on whether it takes a list of scalars, and on whether it works only in place.
+    """
     boundaries = {each.label: each for each in _launch_boundaries(lists, scalar_list, in_place)}
     return axis(
         "sizes",
@@ -97,7 +107,8 @@ def sizes(lists: int = 1, *, scalar_list: bool = False, in_place: bool = False) 
         *boundaries.values(),
         option("block-limit", _beyond_blocks(BLOCKS_PER_LAUNCH), LARGE, HUGE),
         option("2240-blocks", _beyond_blocks(BLOCKS_PER_LAUNCH * LARGE_LAUNCH_FACTOR), LARGE, HUGE, APART),
-        # A block of 512 threads takes 2,048 elements at each turn of its loop: ends on a turn's edge, and just beyond.
+        # A block of 512 threads takes 2,048 elements in each turn of its loop. These end with a turn, or just after
+        # one.
         aimed("loop-edges", _flat(2048, 2052, 4096, 2049, 4097)),
         free="shapes",
     )
@@ -130,9 +141,11 @@ LAYOUTS = axis(
     once("conjugate", ("conjugate",), dtypes=_COMPLEX),
     once("negative", ("negative",), dtypes=_NEGATABLE),
 )
+# How many elements past an aligned address each tensor starts.
 ALIGNMENTS = axis(
     "align", option("aligned", (0,)), *(option(str(n), (n,)) for n in (1, 2, 3)), option("assorted", (0, 1, 0, 3, 2))
 )
+# How one tensor differs from the rest of its list: in dtype, in device, or by being the first one again.
 MIXTURES = axis(
     "mix",
     "none",
@@ -148,12 +161,13 @@ def list_axes(lists: int = 1, *, scalar_list: bool = False) -> tuple[Axis, ...]:
 
 
 def _only_last(count: int, usual: object, last: object) -> tuple:
+    """Return `count` items, of which the last is `last` and all others are `usual`."""
     require(count > 1)
     return (*[usual] * (count - 1), last)
 
 
 def tensor_list(p: Picks, values: Values = Values()) -> TensorList:
-    """The list that the picks on `list_axes` describe."""
+    """Return the list that the picks on `list_axes` describe."""
     shapes, count = p.sizes, len(p.sizes)
     layouts = _only_last(count, "contiguous", "strided") if p.layout == "last-strided" else p.layout
     fewest_dims = {"transposed": 2, "channels-last": 3}.get(layouts[0], 0)
@@ -172,7 +186,7 @@ def tensor_list(p: Picks, values: Values = Values()) -> TensorList:
     return made
 
 
-# How a further list differs from the first.
+# How a second or third list differs from the first.
 RELATIONS = axis(
     "other",
     "alike",
@@ -186,7 +200,10 @@ RELATIONS = axis(
 
 
 def related_list(p: Picks, first: TensorList, values: Values = Values()) -> TensorList:
-    """A further list, by the pick on `RELATIONS`. The caller deals with "same-list"."""
+    """Return a list that differs from `first` as the pick on `RELATIONS` says.
+
+    For "same-list" it is merely alike. A caller that wants the same object has to pass `Same` instead.
+    """
     other, shapes = replace(first, values=values, first_twice=False), first.shapes
     if p.other in ("alike", "same-list"):
         return other

@@ -18,9 +18,10 @@ POSITIVE, UNIT, PROBABILITY, ABOVE_ONE = (0.1, 6.0), (-0.95, 0.95), (0.05, 0.95)
 _NUMBERS = tuple(name for name in DTYPES if name != "bool")
 _SIGNED = tuple(name for name in _NUMBERS if name != "uint8")
 
-# They show a step that is done in float16, by leaving its range where the result doesn't.
+# These expose a step that is done in float16: its value leaves the range of float16, though the result doesn't.
 NARROW_RANGE_KINDS = ("near-max", "above-root", "below-root")
 
+# The kinds of values that fill a tensor. `opdb.tensors.values` draws each of them.
 VALUES = axis(
     "values",
     "ordinary",
@@ -44,7 +45,10 @@ ORDINARY_VALUES = VALUES.only("ordinary", "ties")
 
 
 def scaled(p: Picks, values: Values) -> Values:
-    """For an operand that is scaled and then added: whether its largest floats overflow depends on a fused multiply."""
+    """Return the values for an operand that is multiplied by `alpha` and then added.
+
+    The largest floats are left out, since whether they overflow depends on whether the kernel fuses the two steps.
+    """
     return replace(values, kind="ordinary") if p.values == "extreme" and is_inexact(p.dtype) else values
 
 
@@ -52,16 +56,17 @@ _FITTING: dict[str, Scalar] = {"bool": True, "int": 3, "float": 1.7, "complex": 
 
 
 def fitting_scalar(dtype: torch.dtype) -> Scalar:
-    """One that doesn't promote the dtype, and that no narrower float holds exactly."""
+    """Return a scalar that doesn't promote `dtype`. A float one isn't exact in any narrower dtype."""
     return _FITTING[category(dtype)]
 
 
 def is_special(scalar: Scalar) -> bool:
-    """Whether libraries may differ on it: it is huge, tiny or not finite."""
+    """Return whether the scalar is huge, tiny or not finite, so that libraries may differ on it."""
     return not (scalar == 0 or 1e-3 < abs(scalar) < 1e3)
 
 
 def constant(value: Scalar) -> Callable[[torch.dtype], Scalar]:
+    """Return an option's value for a scalar that is the same in every dtype."""
     return lambda dtype: value
 
 
@@ -86,7 +91,10 @@ SCALARS = axis(
 
 
 def other_dtype(dtype: torch.dtype, relation: str) -> str | None:
-    """The dtype of a second operand; None for the sample's own."""
+    """Return the name of a second operand's dtype, or None if it is `dtype` itself.
+
+    `relation` is "same", "wider", "narrower" or a dtype's name.
+    """
     if relation == "same":
         return None
     wider = {"bool": "int32", "int": "int64", "float": "float64", "complex": "complex128"}[category(dtype)]

@@ -10,9 +10,9 @@ from opdb.model.tags import CHUNK
 from opdb.samples.fused import FLOAT_MIXTURES, MAXIMIZE, WRITABLE_LAYOUTS, memory_labels, number
 from opdb.samples.lists import related_list, sizes, tensor_list
 
-# Parameters stay clear of zero, where only the rounding of the steps would be left of them.
+# Parameters stay clear of zero, where the rounding errors of the steps would be all that is left of them.
 _PARAMS = Values("ordinary", (1.5, 2.5))
-# An adaptive step has the sign of gradient + decay, so that sum must not come near zero either.
+# An adaptive step has the sign of gradient + weight decay, so that sum must not come near zero either.
 _DECAYED_GRADIENTS = (Values("ordinary", (1.75, 4)), Values("ordinary", (-4, -1.75)))
 _SMALL = Values("ordinary", (0.02, 0.1))
 
@@ -31,7 +31,7 @@ _COMMON = (
     WRITABLE_LAYOUTS.without("assorted", "last-strided"),
     FLOAT_MIXTURES.without("float32-last"),
     axis("other", "alike", once("transposed")),
-    # When the second parameter has no gradient.
+    # The steps at which the second parameter has no gradient.
     axis("absent", option("never", ()), option("always", range(8)), fragile("at-first", (0,)), option("once", (1,))),
     MAXIMIZE,
 )
@@ -53,7 +53,10 @@ def flag(name: str) -> Axis:
 
 
 def _options(p: Picks, own: tuple[Axis, ...]) -> dict[str, Any]:
-    """An option's value is that of the keyword that its axis is named after, or a dict of several keywords."""
+    """Return the optimizer's keywords for the picks on its `own` axes.
+
+    Each axis is named after its keyword. A pick whose value is a dict gives several keywords instead.
+    """
     options = {"maximize": p.maximize}
     for each in own:
         value = getattr(p, each.name)
@@ -64,6 +67,10 @@ def _options(p: Picks, own: tuple[Axis, ...]) -> dict[str, Any]:
 
 
 def _call(p: Picks, name: str, options: dict[str, Any], undecayed: Values = ORDINARY) -> Call:
+    """Return the call that runs the optimizer `name` for some steps, with a list of gradients for each.
+
+    `undecayed` has the gradients' values for a sample without weight decay.
+    """
     require(p.steps > 1 or p.absent != (1,))
     params = tensor_list(Picks(**vars(p), align=(0,)), _PARAMS)
     values: tuple[Values, ...] = _DECAYED_GRADIENTS if options.get("weight_decay") else (undecayed, undecayed)
@@ -85,7 +92,11 @@ def _call(p: Picks, name: str, options: dict[str, Any], undecayed: Values = ORDI
 
 
 def foreach(name: str, lr: float, *own: Axis, slow_start: bool = False, takes_empty: bool = True) -> Family:
-    """With `slow_start`, the first steps aren't adaptive: only small gradients keep them from dwarfing the rest."""
+    """Return the family for the optimizer `name` with `foreach=True`, and with its `own` axes of keywords.
+
+    `slow_start` is for an optimizer whose first steps aren't adaptive. It gets more steps, and small gradients so that
+    the first steps don't dwarf the rest. `takes_empty` says that it accepts empty parameters.
+    """
     steps, gradients = (axis("steps", 8, 3), _SMALL) if slow_start else (_STEPS, ORDINARY)
 
     def make(p: Picks) -> Call:
@@ -96,6 +107,8 @@ def foreach(name: str, lr: float, *own: Axis, slow_start: bool = False, takes_em
 
 
 def fused(name: str, lr: float, *own: Axis) -> Family:
+    """Return the family for the optimizer `name` with `fused=True`, and with its `own` axes of keywords."""
+
     def make(p: Picks) -> Call:
         require(not p.dtype.is_complex)
         options = {"fused": True, "lr": number(lr) if p.lr == "tensor" else lr, **_options(p, own)}

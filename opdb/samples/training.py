@@ -27,7 +27,9 @@ _LISTS = (_SIZES, WRITABLE_LAYOUTS.without("assorted", "last-strided"), FLOAT_MI
 _GRADIENT_VALUES = VALUES.only("ordinary", "zeros", "nan", "inf", "large")
 _FOREACH = axis("foreach", True, None, False)
 _NORM_TYPES = axis("norm_type", 2.0, 1.0, math.inf, 3.0, key=True)
+# The positions of the parameters that have no gradient.
 _ABSENT = axis("absent", option("none", ()), option("first", (0,)), once("all", range(200)))
+# How the parameters are passed.
 _GIVEN = axis("given", "list", "generator", fragile("tensor"))
 
 
@@ -74,9 +76,10 @@ def averaged_model(p: Picks) -> Call:
 
 
 _PARAMS = TensorList(((4, 5), (7,), (3, 1, 2), (2, 3)), values=Values("ordinary", (4, 6)))
-# Of one sign and size, so that no adaptive step divides by a moment near zero.
+# The gradients have one sign and similar sizes, so that no adaptive step divides by a moment near zero.
 _GRADIENTS = replace(_PARAMS, values=Values("ordinary", (0.5, 1.5)))
 _STEPS = 4
+# What happens to the optimizer halfway through its steps.
 _EVENTS = axis(
     "event",
     "none",
@@ -85,6 +88,7 @@ _EVENTS = axis(
 )
 # The steps at which the first parameter has no gradient.
 _FIRST_ABSENT = axis("absent", option("never", ()), option("always", (0, 1, 2, 3)), fragile("at-first", (0,)))
+# Whether the steps go through a `GradScaler`, and if so, the steps at which the gradients overflow.
 _SCALERS = axis(
     "scaler",
     option("none", None),
@@ -93,7 +97,11 @@ _SCALERS = axis(
 
 
 def interrupted(name: str, form: str, *, sparse: bool = False, **options: Any) -> Family:
-    """`form` is the keyword that picks the implementation: foreach or fused."""
+    """Return the family for a few steps of the optimizer `name`, with one of `_EVENTS` halfway.
+
+    `form` is the keyword that picks the implementation, "foreach" or "fused". `sparse` adds sparse gradients, and
+    `options` go to the optimizer.
+    """
     events = _EVENTS.plus(fragile("lr-changed-in-place")) if form == "fused" else _EVENTS
     kinds = axis("gradients", "dense", *[fragile("sparse")] * sparse)
 
@@ -107,7 +115,7 @@ def interrupted(name: str, form: str, *, sparse: bool = False, **options: Any) -
         if p.gradients == "sparse":
             require(not p.dtype.is_complex)
             given["sparse"] = True
-        # Some parameters have momentum, and others get their first.
+        # In these samples, one step sees some parameters that have momentum already and others that have none yet.
         is_late = p.absent == (0,) or (p.event == "state-dropped" and p.absent == ())
         labels = ("late-gradient",) * is_late + (MAY_REFUSE,) * (form == "fused" and p.event == "state-transposed")
         return Call((name, _PARAMS, [_GRADIENTS] * _STEPS), given, labels=labels)
@@ -124,7 +132,8 @@ _RARER_OPTIMIZERS = ("AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam",
     axis(
         "optimizer", "SGD", option("Adam", ..., LARGE, RARE), *(option(n, ..., LARGE, HUGE) for n in _RARER_OPTIMIZERS)
     ),
-    # Inductor takes its time over the C++ for real numbers, and has none for complex ones.
+    # Inductor is slow to compile its C++ for real dtypes, so that runs only at the full level. For complex dtypes it
+    # generates no C++.
     axis(
         "compiler",
         "aot_eager",
