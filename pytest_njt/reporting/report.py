@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
@@ -229,6 +230,20 @@ def _unwritable_values(value: object, place: Place) -> Iterator[tuple[Place, str
             yield from _unwritable_values(item, (*place, key))
 
 
+def _fill_in_defaults(report: Json) -> None:
+    """Add the keys that a report of format 1 may leave out."""
+
+    def filled(tables: object, **defaults: object) -> list[Json]:
+        found = [each for each in tables if isinstance(each, dict)] if isinstance(tables, list) else []
+        for table in found:
+            table |= {key: copy.copy(value) for key, value in defaults.items() if key not in table}
+        return found
+
+    filled([report], level="default", backend=None, shard=None, partial=False, selection={}, rerun_args=[], titles={})
+    for case in filled(report.get("cases"), stale=[], fixed=[], routes={}, skipped=None):
+        filled(case.get("findings"), check=case.get("check"), tags=[], known=None)
+
+
 def read_report(path: FilePath) -> Report:
     """Return the report at `path`, unknown keys included, or raise a `ReportError` that says what is wrong where."""
     data = _read_bytes(path)
@@ -242,6 +257,7 @@ def read_report(path: FilePath) -> Report:
         raise ReportError(f'{path} is not a pytest-njt report: it has no "format"')
     if (found := report["format"]) != FORMAT:
         raise ReportError(f"{path} has format {reprlib.repr(found):.60}, and this pytest-njt reads format {FORMAT}")
+    _fill_in_defaults(report)
     for place, cause in _problems(report):
         steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in place)
         raise ReportError(printable(f"{path}: {steps[1:]}: {cause}"))
