@@ -35,6 +35,10 @@ def _is_users_pointwise(op: Op) -> bool:
     return op.pointwise and not op.is_pytorchs
 
 
+def _is_users_optimizer(op: Op) -> bool:
+    return op.arguments.optimizer is not None
+
+
 def _takes_only_lists(family: Family) -> bool:
     """Whether no operand is a lone tensor, whose gradient would be a sum over all elements of the lists."""
     simplest = family.unrestricted().with_labels({}, "float32")
@@ -60,6 +64,15 @@ CORNERS = (
     Corner((BACKWARD,), {"sizes": "1500x2_4100x1"} | _POSITIVE, dtypes=("bfloat16",)),
     # PyTorch's foreach gradients are dense formulas, but a user's backward may be a kernel that works in chunks.
     Corner((BACKWARD,), {"sizes": "chunks"}, ops=_is_users_pointwise, families=_takes_only_lists),
+    # An optimizer may have a kernel of its own for large parameters or late steps, which has to heed every option too.
+    *(
+        Corner((FORWARD,), picks | {"absent": "never", "gradients": "ordinary"}, {}, dtypes, _is_users_optimizer)
+        for picks, dtypes in (
+            ({"sizes": "chunks", "steps": "6"}, tuple(DTYPES)),
+            ({"sizes": "million", "steps": "1"}, ()),
+            ({"steps": "280"}, ()),
+        )
+    ),
     # A long reduction that loses its first or last element.
     *(
         Corner((FORWARD,), {"values": "heavy-ends", **sizes}, _NARROW, ops=lambda op: op.accuracy is Accuracy.REDUCTION)

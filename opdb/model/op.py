@@ -157,6 +157,21 @@ class Judging:
 
 
 @dataclass(frozen=True)
+class DeclaredOptimizer:
+    """What a user has told `define_optimizer`."""
+
+    tested: Function  # both factories take the parameters or their groups, and then the options as keywords
+    reference: Function
+    state: tuple[str, ...] | None  # the names of the state entries to compare; None means all that both keep
+    # Takes the tested optimizer and a parameter. It returns that parameter's state as numbers and plain, dequantised
+    # tensors under the reference's names, or {} before there is any. The tensors may be the optimizer's own.
+    read_state: Callable[[Any, torch.Tensor], dict[str, Any]]
+    # How far quantising may move an element of the state, as a share of the largest in its tensor.
+    state_error: float | None = None
+    overwrites_grad: bool = False  # a step may use `.grad` as scratch space
+
+
+@dataclass(frozen=True)
 class Arguments:
     """What is known of an op's arguments, for the checks and kernels that spell a call in another way."""
 
@@ -164,6 +179,7 @@ class Arguments:
     by_name: ByName | None = None
     # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
     packed_families: tuple[str, ...] = ()
+    optimizer: DeclaredOptimizer | None = None  # only for an op that `define_optimizer` made
 
 
 @dataclass(frozen=True)
