@@ -1,6 +1,7 @@
 """`define_optimizer`: an optimizer of one's own, as an op."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from opdb.backends import optimizer_samples, signatures, training_loop
 from opdb.backends.implements import Names, _tiles, restricted
+from opdb.backends.restriction import first_sample
 from opdb.defining import Dtypes, dtype_fields
 from opdb.engine import registry
 from opdb.library import names
@@ -110,7 +112,19 @@ def define_optimizer(
         **fields,
     )
     limits = {"devices": devices, "layouts": layouts, "tags": tags, "without": without, "max_elements": max_elements}
-    return registry.register(restricted(op, tiles=parameters.tiles, **limits))
+    op = restricted(op, tiles=parameters.tiles, **limits)
+    _check_tiles_are_sampled(op, parameters.tiles)
+    return registry.register(op)
+
+
+def _check_tiles_are_sampled(op: Op, tiles: Iterable[int]) -> None:
+    [family] = op.families
+    sizes, *others = family.axes
+    for tile in tiles:
+        if not first_sample(replace(family, axes=(sizes.only(f"tile-{tile}"), *others)), "functional", op.coverage.lead_dtype):
+            raise UsageError(
+                f"{op.name} has tiles={tile}, but its max_elements, tags or without drop every sample with that size"
+            )
 
 
 def _check_factory(what: str, factory: object, keywords: Iterable[str]) -> None:

@@ -186,17 +186,29 @@ def run_tested(
     """Return the tested optimizer's final parameters and state, and what it did on the way.
 
     "after_step" has, for each step from the last of the warm-up on, each parameter's state entries that are rounded.
+    "narrow_state" has the eps of each entry that is less precise than its parameter, whether it is compared or not.
     """
     loop = TrainingLoop(make, initial, plan, options)
 
+    narrow_state: dict[str, float] = {}
+
     def state(index: int) -> dict[str, Any]:
-        whole = state_of(loop.optimizer, loop.params[index], read, index in loop.stepped)
+        param = loop.params[index]
+        whole = state_of(loop.optimizer, param, read, index in loop.stepped)
+        for name, value in whole.items():
+            if is_rounded(name, value, param, False) and value.dtype != param.dtype:
+                narrow_state[name] = torch.finfo(value.dtype).eps
         return {name: value for name, value in whole.items() if names is None or name in names}
 
     after_step = []
     rounded_names: list[set[str]] = [set() for _ in initial]
     for number in range(plan["steps"]):
-        loop.step(number, gradients[number % len(gradients)], is_reference=False)
+        try:
+            loop.step(number, gradients[number % len(gradients)], is_reference=False)
+        except TypeError as error:
+            if not plan["tensor_lr"]:
+                raise
+            raise NotImplementedError("it takes no tensor as its learning rate") from error
         if number + 1 < plan["warm_up"]:
             continue
         rounded = []
@@ -206,10 +218,14 @@ def run_tested(
             own.update(name for name, value in entries.items() if is_rounded(name, value, param, is_quantised))
             rounded.append({name: value.detach().clone() for name, value in entries.items() if name in own})
         after_step.append(rounded)
+    kept = (each for own in loop.optimizer.state.values() if isinstance(own, dict) for each in own.values())
+    tensors = [each for each in kept if isinstance(each, torch.Tensor)]
     return {
         "parameters": [param.detach() for param in loop.params],
         "state": [state(index) for index in range(len(initial))],
         "after_step": after_step,
+        "narrow_state": narrow_state,
+        "looks_quantised": any(type(each) is not torch.Tensor or each.element_size() == 1 for each in tensors),
         "changed_gradients": loop.changed_gradients,
     }
 

@@ -19,8 +19,8 @@ def _state(row: Any) -> dict[str, Any]:
     return {str(name): value for name, value in state.items() if isinstance(value, torch.Tensor | int | float)}
 
 
-def _like(param: torch.Tensor, value: Any) -> torch.Tensor:
-    """Its dtype, device and shape are each implementation's choice."""
+def like_parameter(param: torch.Tensor, value: Any) -> torch.Tensor:
+    """Return a state entry in its parameter's dtype, device and shape, since those are each implementation's choice."""
     tensor = torch.as_tensor(value).detach().to(param.device)
     if tensor.dim() == 0 and param.dim():
         return tensor.to(torch.float32)
@@ -34,6 +34,6 @@ def common_state(got: Any, ref: Any) -> Callable[[Any], Any] | None:
         return None
     names = [sorted(_state(ours).keys() & _state(theirs).keys()) for ours, theirs in zip(got, ref, strict=True)]
     return lambda result: [
-        [row[0], {name: _like(row[0], _state(row)[name]) for name in own}]
+        [row[0], {name: like_parameter(row[0], _state(row)[name]) for name in own}]
         for row, own in zip(result, names, strict=True)
     ]
