@@ -6,6 +6,7 @@ from typing import Any
 
 from opdb.checks import side_effects
 from opdb.checks.base import Check, variant_axis
+from opdb.checks.optimizer_steps import compared_steps
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import same_bytes
 from opdb.comparison.structure import leaves, to_components
@@ -65,6 +66,8 @@ def _shortest(cycle: tuple[Any, ...], default: object) -> tuple[Any, ...]:
 def result_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
+    if op.arguments.optimizer is not None:
+        return compared_steps(trial, op.arguments.optimizer, result, ref)
     got, findings = trial.compare(result, ref)
     if trial.written or got is None:
         return findings

@@ -96,7 +96,7 @@ class _Runs:
             comparison.rounding = None
         return comparison.findings(cut(tested), ref)
 
-    def at_the_end(self, ref: Run, plain: ObservedRun | None) -> tuple[Result, list[Finding]]:
+    def at_the_end(self, ref: Run, plain: ObservedRun | None) -> list[Finding]:
         """Compare the parameters, and the state that both keep and the reference hasn't followed."""
         got, steps = self.got, self.plan["steps"]
         followed = set() if plain is None else plain.followed
@@ -142,7 +142,7 @@ class _Runs:
             ours["state"][index] = {n: excuse(theirs["state"][index][n], each) for n, each in ours["state"][index].items()}
         comparison = self.comparison(theirs, evaluate, room)
         comparison.exact = [theirs["state"][index][name] for index, own in enumerate(counts) for name in own]
-        return ours, comparison.findings(ours, theirs)
+        return comparison.findings(ours, theirs)
 
 
 def _where(overflowed: torch.Tensor, theirs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
@@ -161,15 +161,14 @@ def _changed_gradients(got: Run) -> Iterator[Finding]:
             return
 
 
-def compared_steps(trial: Trial, declared: DeclaredOptimizer, got: Run, ref: Run) -> tuple[Result, list[Finding]]:
-    """Return the part of the tested optimizer's run that was compared at the end, and what is wrong with the run."""
+def compared_steps(trial: Trial, declared: DeclaredOptimizer, got: Run, ref: Run) -> list[Finding]:
+    """Return what is wrong with the tested optimizer's run `got`, given the reference's run `ref`."""
     runs, plain, findings = _Runs(trial, declared, got), None, []
     has_rounded_state = any(state for states in got["after_step"] for state in states)
     if has_rounded_state and (following := runs.observed(trial.reference_mode)) is not None:
         ref, plain = following
         findings = runs.after_each_step(plain)
-    result, at_the_end = (None, []) if findings else runs.at_the_end(ref, plain)
-    findings += at_the_end
+    findings = findings or runs.at_the_end(ref, plain)
     if got["looks_quantised"] and (plain is None or not plain.followed):
         findings = [replace(each, message=each.message + _QUANTISED) for each in findings]
-    return result, findings + ([] if declared.overwrites_grad else list(_changed_gradients(got)))
+    return findings + ([] if declared.overwrites_grad else list(_changed_gradients(got)))

@@ -148,6 +148,8 @@ class Comparison:
     # The result's items are unrelated, so a large one makes no room for errors in a small one.
     items_apart: bool = False
     lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
+    # Gives a further allowance for each element, in the shape of the result, such as for errors that steps pile up.
+    further_room: Callable[[], Result] | None = None
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
     def findings(self, got: Result, ref: Result) -> list[Finding]:
@@ -263,6 +265,8 @@ class Comparison:
             allowed[own] = tolerance.allowance(ref[own], true[own], self.accuracy, precision, floor)
             if self.terms and (self.summed_items is None or item in self.summed_items):
                 allowed[own] += tolerance.running_sum_error(true[own], self.terms, precision)
+        if self.further_room is not None:
+            allowed += np.abs(group.take(leaves(self.further_room())))
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)
         if bad.any():
             for other in self._other_right_answers(group):
