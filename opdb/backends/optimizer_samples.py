@@ -41,6 +41,9 @@ _SIZES = axis(
     aimed("million", ((3, 2), (1025, 1024)), LARGE),
     free="shapes",
 )
+# Tiny gradients are about as large as a usual eps, and fading ones are small after the first step. In float16 an
+# average of their squares is 0.
+_SMALL_GRADIENTS = ("tiny", "fading")
 _NOT_FLOAT16 = tuple(name for name in DTYPES if name != "float16")
 _AXES = (
     axis("layout", "contiguous", "transposed", once("channels-last"), once("strided")),
@@ -50,8 +53,7 @@ _AXES = (
     # The steps at which the second parameter has no gradient.
     axis("absent", option("never", ()), option("always", range(12)), option("at-first", (0, 1)), option("once", (2,))),
     axis("event", "none", "lr-changed", "reloaded", key=True),
-    # A tiny gradient is about as large as a usual eps. In float16 neither of them is a normal number.
-    axis("gradients", "ordinary", "zeros", option("tiny", dtypes=_NOT_FLOAT16), "huge", "fading"),
+    axis("gradients", "ordinary", "zeros", "huge", *(option(kind, dtypes=_NOT_FLOAT16) for kind in _SMALL_GRADIENTS)),
     axis("grad_layout", "alike", once("other")),
     axis("loop", "plain", "grad-reused", "group-added", "grad-scaler", once("closure")),
     axis("lr_type", "own", fragile("tensor")),
@@ -158,7 +160,8 @@ def family(
             sizes = tuple(sorted(sizes, key=math.prod)[:groups])
         require(len(sizes) > 1 or (groups == 1 and not p.absent and p.last_dtype is None))
         require(any(map(math.prod, sizes)))
-        require(p.last_dtype != dtype_name(p.dtype) and (p.gradients, p.last_dtype) != ("tiny", "float16"))
+        require(p.last_dtype != dtype_name(p.dtype))
+        require(p.last_dtype != "float16" or p.gradients not in _SMALL_GRADIENTS)
         require(p.layout != "channels-last" or any(len(shape) > 2 for shape in sizes))
         mixed = (None,) if p.last_dtype is None else (*[None] * (len(sizes) - 1), p.last_dtype)
         return TensorList(sizes, mixed, (p.layout,), values=_PARAMS)

@@ -3,8 +3,8 @@
 Standalone scripts hold a copy of this code, so it needs nothing but torch.
 """
 
-import copy
 import inspect
+import io
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -105,8 +105,10 @@ class TrainingLoop:
 
     def halfway(self) -> None:
         if self.plan["event"] == "reloaded":
-            saved, self.optimizer = copy.deepcopy(self.optimizer.state_dict()), self.new_optimizer()
-            self.optimizer.load_state_dict(saved)
+            checkpoint = io.BytesIO()
+            torch.save(self.optimizer.state_dict(), checkpoint)
+            self.optimizer = self.new_optimizer()
+            self.optimizer.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=False))
         if self.plan["event"] == "lr-changed":
             self.schedule(self.optimizer, 0.5)
         if self.plan["loop"] == "group-added":
