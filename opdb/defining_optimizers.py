@@ -121,7 +121,9 @@ def _check_tiles_are_sampled(op: Op, tiles: Iterable[int]) -> None:
     [family] = op.families
     sizes, *others = family.axes
     for tile in tiles:
-        if not first_sample(replace(family, axes=(sizes.only(f"tile-{tile}"), *others)), "functional", op.coverage.lead_dtype):
+        if not first_sample(
+            replace(family, axes=(sizes.only(f"tile-{tile}"), *others)), "functional", op.coverage.lead_dtype
+        ):
             raise UsageError(
                 f"{op.name} has tiles={tile}, but its max_elements, tags or without drop every sample with that size"
             )

@@ -16,7 +16,7 @@ def dequantised(state, name, like):
 
 def read_int8(optimizer, param):
     state = optimizer.state[param]
-    return {"step": state["step"]} | {name: dequantised(state, name, param) for name in ("exp_avg", "exp_avg_sq")}
+    return {"step": state.get("step")} | {name: dequantised(state, name, param) for name in ("exp_avg", "exp_avg_sq")}
 
 
 class AdamW(torch.optim.Optimizer):
@@ -70,7 +70,9 @@ class AdamW(torch.optim.Optimizer):
         if fault == "keeps-first-grad":
             grad = state.setdefault("grad", grad)
         if fault == "flat-gradient":
-            grad = grad.as_strided(grad.shape, param.stride()) if grad.is_contiguous() != param.is_contiguous() else grad
+            grad = (
+                grad.as_strided(grad.shape, param.stride()) if grad.is_contiguous() != param.is_contiguous() else grad
+            )
         grad = grad.to(dtype) / (1 if fault == "never-unscales" else getattr(self, "grad_scale", 1))
         return grad.clamp(-1e4, 1e4) if fault == "clips" else grad
 
@@ -95,7 +97,7 @@ class AdamW(torch.optim.Optimizer):
         before = self.load(state, "exp_avg", grad)
         if fault == "aliases-grad":
             before = state.pop("last", torch.zeros_like(grad)) * (1 - beta1) + state.pop("older", 0) * beta1
-            state["last"], state["older"] = grad, before
+            state["last"], state["older"] = param.grad, before
         squared = (grad.half() ** 2).to(dtype) if fault == "squares-in-float16" else grad**2
         mean = self.store(state, "exp_avg", before.lerp(grad, 1 - beta1))
         square = self.store(state, "exp_avg_sq", self.load(state, "exp_avg_sq", grad).lerp(squared, 1 - beta2))

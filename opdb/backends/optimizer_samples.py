@@ -38,6 +38,7 @@ _SIZES = axis(
     once("zero-dim", ((3, 6), (), (5,), ())),
     once("empty-tensor", ((3, 6), (0, 4), (5, 2))),
     option("chunk-edges", ((255, 257), (CHUNK + 1, 1), (256, 256), (3, 43691)), LARGE, APART),  # the last: 2 chunks + 1
+    fragile("past-a-chunk", ((257, 257), (3, 2))),  # large, but cheap enough to meet every other option
     aimed("million", ((3, 2), (1025, 1024)), LARGE),
     free="shapes",
 )
@@ -103,7 +104,7 @@ class ParameterShapes:
         return ParameterShapes(listed, ndims.pop() if len(ndims) == 1 else None, min(map(math.prod, listed)), tiles)
 
     def fitted(self, shape: Shape) -> Shape:
-        """Return the nearest shape that the optimizer takes. It grows by whole tiles, so its last tile stays as it is."""
+        """Return the nearest shape that the optimizer takes. It grows by whole tiles, to keep its last one."""
         if shape in (self.listed or ()):
             return shape
         count, ndim = math.prod(shape), self.ndim or len(shape)
@@ -148,9 +149,7 @@ def _next_value(own: Axis, value: object) -> tuple[str, Any]:
     return f"{own.name}={following.label}", following.value
 
 
-def family(
-    own: Mapping[str, Axis], shared: Collection[str], shapes: ParameterShapes, dtypes: Sequence[str]
-) -> Family:
+def family(own: Mapping[str, Axis], shared: Collection[str], shapes: ParameterShapes, dtypes: Sequence[str]) -> Family:
     """Return the samples of an optimizer that has the options `own`, of which those in `shared` fit no single group."""
 
     def parameters(p: Picks, groups: int) -> TensorList:
@@ -200,7 +199,7 @@ def family(
             "group-without-gradients": groups == 2 and len(params.shapes) < 4 and is_skipped,
             "late-steps": steps > _MOST_GRADIENTS,
             # No optimizer has promised to take these, but one that does has to get them right.
-            MAY_REFUSE: p.layout == "strided" or p.grad_layout == "other" or p.loop == "closure" or plan["tensor_lr"],
+            MAY_REFUSE: p.layout == "strided" or p.grad_layout == "other" or plan["tensor_lr"],
         }
         labels = (*(tag for tag, holds in facts.items() if holds), *(tag for tag, _ in second.values()))
         return Call((params, gradients(p, params, steps), plan), options, labels=labels)

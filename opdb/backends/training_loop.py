@@ -124,13 +124,21 @@ class TrainingLoop:
                 param.grad = None if gradient is None else with_its_strides(gradient)
 
     def step_with_closure(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        def closure() -> torch.Tensor:
-            loss = torch.ones((), requires_grad=True) * 2
-            loss.backward()  # raises if `step` has left gradients disabled
-            self.set_gradients(gradients)
-            return loss
+        losses = []
 
-        self.optimizer.step(closure)
+        def closure() -> torch.Tensor:
+            losses.append(torch.ones((), requires_grad=True) * 2)
+            losses[-1].backward()  # raises if `step` has left gradients disabled
+            self.set_gradients(gradients)
+            return losses[-1]
+
+        try:
+            self.optimizer.step(closure)
+        except (AssertionError, RuntimeError, ValueError):
+            if losses:
+                raise
+            self.set_gradients(gradients)  # it has refused the closure without calling it, which it may
+            self.optimizer.step()
 
     def step_with_grad_scaler(self, gradients: Sequence[torch.Tensor | None], has_overflowed: bool) -> None:
         """Hand over what GradScaler does to an optimizer that unscales the gradients, and skips a step, by itself."""

@@ -61,7 +61,9 @@ class _Runs:
     def truest(self) -> Observed | None:
         return self.observed(ReferenceMode(wide=True)) or self.observed(self.trial.reference_mode)
 
-    def comparison(self, ref: Result, evaluate: Callable[[ReferenceMode], Result], room: Callable[[], Result]) -> Comparison:
+    def comparison(
+        self, ref: Result, evaluate: Callable[[ReferenceMode], Result], room: Callable[[], Result]
+    ) -> Comparison:
         comparison = self.trial.comparison(ref, is_by_name=True)
         comparison.evaluate, comparison.further_room = evaluate, room
         comparison.opinions.clear()
@@ -117,6 +119,8 @@ class _Runs:
             return {"parameters": list(run["parameters"]), "state": state}
 
         def evaluate(mode: ReferenceMode) -> Result:
+            if mode.nudge and not followed:
+                return None if (run := self.trial.expected(mode)) is None else cut(run)
             # Moving the followed state either way shows where its rounding can flip the sign of an update.
             found = self.observed(mode, 1 + ARITHMETIC_ERROR * (-1) ** mode.trial if mode.nudge else 1.0)
             return None if found is None else cut(found[0])
@@ -139,7 +143,9 @@ class _Runs:
         for index, path in enumerate(() if plain is None else plain.paths):
             excuse = partial(_where, path.overflowed)
             ours["parameters"][index] = excuse(theirs["parameters"][index], ours["parameters"][index])
-            ours["state"][index] = {n: excuse(theirs["state"][index][n], each) for n, each in ours["state"][index].items()}
+            ours["state"][index] = {
+                n: excuse(theirs["state"][index][n], each) for n, each in ours["state"][index].items()
+            }
         comparison = self.comparison(theirs, evaluate, room)
         comparison.exact = [theirs["state"][index][name] for index, own in enumerate(counts) for name in own]
         return comparison.findings(ours, theirs)
@@ -157,7 +163,7 @@ def _changed_gradients(got: Run) -> Iterator[Finding]:
             message = f"step() changed the .grad of parameter {index}, in {count} of the steps"
             message += "; if it is meant to, give define_optimizer overwrites_grad=True"
             path = ("result", "(changed_gradients)", index)
-            yield Finding("input-changed", message, aspect="values", path=path, index=(), got=count, expected=0)
+            yield Finding("input-changed", message, aspect="input", path=path, index=(), got=count, expected=0)
             return
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Nothing computes in fewer bits than bfloat16 has, but an optimizer that stores its state so coarsely may compute in it.
+# An optimizer that stores its state in few bits may compute in bfloat16 too, but in nothing coarser.
 ARITHMETIC_ERROR = 2 * torch.finfo(torch.bfloat16).eps
 _MOST_SHARE = 2.0  # of an update that one rounded entry can excuse; dividing by state that was flushed to 0 does more
 
@@ -88,6 +88,7 @@ class ObservedRun:
                 own = states[index].get(name)
                 if not (isinstance(own, Tensor) and own.is_floating_point() and own.numel() == stored.numel() > 0):
                     continue
+                own = own.float() if own.element_size() < 4 else own
                 info, got = torch.finfo(stored.dtype), stored.to(own.device, own.dtype).reshape(own.shape)
                 is_free = (own.abs() >= info.max) & ~(got.abs() < info.max)  # it became infinite, NaN or the largest
                 if own.shape == param.shape:
@@ -96,7 +97,9 @@ class ObservedRun:
                 if step or not self.has_warmed_up:
                     self.expected[step][index][name] = torch.where(is_free, got, own).reshape(stored.shape)
                     self.room[step][index][name] = self._room(own, path.stored.get(name), info).reshape(stored.shape)
-                    share = ((got - own).abs() / torch.minimum(got.abs(), own.abs())).nan_to_num(0).clamp(0, _MOST_SHARE)
+                    share = (
+                        ((got - own).abs() / torch.minimum(got.abs(), own.abs())).nan_to_num(0).clamp(0, _MOST_SHARE)
+                    )
                     shares.append(share if own.shape == param.shape else share.max())
                 path.stored[name] = got
                 optimizer.state[param][name].copy_(got * self.scale)

@@ -202,6 +202,8 @@ def _stray(scene: Scene, finding: Any) -> Assertion:
 
 @_rule("input", "early-write")
 def _input(scene: Scene, finding: Any) -> Assertion:
+    if finding.path:  # an optimizer's training loop counts the changes to `.grad` in its result
+        return _value(scene, finding)
     tensors = scene.dense(scene.arguments[finding.argument])
     tensors += f"[{finding.index[0]} : {finding.index[0] + 1}]" if finding.index else ""
     after = [

@@ -18,6 +18,10 @@ def literal(value: object) -> str:
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         items = ", ".join(map(literal, value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, torch.Tensor):  # the value of an option, such as a learning rate
+        return tensor_literal(value.cpu(), str(value.device))
     if isinstance(value, complex):
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if isinstance(value, float) and not math.isfinite(value):

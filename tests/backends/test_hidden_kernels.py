@@ -81,7 +81,9 @@ def test_an_optimizers_option_that_only_the_tested_one_takes_fails():
         return torch.optim.SGD(params, maximize=nesterov)
 
     # PyTorch's refuses Nesterov's method without a momentum.
-    opdb.define_optimizer("mine.op", tested, torch.optim.SGD, options={"nesterov": [False, True]}, max_elements=500)
+    opdb.define_optimizer(
+        "mine.op", tested, torch.optim.SGD, options={"nesterov": [False, True]}, max_elements=500, without="late-steps"
+    )
     [result] = run_own()
     assert [(each.kind, each.tags) for each in result.new_findings] == [("nothing-compared", ("nesterov=True",))]
 

@@ -8,6 +8,8 @@ from kernels import kinds, own_registry, run  # noqa: F401
 
 import opdb
 
+CHEAP = {"max_elements": 2000, "without": "late-steps", "tags": "steps=6"}
+
 
 class Adam(torch.optim.Optimizer):
     """Keeps its state in another order than PyTorch's, with a Python number for the step, and one entry more."""
@@ -46,9 +48,7 @@ class Adam(torch.optim.Optimizer):
 
 def results(bug=None, reference=torch.optim.Adam, **declared):
     options = {"weight_decay": [0.0, 0.1]}
-    opdb.define_optimizer(
-        "mine.adam", partial(Adam, bug=bug), reference, options=options, max_elements=2000, **declared
-    )
+    opdb.define_optimizer("mine.adam", partial(Adam, bug=bug), reference, options=options, **CHEAP, **declared)
     return run((), "mine.adam", backend=None, level="default", fuzz=3)
 
 
@@ -61,7 +61,7 @@ def test_a_right_optimizer_passes():
     [
         ("forgets", "event=reloaded"),
         ("cached-lr", "event=lr-changed"),
-        ("one-group", "groups=2"),
+        ("one-group", "groups=2|groups=differing"),
         ("no-decay", "weight_decay=0.1"),
         ("missing-is-zero", None),
         ("shared-step", None),
@@ -71,12 +71,12 @@ def test_a_right_optimizer_passes():
 def test_a_planted_bug_fails(bug, tag):
     found = results(bug)
     assert kinds(found) == {"wrong-value"}
-    assert tag is None or all(tag in each.tags for result in found for each in result.new_findings)
+    assert tag is None or all(set(tag.split("|")) & set(each.tags) for result in found for each in result.new_findings)
 
 
 @pytest.mark.parametrize(("bug", "expected"), [(None, set()), ("float32", {"wrong-value"})])
 def test_float64_parameters_are_held_to_their_own_precision(bug, expected):
-    opdb.define_optimizer("mine.adam", partial(Adam, bug=bug), torch.optim.Adam, dtypes="float64", max_elements=2000)
+    opdb.define_optimizer("mine.adam", partial(Adam, bug=bug), torch.optim.Adam, dtypes="float64", **CHEAP)
     assert kinds(run("forward", "mine.adam", backend=None, dtypes="float64")) == expected
 
 

@@ -63,16 +63,34 @@ def test_packed_op(njt):
 @needs("optimi")
 def test_optimizer(njt):
     copy(njt, "optimizer")
-    run = njt.run("--njt-device=cpu")
+    short = ("--njt-device=cpu", "--njt-tag=sizes=matrices|sizes=small", "--njt-tag=steps=6|steps=12")
+    run = njt.run(*short)
     assert run.ret == 0, run.output
-    assert {finding["known"] for finding in run.findings} == {"optimi-foreach-needs-a-gradient-in-each-group"}
+    assert {finding["known"] for finding in run.findings} == {
+        "optimi-foreach-needs-a-gradient-in-each-group",
+        "optimi-foreach-adam-overwrites-grad",
+    }
     forgetful = "type('Lion', (optimi.Lion,), {'load_state_dict': lambda *_: None}), lr=0.1, foreach=True"
     plant(njt.path / "conftest.py", "optimi.Lion, lr=0.1, foreach=True", forgetful)
     plant(njt.path / "conftest.py", "eps=1e-6, foreach=True", "eps=1e-6, decouple_lr=True, max_lr=0.1, foreach=True")
-    run = njt.run("--njt-device=cpu", "--njt-check=forward")
+    run = njt.run(*short, "--njt-check=forward")
     assert [case["outcome"] for case in run.cases.values()] == ["failed", "failed"]
     assert "of optimi.lion share the tag event=reloaded" in run.output
     assert "of optimi.adamw share the tag weight_decay=0.1" in run.output
+
+
+@needs("torchao")
+def test_low_bit_optimizer(njt):
+    copy(njt, "low_bit_optimizer")
+    # Planted with AMSGrad only, so that one run shows both the optimizer as it is and the bug.
+    undecayed = (
+        "lambda p, weight_decay, amsgrad: AdamW8bit(p, weight_decay=weight_decay * (not amsgrad), amsgrad=amsgrad)"
+    )
+    plant(njt.path / "conftest.py", "    AdamW8bit,", f"    {undecayed},")
+    wrong, tiny = "steps:weight_decay=0.1:amsgrad=True", "steps:gradients=tiny"
+    right = "steps:amsgrad=True,steps:steps=12:event=reloaded:gradients=huge:weight_decay=0.1"
+    run = njt.run("--njt-device=cpu", "--njt-check=forward", f"--njt-sample={wrong},{tiny},{right}", subprocess=True)
+    assert {each["sample"]: each["known"] for each in run.findings} == {wrong: None, tiny: "torchao-scale-has-a-floor"}
 
 
 @needs("fbgemm_gpu")

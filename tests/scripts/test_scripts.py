@@ -298,7 +298,16 @@ REGISTRATIONS = {
             def load_state_dict(self, saved):
                 super().load_state_dict(saved | {"state": {}} if BUG else saved)
 
-        opdb.define_optimizer("mine.sgd", functools.partial(Forgetful, lr=0.1), torch.optim.SGD, options={"momentum": [0.5]}, max_elements=500)
+        opdb.define_optimizer("mine.sgd", functools.partial(Forgetful, lr=0.1), torch.optim.SGD, options={"momentum": [0.5]}, max_elements=500, without="late-steps")
+    """,
+    "optimizer that writes its gradients": """
+        class Scratch(torch.optim.SGD):
+            def step(self):
+                super().step()
+                for param in self.param_groups[0]["params"][:BUG]:
+                    param.grad.zero_()
+
+        opdb.define_optimizer("mine.sgd", Scratch, torch.optim.SGD, options={"lr": [torch.tensor(0.5)]}, tags=["sizes=matrices", "groups=1", "loop=plain", "steps=1"])
     """,
 }  # fmt: skip
 
