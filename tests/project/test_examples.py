@@ -63,7 +63,7 @@ def test_packed_op(njt):
 @needs("optimi")
 def test_optimizer(njt):
     copy(njt, "optimizer")
-    short = ("--njt-device=cpu", "--njt-tag=sizes=matrices|sizes=small", "--njt-tag=steps=6|steps=12")
+    short = ("--njt-device=cpu", "--njt-tag=steps=6|steps=12")
     run = njt.run(*short)
     assert run.ret == 0, run.output
     assert {finding["known"] for finding in run.findings} == {
@@ -82,15 +82,17 @@ def test_optimizer(njt):
 @needs("torchao")
 def test_low_bit_optimizer(njt):
     copy(njt, "low_bit_optimizer")
-    # Planted with AMSGrad only, so that one run shows both the optimizer as it is and the bug.
-    undecayed = (
-        "lambda p, weight_decay, amsgrad: AdamW8bit(p, weight_decay=weight_decay * (not amsgrad), amsgrad=amsgrad)"
-    )
+    # Planted for one value of the option, so that one run shows both the optimizer as it is and the bug.
+    undecayed = "lambda params, weight_decay, amsgrad: AdamW8bit(params, weight_decay=0.0, amsgrad=amsgrad)"
     plant(njt.path / "conftest.py", "    AdamW8bit,", f"    {undecayed},")
-    wrong, tiny = "steps:weight_decay=0.1:amsgrad=True", "steps:gradients=tiny"
-    right = "steps:amsgrad=True,steps:steps=12:event=reloaded:gradients=huge:weight_decay=0.1"
-    run = njt.run("--njt-device=cpu", "--njt-check=forward", f"--njt-sample={wrong},{tiny},{right}", subprocess=True)
-    assert {each["sample"]: each["known"] for each in run.findings} == {wrong: None, tiny: "torchao-scale-has-a-floor"}
+    expected = {
+        "steps:weight_decay=0.1": None,
+        "steps:gradients=tiny": "torchao-scale-has-a-floor",
+        "steps:amsgrad=True": "torchao-amsgrad-raises",
+    }
+    samples = ",".join([*expected, "steps", "steps:steps=12:event=reloaded:gradients=huge"])
+    run = njt.run("--njt-device=cpu", "--njt-check=forward", f"--njt-sample={samples}", subprocess=True)
+    assert {finding["sample"]: finding["known"] for finding in run.findings} == expected
 
 
 @needs("fbgemm_gpu")
