@@ -111,8 +111,15 @@ def define_optimizer(
         costs={"forward": 40},
         **fields,
     )
-    limits = {"devices": devices, "layouts": layouts, "tags": tags, "without": without, "max_elements": max_elements}
-    op = restricted(op, tiles=parameters.tiles, **limits)
+    limits: dict[str, Any] = {
+        "devices": devices,
+        "layouts": layouts,
+        "tags": tags,
+        "without": without,
+        "max_elements": max_elements,
+    }
+    # `restricted` knows tiles only on an axis that takes any shapes. Beside listed shapes, the family has added them.
+    op = restricted(op, tiles=parameters.tiles if shapes is None else (), **limits)
     _check_tiles_are_sampled(op, parameters.tiles)
     return registry.register(op)
 

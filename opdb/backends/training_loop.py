@@ -26,7 +26,7 @@ def state_of(
     state = optimizer.state.get(param, {})
     if read is not None and (state or has_stepped):
         state = read(optimizer, param)
-    plain = {}
+    plain: dict[str, Any] = {}
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             is_wrapped = type(value).dequantize is not torch.Tensor.dequantize

@@ -51,7 +51,7 @@ class _Runs:
             observer.start(initial)
             return op.reference(initial, gradients, plan | {"observer": observer}, **options)
 
-        run = replace(self.trial, op=replace(op, reference=reference)).expected(mode)
+        run: Any = replace(self.trial, op=replace(op, reference=reference)).expected(mode)
         found = None if run is None else (run, observer)
         if not mode.nudge:  # the nudged runs are many, and each is used once
             self._observed[mode, scale] = found
@@ -120,7 +120,8 @@ class _Runs:
 
         def evaluate(mode: ReferenceMode) -> Result:
             if mode.nudge and not followed:
-                return None if (run := self.trial.expected(mode)) is None else cut(run)
+                run: Any = self.trial.expected(mode)
+                return None if run is None else cut(run)
             # Moving the followed state either way shows where its rounding can flip the sign of an update.
             found = self.observed(mode, 1 + ARITHMETIC_ERROR * (-1) ** mode.trial if mode.nudge else 1.0)
             return None if found is None else cut(found[0])
@@ -167,7 +168,7 @@ def _changed_gradients(got: Run) -> Iterator[Finding]:
             return
 
 
-def compared_steps(trial: Trial, declared: DeclaredOptimizer, got: Run, ref: Run) -> list[Finding]:
+def compared_steps(trial: Trial, declared: DeclaredOptimizer, got: Any, ref: Any) -> list[Finding]:
     """Return what is wrong with the tested optimizer's run `got`, given the reference's run `ref`."""
     runs, plain, findings = _Runs(trial, declared, got), None, []
     has_rounded_state = any(state for states in got["after_step"] for state in states)

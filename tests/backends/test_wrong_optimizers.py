@@ -198,6 +198,7 @@ def test_the_parameters_have_the_declared_shapes():
     sizes = set(map(math.prod, shapes_of(define(min_elements=4000, tiles=2048))))
     assert min(sizes) >= 4000 and sizes >= {6143, 6144, 6145, 4097}
     assert shapes_of(define(shapes=[(8, 8), (70,)])) == {(8, 8), (70,)}
+    assert shapes_of(define(shapes=[(32, 64)], tiles=2048)) == {(32, 64), (63, 65), (3, 683), (17, 241)}
     assert first_finding(define(shapes=[(3, 5)]), "groups=2") is None
 
 
@@ -224,6 +225,7 @@ def test_the_op_records_its_declaration():
     [
         ({"tiles": 3000, "max_elements": 4096}, "tiles"),
         ({"tiles": 64, "tags": "sizes=matrices"}, "tiles"),
+        ({"shapes": [(2, 2)], "tiles": 3000, "max_elements": 4096}, "tiles"),
         ({"shapes": (64, 64)}, "a list of shapes"),
         ({"shapes": [(10**6, 10**6)]}, "too large"),
         ({"min_elements": 10**12}, "too large"),
