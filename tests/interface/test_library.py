@@ -165,7 +165,9 @@ def test_a_decorated_test_without_the_argument_is_told_so(njt):
     assert "needs an argument named 'case'" in njt.run(report=False).output
 
 
-@pytest.mark.parametrize(("page", "block"), [*(("adding-an-op", n) for n in range(4)), ("own-kernels", 0)])
+@pytest.mark.parametrize(
+    ("page", "block"), [*(("adding-an-op", n) for n in range(3)), ("own-kernels", 0), ("optimizers", 0)]
+)
 def test_the_manuals_registrations_pass(page, block):
     text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[block], {"__name__": "manual"})
