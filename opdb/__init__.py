@@ -7,7 +7,7 @@ from opdb.runtime import shadowing as _shadowing  # noqa: F401  (before anything
 
 # isort: split
 from opdb.backends.implements import implements
-from opdb.backends.shapes import indices, within
+from opdb.backends.operands import indices, operand, within
 from opdb.comparison.closeness import assert_close
 from opdb.defining import define
 from opdb.defining_optimizers import define_optimizer
@@ -75,6 +75,7 @@ __all__ = [
     "jagged_db",
     "list_ops",
     "list_samples",
+    "operand",
     "optim_db",
     "per_component",
     "per_tensor",

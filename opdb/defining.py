@@ -9,7 +9,9 @@ import torch
 from opdb.backends import conventions as stating
 from opdb.backends.declared import Declaration
 from opdb.backends.implements import Names, listed_checks, restricted
-from opdb.backends.shapes import Declared, Shapes
+from opdb.backends.operands import Declared
+from opdb.backends.program_calls import declared_kernel
+from opdb.backends.shapes import Shapes
 from opdb.engine import registry
 from opdb.library import Dtype, names
 from opdb.model.families import Family, Picks, require
@@ -48,6 +50,7 @@ def define(
     sizes: Mapping[str, int | Sequence[int]] | None = None,
     options: Mapping[str, Sequence[Any]] | None = None,
     packed: bool = False,
+    whole_batch: bool = False,
     inplace: Function | None = None,
     accuracy: str | Accuracy | None = None,
     dtypes: Dtypes | None = None,
@@ -73,26 +76,32 @@ def define(
             dense tensors. With `like`, it gets the arguments of `call`, with each jagged tensor as `Components`. It
             is also run in float64, so it must not fix a dtype.
         like: The op, or the name of the op, whose samples the new op gets.
-        operands: The shape of each tensor argument, by name, such as `{"x": "* C", "weight": "C"}`. A dim is a name
-            or a number. The first dim may be "*", which is ragged, or "B", which has one row for each sequence. At
-            least one operand is ragged, and all that are have the same lengths. Use `indices` or `within` in place
-            of a string to limit an operand's values.
+        operands: The shape of each tensor argument, by name, such as `{"x": "* C", "weight": "C"}`. A dim is a name,
+            a number, or arithmetic without spaces, such as "H*D" or "D/2". The first dim may be "*", which is ragged,
+            or "B", which has one row for each sequence. "*q" and "*k" are two sets of lengths. If no operand starts
+            with one of these, the reference is called once. Use `operand`, `indices` or `within` in place of a string
+            to give an operand its own dtype or values, or to say that it is constant, written or optional.
         result: The shape of the result, or a list of shapes if there are several. One that doesn't start with "*"
-            has one row for each sequence. Only with `operands`.
+            has one row for each sequence, unless `whole_batch` is set. Leave it out for a kernel that only writes
+            its operands. Only with `operands`.
         sizes: The values to try for a named dim, such as `{"C": [2, 4]}`. The default is several from 1 to 130.
             Only with `operands`.
         options: The values to try for each keyword argument, such as `{"reverse": [False, True]}`. Both functions
             get them. Only with `operands`.
         packed: Give `call` each ragged operand as one dense tensor with all of its rows, and not as a jagged tensor.
             The offsets go to a parameter with a name such as `offsets` or `cu_seqlens`, or else after the first
-            ragged operand. A parameter named `max_seqlen` gets the longest length. Only with `operands`.
+            ragged operand. A parameter named `max_seqlen` gets the longest length. Those of "*k" go to names such as
+            `cu_seqlens_k`. Only with `operands`.
+        whole_batch: Call the reference once, with the rows of all sequences, as a mean loss needs. A result then has
+            just the shape that is declared, so "" is one number. Each function gets the offsets only if it has a
+            parameter with a name for them. Only with `operands`.
         inplace: The in-place variant of `call`, which writes to its first argument. Only with `like`.
         accuracy: How much rounding error to allow: "exact", "elementwise", "reduction" or "matmul". The default is
             "matmul" with `operands`. With `like` it is that op's, except that "exact" becomes "elementwise".
         dtypes: The dtypes that the op takes. The default is float32 with `operands`, and with `like` that op's.
         devices: The device types that the op runs on. The default is all.
         layouts: The memory layouts that the op takes, as for `implements`. The default is all, or only "contiguous"
-            if it is packed.
+            if it is packed or has no ragged dim.
         tiles: The kernel's block sizes. Each N adds samples with sizes of N - 1, N, N + 1 and 2N + 1.
         tags: Use only the samples that have all of these tags. "a|b" stands for either.
         without: Leave out the samples that have any of these tags.
@@ -103,7 +112,8 @@ def define(
             and "fuzz". If the reference has gradients then `call` needs them too, unless "backward" is left out.
 
     Raises:
-        UsageError: The declaration is wrong. With `operands`, the reference is tried at once to find that out.
+        UsageError: The declaration is wrong, or `call` has a parameter that no sample sets and that no
+            `functools.partial` fixes. With `operands`, the reference is tried at once.
 
     Example:
         >>> def scan_one(x):  # one sequence, of shape [length, C]
@@ -129,9 +139,10 @@ def define(
         "max_elements": max_elements,
     }
     if like is not None:
-        if packed or not (result is sizes is options is None):
+        if packed or whole_batch or not (result is sizes is options is None):
             raise UsageError(
-                "result, sizes, options and packed go with operands; for a packed kernel, see opdb.implements"
+                "result, sizes, options, packed and whole_batch go with operands;"
+                " for a packed kernel, see opdb.implements"
             )
         model = like if isinstance(like, Op) else registry.get(like)
         stated = stating.checked(name, conventions, model.judging.conventions)
@@ -140,22 +151,24 @@ def define(
         is_limited = any(each not in (None, ()) for each in limits.values())
         return registry.register(restricted(op, second_order=True, **limits) if is_limited else op)
     if inplace is not None:
-        raise UsageError("inplace goes with like")
+        raise UsageError("inplace goes with like; with operands, declare one as opdb.operand(shape, written=True)")
     stated = stating.checked(name, conventions, [stating.EMPTY])
-    declaration = Declaration(name, Shapes(operands, result, sizes, options, packed=packed), call, reference, stated)
+    shapes = Shapes(operands, result, sizes, options, packed=packed, whole_batch=whole_batch)
+    declaration = Declaration(name, shapes, call, reference, stated)
     op = Op(name, call, declaration.reference, (declaration.family,), _accuracy(accuracy, Accuracy.MATMUL)).having(
         aliasing="either",
-        several_outputs=declaration.shapes.is_several,
-        undefined_at=("values=inf",),
+        several_outputs=shapes.is_several,
+        # The mean of no rows at all is NaN in PyTorch, and 0 in many kernels.
+        undefined_at=("values=inf", *["all-empty"] * whole_batch),
+        kernel=declared_kernel(declaration),
         default_checks=("forward", "backward", "conditions", "fuzz"),
         owner=User(is_declared=True),
-        promised_axes=declaration.shapes.listed,
+        promised_axes=shapes.listed,
         **dtype_fields(dtypes),
     )
     declaration.check_reference(op.coverage.lead_dtype)
-    if not declaration.takes_empty_sequences(op.coverage.lead_dtype):
-        limits["without"] = [*names(without), "empty-component"]
-    limits["layouts"] = "contiguous" if packed and layouts is None else layouts
+    limits["without"] = [*names(without), *declaration.refused_empties(op.coverage.lead_dtype)]
+    limits["layouts"] = "contiguous" if (packed or not shapes.ragged) and layouts is None else layouts
     return registry.register(restricted(_with_only(checks, stating.under(op, stated)), **limits))
 
 

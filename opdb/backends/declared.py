@@ -1,17 +1,20 @@
-"""An op that is declared by its shapes: how its kernel is called, and its reference for one sequence made whole."""
+"""An op that is declared by its shapes: its author's reference, made into one that takes the kernel's arguments."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 
-from opdb.backends import signatures
 from opdb.backends.conventions import EMPTY
-from opdb.backends.shapes import LONGEST, OFFSETS, RAGGED, Shapes
-from opdb.backends.signatures import MAX_SEQLEN, NAMES_OFFSETS, Arguments
+from opdb.backends.placing import Longest, Named, Offsets, check_every_parameter_is_set, placing
+from opdb.backends.shape_samples import empty_tag, family_of, simplest_lengths
+from opdb.backends.shapes import Dims, Shapes, lengths_axis_name, ragged_dim
 from opdb.checks.answers import REFUSALS
+from opdb.comparison.structure import leaves, map_tensors
 from opdb.model.families import Family
 from opdb.model.op import Function
 from opdb.model.raised import Raised
@@ -21,134 +24,196 @@ from opdb.tensors.builder import Builder
 from reference_impls.components import Components
 from reference_impls.conventions import in_dtype
 
-
-def _placing(what: str, function: Function, shapes: Shapes, *, packed: bool) -> Arguments:
-    """The name of what goes to each position and keyword. Operands go by name if the function has them all."""
-    operands, options = list(shapes.operands), {name: name for name in shapes.options}
-    first = next(name for name in operands if shapes.is_ragged(name))
-    after_first = [each for name in operands for each in [name, *[OFFSETS] * (packed and name == first)]]
-    if (signature := signatures.signature_of(function)) is None:
-        return after_first, options
-    others = [name for name in signature.parameters if name not in operands and name not in options]
-    offered = {name: OFFSETS for name in others if packed and NAMES_OFFSETS.search(name)}
-    has_offsets = bool(offered) or not packed
-    offered |= {MAX_SEQLEN: LONGEST} if packed and MAX_SEQLEN in others else {}
-    by_name = has_offsets and all(name in signature.parameters for name in operands)
-    offered |= {name: name for name in operands if by_name}
-    try:
-        return signatures.with_offered(
-            signature, [] if by_name else operands if has_offsets else after_first, options, offered
-        )
-    except TypeError as error:
-        wanted = [*(name.replace(OFFSETS, "cu_seqlens") for name in after_first), *(f"{name}=" for name in options)]
-        raise UsageError(
-            f"{what} has the signature {signature}, and would be called with ({', '.join(wanted)}): {error}"
-        ) from None
+Lengths = dict[str, list[int]]  # for each set of lengths
 
 
-def _filled(placing: Arguments, named: Mapping[str, Any]) -> Arguments:
-    return [named[name] for name in placing[0]], {key: named[name] for key, name in placing[1].items()}
+def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
+    """Let a reference overwrite a tensor that autograd has saved, as it does when it reads a state and updates it."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)
 
 
 @dataclass(eq=False)
 class Declaration:
+    """A kernel, its author's reference, and the shapes that both take."""
+
     name: str
     shapes: Shapes
     kernel: Function
-    one_sequence: Function
+    authors_reference: Function
     conventions: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        self._for_kernel = _placing(f"the kernel of {self.name}", self.kernel, self.shapes, packed=self.shapes.packed)
-        self._for_reference = _placing(f"the reference of {self.name}", self.one_sequence, self.shapes, packed=False)
+        shapes, kernel, reference = self.shapes, f"the kernel of {self.name}", f"the reference of {self.name}"
+        self.for_kernel = placing(kernel, self.kernel, shapes, packed=shapes.packed)
+        check_every_parameter_is_set(kernel, self.kernel, self.for_kernel)
+        takes_offsets = shapes.whole_batch and bool(shapes.ragged)
+        self._for_reference = placing(reference, self.authors_reference, shapes, packed=takes_offsets)
+        known = set(self.for_kernel.roles.values())
+        has_lengths = [each for each in shapes.ragged if not shapes.packed or Offsets(each) in known]
+        known |= {role(each) for each in has_lengths for role in (Offsets, Longest)}
+        if lacking := [role for role in self._for_reference.roles.values() if role not in known]:
+            raise UsageError(f"{reference} takes {lacking[0]}, which it can only be given if the kernel takes it too")
+        self._changed = [name for name, each in shapes.operands.items() if each.written or each.scratch]
 
     @cached_property
     def family(self) -> Family:
-        return self.shapes.family(lambda named: _filled(self._for_kernel, named))
+        return family_of(self.shapes, self.for_kernel)
 
-    def _sequences(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[dict[str, Any]]:
-        """The kernel's arguments, as the reference's for each sequence."""
-        positions, keywords = self._for_kernel
-        named = dict(zip(positions, args, strict=True)) | {keywords[key]: value for key, value in kwargs.items()}
-        split = {}
-        for name, dims in self.shapes.dims.items():
-            if self.shapes.is_ragged(name):
-                split[name] = named[name].split(named[OFFSETS].diff().tolist()) if self.shapes.packed else named[name]
-            elif self.shapes.is_batched(dims):
-                split[name] = named[name].unbind()
-        return [named | dict(zip(split, parts, strict=True)) for parts in zip(*split.values(), strict=True)]
+    def _ragged_operands(self, named: Named) -> dict[str, str]:
+        """Return the set of lengths of each ragged operand that is given."""
+        sets = {name: ragged_dim(dims) for name, dims in self.shapes.dims.items() if named[name] is not None}
+        return {name: ragged for name, ragged in sets.items() if ragged is not None}
 
-    def _called(self, named: dict[str, Any]) -> list[torch.Tensor]:
-        args, kwargs = _filled(self._for_reference, named)
-        result = self.one_sequence(*args, **kwargs)
-        return list(result) if self.shapes.is_several and isinstance(result, list | tuple) else [result]
+    def lengths(self, named: Named) -> Lengths:
+        """Return the lengths in the kernel's arguments. Where it gets no offsets, the rows count as one sequence."""
 
-    def _length(self, named: dict[str, Any]) -> int:
-        return len(named[next(filter(self.shapes.is_ragged, self.shapes.dims))])
+        def of(operand: Any, offsets: torch.Tensor | None) -> list[int]:
+            if not self.shapes.packed:
+                return list(map(len, operand))
+            return [len(operand)] if offsets is None else offsets.diff().tolist()
 
-    def _of_one(self, named: dict[str, Any]) -> list[torch.Tensor]:
+        firsts = {ragged: name for name, ragged in reversed(self._ragged_operands(named).items())}
+        return {ragged: of(named[name], named.get(Offsets(ragged))) for ragged, name in firsts.items()}
+
+    def _parts(self, value: Any, dims: Dims, lengths: Lengths) -> Sequence[torch.Tensor]:
+        """Return what each call of the author's reference gets of an operand that the sequences don't share."""
+        ragged = ragged_dim(dims)
+        if not self.shapes.per_sequence:
+            return [torch.cat(list(value)) if ragged and not self.shapes.packed else value]
+        if ragged is None:
+            return value.unbind()
+        return value.split(lengths[ragged]) if self.shapes.packed else value
+
+    def _joined(self, parts: Sequence[torch.Tensor], dims: Dims, lengths: Lengths) -> Any:
+        """Return a tensor as the kernel has it, given what each call of the author's reference had."""
+        ragged = ragged_dim(dims)
+        if ragged and not self.shapes.packed:
+            return Components(parts if self.shapes.per_sequence else parts[0].split(lengths[ragged]))
+        if not (self.shapes.per_sequence and self.shapes.has_sequences(dims)):
+            return parts[-1]
+        return torch.cat(list(parts)) if ragged else torch.stack(list(parts))
+
+    def _calls(self, named: Named, lengths: Lengths) -> list[Named]:
+        """Return the arguments for each call of the author's reference, with copies of what it may write."""
+        shared, split = dict(named), {}
+        for name, declared in self.shapes.operands.items():
+            value, dims, is_changed = named[name], self.shapes.dims[name], name in self._changed
+            if value is None:
+                continue
+            value = value if declared.grad else map_tensors(torch.Tensor.detach, value)
+            if self.shapes.has_sequences(dims):
+                split[name] = [part.clone() if is_changed else part for part in self._parts(value, dims, lengths)]
+            else:
+                shared[name] = value.clone() if is_changed else value
+        if self.shapes.whole_batch:
+            for name, ragged in self._ragged_operands(named).items():
+                offsets = list(accumulate(lengths[ragged], initial=0))
+                shared.setdefault(Offsets(ragged), torch.tensor(offsets, device=split[name][0].device))
+                shared.setdefault(Longest(ragged), max(lengths[ragged]))
+        rows = zip(*split.values(), strict=True)
+        return [shared | dict(zip(split, parts, strict=True)) for parts in rows] if split else [shared]
+
+    def _called(self, named: Named) -> list[Any]:
+        args, kwargs = self._for_reference.filled(named)
+        with _saving_copies() if self._changed else nullcontext():
+            result = self.authors_reference(*args, **kwargs)
+        if not self.shapes.results and all(any(each is named[n] for n in self._changed) for each in leaves(result)):
+            return []  # an in-place method returns its operand, which is no further result
+        results = list(result) if self.shapes.is_several and isinstance(result, list | tuple) else [result]
+        # A result may be a state that all sequences share, which the next call will write again.
+        return map_tensors(torch.clone, results) if self._changed else results
+
+    def _results_of(self, named: Named) -> list[torch.Tensor]:
         """A reference needn't take an empty sequence where the answer is plain: no rows, or the convention's value."""
-        is_ragged = [dims[:1] == (RAGGED,) for dims in self.shapes.results]
-        if self._length(named) or not (all(is_ragged) or EMPTY in self.conventions):
+        rows = {name: ragged for name, ragged in self._ragged_operands(named).items() if not len(named[name])}
+        if not rows:
             return self._called(named)
-        rows = {name: named[name] for name in filter(self.shapes.is_ragged, self.shapes.dims)}
-        likes = self._called(named | {name: torch.cat([each, self._row(name, each)]) for name, each in rows.items()})
+        compared = [*self.shapes.results, *(self.shapes.dims[name] for name in self.shapes.written)]
+        has_no_rows = [ragged_dim(dims) in rows.values() for dims in compared]
+        if not (all(has_no_rows) or EMPTY in self.conventions):
+            return self._called(named)
+        padded: Named = {name: map_tensors(torch.clone, named[name]) for name in self._changed}
+        padded |= {name: torch.cat([named[name], self._row(name, named[name])]) for name in rows}
+        for ragged in set(rows.values()) if self.shapes.whole_batch else ():
+            offsets = named[Offsets(ragged)]
+            padded |= {Offsets(ragged): torch.cat([offsets[:-1], offsets[-1:] + 1]), Longest(ragged): 1}
         return [
             like[:0]
-            if has_rows
+            if is_empty
             else like.masked_fill(like.new_ones((), dtype=torch.bool), in_dtype(self.conventions[EMPTY], like))
-            for like, has_rows in zip(likes, is_ragged, strict=True)
+            for like, is_empty in zip(self._called(named | padded), has_no_rows, strict=False)
         ]
 
     def _row(self, name: str, like: torch.Tensor) -> torch.Tensor:
-        """One that the reference can take."""
+        """Return a row of an operand that the reference can take."""
         declared = self.shapes.operands[name]
         high = 1 if declared.high is None else 0 if isinstance(declared.high, str) else declared.high
         return like.new_full((1, *like.shape[1:]), high if declared.low is None else (declared.low + high) / 2)
 
-    def reference(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = zip(*map(self._of_one, self._sequences(args, kwargs)), strict=True)
-        join = torch.cat if self.shapes.packed else Components
-        results = [
-            join(list(parts)) if dims[:1] == (RAGGED,) else torch.stack(parts)
-            for parts, dims in zip(outputs, self.shapes.results, strict=True)
-        ]
-        return results if self.shapes.is_several else results[0]
+    def compute(self, named: Named) -> Any:
+        """Return what the kernel should return for these arguments, and write what it should write."""
+        shapes, lengths = self.shapes, self.lengths(named)
+        calls = self._calls(named, lengths)
+        outputs = zip(*map(self._results_of, calls), strict=True)
+        results = [self._joined(parts, dims, lengths) for parts, dims in zip(outputs, shapes.results, strict=True)]
+        for name in (name for name in shapes.written if named[name] is not None):
+            new = self._joined([call[name] for call in calls], shapes.dims[name], lengths)
+            with nullcontext() if shapes.operands[name].grad else torch.no_grad():
+                map_tensors(torch.Tensor.copy_, named[name], new)
+        return results if shapes.is_several else results[0] if results else None
 
-    def _sequences_of(self, dtype: str, **picks: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """The op's reference, for a call that is spelt as the samples spell it."""
+        return self.compute(self.for_kernel.named(args, kwargs))
+
+    def _calls_for(self, dtype: str, **picks: str) -> list[Named]:
+        """Return the calls of the author's reference for the simplest sample with these picks."""
         sample = self.family.with_labels(picks, dtype)
         assert sample is not None
         built = Builder(sample, for_reference=True).build()
-        sizes = {each.name: each.options[0].value for each in self.shapes.sizes.values()}
-        return self._sequences(built.args, built.kwargs), sizes
+        named = self.for_kernel.named(built.args, built.kwargs)
+        return self._calls(named, self.lengths(named))
 
     def check_reference(self, dtype: str) -> None:
-        """On the simplest sample: it has to give the declared shapes."""
-        (first, *_), sizes = self._sequences_of(dtype)
-        given = ", ".join(f"{name} of shape {tuple(first[name].shape)}" for name in self.shapes.operands)
+        """Raise unless the author's reference gives the declared shapes on the simplest sample."""
+        shapes, first = self.shapes, self._calls_for(dtype)[0]
+        given = ", ".join(f"{name} of shape {tuple(first[name].shape)}" for name in shapes.operands)
+        # A reference that was written for all sequences at once is the likeliest mistake.
+        hint = "; for a reference that takes the whole batch, pass whole_batch=True" * shapes.per_sequence
         try:
             with devices.comparable("cpu"):
                 results = self._called(first)
         except Exception as error:
+            what = "one sequence" if shapes.per_sequence else "the simplest sample"
             raise UsageError(
-                f"the reference of {self.name} raises {Raised.of(error)} on one sequence: {given}"
+                f"the reference of {self.name} raises {Raised.of(error)} on {what}: {given}{hint}"
             ) from error
+        sizes = {name: each.options[0].value for name, each in shapes.sizes.items()}
+        lengths = simplest_lengths(shapes)
+        own = {ragged: each[:1] if shapes.per_sequence else each for ragged, each in lengths.items()}
         got = [tuple(each.shape) if isinstance(each, torch.Tensor) else type(each).__name__ for each in results]
         wanted = [
-            (self._length(first), *self.shapes.numbers(dims[1:], sizes))
-            if dims[:1] == (RAGGED,)
-            else self.shapes.numbers(dims, sizes)
-            for dims in self.shapes.results
+            shapes.shape(dims, sizes, own)[shapes.per_sequence and shapes.is_batched(dims) :] for dims in shapes.results
         ]
         if got != wanted:
-            found, declared = (", ".join(map(str, each)) for each in (got, wanted))
-            raise UsageError(f"the reference of {self.name} gives {found} for {given}, but result declares {declared}")
+            found, declared = (", ".join(map(str, each)) or "nothing" for each in (got, wanted))
+            raise UsageError(
+                f"the reference of {self.name} gives {found} for {given}, but result declares {declared}{hint}"
+            )
 
-    def takes_empty_sequences(self, dtype: str) -> bool:
-        """A maximum has no answer for one, unless a convention gives it."""
+    def refused_empties(self, dtype: str) -> list[str]:
+        """Return the tags of the samples with empty sequences that the reference refuses, as a maximum would."""
+        if not self.shapes.ragged:
+            return []
+        probes = {"empty-component": {"lengths": "empty-first"}}
+        probes |= {empty_tag(each): {lengths_axis_name(each): "one-empty"} for each in self.shapes.ragged[1:]}
+        return [tag for tag, picks in probes.items() if self._refuses(self._calls_for(dtype, **picks))]
+
+    def _refuses(self, calls: list[Named]) -> bool:
         try:
             with devices.comparable("cpu"):
-                self._of_one(self._sequences_of(dtype, lengths="empty-first")[0][0])
+                for call in calls:
+                    self._results_of(call)
         except REFUSALS:
-            return False
-        return True
+            return True
+        return False

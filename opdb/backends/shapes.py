@@ -1,101 +1,19 @@
-"""The shapes that an author declares, such as "* C", and the sample family that follows from them."""
+"""An op's declaration, checked: its operands, results, sizes and options."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from opdb.model.families import (
-    ONCE,
-    RARE,
-    SPECIAL,
-    Axis,
-    Family,
-    Option,
-    Picks,
-    axis,
-    fragile,
-    label_of,
-    option,
-    require,
-)
-from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, OneSequence, Packing, Ragged, Values, by_argument
-from opdb.model.tags import operand_tags
-from opdb.runtime.dtypes import INEXACT, dtype_name
+from opdb.backends.dims import dims_of, is_ragged, names_in, size_of
+from opdb.backends.operands import Declared
+from opdb.backends.size_axes import size_axes
+from opdb.model.families import Axis, Option, axis, label_of
 from opdb.runtime.errors import UsageError, unknown_name
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, ragged
-from opdb.samples.numbers import VALUES
-from opdb.samples.overflowing import has_infinite_gradient, middle_of_batch, middle_of_buffer
 
-RAGGED, BATCH = "*", "B"
-OFFSETS, LONGEST = "<offsets>", "<longest>"  # stand beside the operands' names for what a packed kernel also gets
-Arrange = Callable[[dict[str, Any]], tuple[Sequence[Any], dict[str, Any]]]
+BATCH = "B"
+Dims = tuple[str, ...]
 
-_USUAL_SIZES = (6, 5, 3, 4, 7, 2)  # no two alike, so that a kernel can't mistake one for another
-_MOST_ELEMENTS = 1 << 22
 _TAKEN = ("lengths", "layout", "cache", "make", "values", "dtype", "family", "sizes", "shape", "cotangent")
-# A sum of the largest floats has no one right answer. NaN and infinity fill whole sequences, and must stay in them.
-_VALUES = replace(VALUES.only("ordinary", "ties", "negative", "zeros", "big", "large", "offset"), key=False).plus(
-    *(fragile(kind, ..., SPECIAL, dtypes=INEXACT) for kind in ("nan", "inf"))
-)
-
-
-@dataclass(frozen=True)
-class Declared:
-    """An operand: its shape, and what it may hold."""
-
-    shape: str
-    low: float | None = None
-    high: float | str | None = None  # a size's name stands for the last index into it
-    dtype: str | None = None
-
-
-def indices(shape: str, below: int | str, dtype: str | torch.dtype = "int64") -> Declared:
-    """Declare an operand of `define` that holds integers from 0 up to a bound, such as token ids.
-
-    Args:
-        shape: The operand's shape, such as "*" for one integer in each row of a sequence.
-        below: The bound, which no value reaches. It is a number, or the name of a dim such as "V".
-        dtype: The operand's integer dtype, which stays the same whatever dtype the op is tested in.
-
-    Example:
-        >>> operands = {"ids": opdb.indices("*", below="V", dtype="int32"), "table": "V C"}
-    """
-    if not isinstance(below, str) and not (type(below) is int and below > 0):
-        raise UsageError(f"below takes the name of a size or a number above 0, not {below!r}")
-    return Declared(shape, 0, below if isinstance(below, str) else below - 1, dtype_name(dtype))
-
-
-def within(shape: str, low: float, high: float) -> Declared:
-    """Declare an operand of `define` whose values stay in a range, as those of a gate or a decay do.
-
-    Args:
-        shape: The operand's shape, such as "* C".
-        low: The lower end of the range, a finite number.
-        high: The upper end of the range, a finite number.
-
-    Example:
-        >>> operands = {"x": "* C", "gate": opdb.within("* C", 0, 1)}
-    """
-    if not all(isinstance(each, int | float) and math.isfinite(each) for each in (low, high)) or low > high:
-        raise UsageError(f"within takes two finite numbers, the lower first, not {low!r} and {high!r}")
-    return Declared(shape, low, high)
-
-
-def dims_of(what: str, shape: object) -> tuple[str, ...]:
-    if not isinstance(shape, str):
-        raise UsageError(f'the shape of {what} is a string, such as "* C", not {shape!r}')
-    dims = tuple(shape.replace(",", " ").strip(" []()").split())
-    for position, dim in enumerate(dims):
-        if not (dim.isidentifier() or dim.isdecimal() or dim == RAGGED):
-            raise UsageError(f'{dim!r} in the shape of {what}, {shape!r}, is no name, number or "*"')
-        if dim == RAGGED and position:
-            raise UsageError(f'the shape of {what}, {shape!r}, has "*" after its first dim; only that can be ragged')
-    return dims
 
 
 def _label(value: object) -> str:
@@ -121,47 +39,100 @@ def _mapping(what: str, given: object) -> dict[str, Any]:
     return dict(given or {})
 
 
-def _size_axis(name: str, number: int, given: object) -> Axis:
-    label = f"size_{name}" if name in _TAKEN else name
-    if given is None:
-        wider = [
-            fragile("1", 1),
-            option("16", 16),
-            option("35", 35),
-            option("64", 64, ONCE),
-            option("130", 130, ONCE, RARE),
-        ]
-        return axis(label, _USUAL_SIZES[number % len(_USUAL_SIZES)], *wider, free="int")
-    listed = list(given) if isinstance(given, list | tuple | range) else [given]
-    if not listed or not all(type(each) is int and 0 < each <= _MOST_ELEMENTS for each in listed):
-        raise UsageError(f"the size {name!r} takes whole numbers from 1 to {_MOST_ELEMENTS:,}, not {given!r}")
-    return axis(label, *dict.fromkeys(listed))
+def ragged_dim(dims: Dims) -> str | None:
+    """Return the set of lengths that a shape starts with, such as "*" or "*q", if it has one."""
+    return dims[0] if dims and is_ragged(dims[0]) else None
+
+
+def lengths_axis_name(ragged: str) -> str:
+    """Return the name of the axis of a set of lengths other than the first: "lengths_k" for "*k"."""
+    return f"lengths_{ragged[1:] or 'other'}"
 
 
 class Shapes:
-    """An op's declaration, checked."""
+    """What an author has declared. Making one raises `UsageError` if the parts don't fit together.
 
-    def __init__(self, operands: object, result: object, sizes: object, options: Any, *, packed: bool) -> None:
-        given = {
-            n: each if isinstance(each, Declared) else Declared(each)
-            for n, each in _mapping("operands", operands).items()
-        }
-        self.operands, self.packed, fixed = given, packed, _mapping("sizes", sizes)
-        self.dims = {name: dims_of(f"operand {name!r}", each.shape) for name, each in given.items()}
-        if not any(dims[:1] == (RAGGED,) for dims in self.dims.values()):
-            raise UsageError('operands needs one that is ragged, with a shape such as "* C"')
-        self.has_batch = BATCH not in fixed
+    Attributes:
+        operands: Each operand's declaration, by name.
+        dims: Each operand's dims, by name.
+        ragged: The sets of lengths, such as "*q" and "*k", in the order in which the operands name them.
+        per_sequence: Whether the reference is called once for each sequence, and not once for the whole call.
+        results: The dims of each of the kernel's results.
+        derived: The dims that are arithmetic on sizes, such as "D/2".
+        sizes: The axis of each named size.
+        options: The axis of each option.
+        presence: For each optional operand, the axis that says whether it is given.
+    """
+
+    def __init__(
+        self, operands: object, result: object, sizes: object, options: Any, *, packed: bool, whole_batch: bool
+    ) -> None:
+        given, fixed = _mapping("operands", operands), _mapping("sizes", sizes)
+        if not given:
+            raise UsageError('operands is empty; give the shape of each tensor, as in {"x": "* C"}')
+        self.operands = {name: each if isinstance(each, Declared) else Declared(each) for name, each in given.items()}
+        self.dims = {name: dims_of(f"operand {name!r}", each.shape) for name, each in self.operands.items()}
+        self.ragged = list(dict.fromkeys(filter(None, map(ragged_dim, self.dims.values()))))
+        self.packed, self.whole_batch = packed and bool(self.ragged), whole_batch
+        self._has_batch = BATCH not in fixed and (bool(self.ragged) or (BATCH,) in self._first_dims())
+        self.per_sequence = self._has_batch and not whole_batch
+        self.written = [name for name, each in self.operands.items() if each.written]
         self.is_several = isinstance(result, list | tuple)
+        self.results = self._results(result)
+        self._check_sequences()
+
+        bounds = [each.high for each in self.operands.values() if isinstance(each.high, str)]
+        inner = [dim for dims in self.dims.values() for dim in self.inner(dims)]
+        in_results = [dim for dims in self.results for dim in self.inner(dims)]
+        self._check_names(names_in(inner), names_in(in_results), names_in(bounds), list(fixed))
+        self.derived = [
+            dim for dim in dict.fromkeys([*inner, *in_results, *bounds]) if not (dim.isidentifier() or dim.isdecimal())
+        ]
+        # With no lengths to count, the number of sequences is a size like the others.
+        names = [*names_in(inner), *fixed, *[BATCH] * (self._has_batch and not self.ragged)]
+        taken = [*_TAKEN, *map(lengths_axis_name, self.ragged[1:])]
+        self.sizes = size_axes(list(dict.fromkeys(names)), fixed, self.derived, taken)
+        self.options = option_axes(options, [*taken, *self.sizes])
+        if twice := sorted(self.options.keys() & given.keys()):
+            raise UsageError(f"{twice[0]!r} is both an operand and an option")
+        self.presence = {
+            name: axis(
+                f"operand_{name}" if name in (*taken, *self.sizes) else name,
+                *(Option("given", True), Option("None", False)),
+                key=True,
+            )
+            for name, each in self.operands.items()
+            if each.optional
+        }
+        listed = (*map(self.sizes.__getitem__, fixed), *self.options.values(), *self.presence.values())
+        self.listed = tuple(each.name for each in listed)  # the axes whose options the author listed
+
+    def _first_dims(self, *, always_given: bool = False) -> set[Dims]:
+        return {dims[:1] for name, dims in self.dims.items() if not (always_given and self.operands[name].optional)}
+
+    def _results(self, result: object) -> list[Dims]:
+        if result is None and any(not self.operands[name].optional for name in self.written):
+            return []
         shapes = result if isinstance(result, list | tuple) and result else [result]
-        self.results = [dims_of("the result", each) for each in shapes]
-        self.results = [dims[1:] if self.is_batched(dims) else dims for dims in self.results]
-        bounds = [each.high for each in given.values() if isinstance(each.high, str)]
-        used = [dim for dims in self.dims.values() for dim in dims[self.is_batched(dims) :] if dim.isidentifier()]
-        if self.has_batch and BATCH in used:
+        results = [dims_of("the result", each) for each in shapes]
+        # The results of the calls for each sequence are stacked, so "C" stands for "B C".
+        return [dims if self.has_sequences(dims) or not self.per_sequence else (BATCH, *dims) for dims in results]
+
+    def _check_sequences(self) -> None:
+        for ragged in filter(None, map(ragged_dim, self.results)):
+            if ragged not in self.ragged:
+                raise unknown_name("set of lengths in the result:", ragged, self.ragged)
+        for first in self.ragged or [BATCH] * self._has_batch:
+            if (first,) not in self._first_dims(always_given=True):
+                raise UsageError(f'every operand that starts with "{first}" is optional, but one has to be there')
+        if all(each.optional for each in self.operands.values()):
+            raise UsageError("every operand is optional, but one has to be there")
+
+    def _check_names(self, used: list[str], in_results: list[str], bounds: list[str], fixed: list[str]) -> None:
+        if self._has_batch and BATCH in used:
             raise UsageError(
                 f'"{BATCH}" is the number of sequences, so it comes first; for a size of that name, give sizes'
             )
-        in_results = [dim for dims in self.results for dim in dims if dim.isidentifier()]
         for what, names, valid in (
             ("size in the result:", in_results, {*used, *fixed}),
             ("size to stay below:", bounds, {*used, *fixed}),
@@ -169,89 +140,24 @@ class Shapes:
         ):
             if (unknown := next((name for name in names if name not in valid), None)) is not None:
                 raise unknown_name(what, unknown, valid)
-        self.sizes = {
-            name: _size_axis(name, n, fixed.get(name)) for n, name in enumerate(dict.fromkeys([*used, *fixed]))
-        }
-        self.options = option_axes(options, [*_TAKEN, *self.sizes])
-        # The axes whose options the author listed.
-        self.listed = tuple(each.name for each in (*map(self.sizes.__getitem__, fixed), *self.options.values()))
-        if twice := sorted(self.options.keys() & given.keys()):
-            raise UsageError(f"{twice[0]!r} is both an operand and an option")
 
-    def is_batched(self, dims: Sequence[str]) -> bool:
-        """It has one row for each sequence."""
-        return self.has_batch and tuple(dims[:1]) == (BATCH,)
+    def is_batched(self, dims: Dims) -> bool:
+        """Whether a tensor of this shape has one row for each sequence."""
+        return self._has_batch and dims[:1] == (BATCH,)
 
-    def is_ragged(self, name: str) -> bool:
-        return self.dims[name][:1] == (RAGGED,)
+    def has_sequences(self, dims: Dims) -> bool:
+        """Whether each sequence has its own part of a tensor of this shape, so that they don't share it."""
+        return self.is_batched(dims) or ragged_dim(dims) is not None
 
-    def numbers(self, dims: Sequence[str], picks: Mapping[str, Any]) -> tuple[int, ...]:
-        return tuple(int(dim) if dim.isdecimal() else picks[self.sizes[dim].name] for dim in dims)
+    def inner(self, dims: Dims) -> Dims:
+        """Return the dims after the one that runs over the sequences."""
+        return dims[self.has_sequences(dims) :]
 
-    def _operand(self, name: str, p: Picks) -> Dense | Jagged:
-        declared, dims, picks = self.operands[name], self.dims[name], vars(p)
-        values = (
-            Values(f"{p.values}-sequences" if p.values in ("nan", "inf") else None)
-            if self.is_ragged(name)
-            else ORDINARY
-        )
-        if declared.low is not None and declared.high is not None:
-            high = self.numbers([declared.high], picks)[0] - 1 if isinstance(declared.high, str) else declared.high
-            values = Values("ordinary", (declared.low, high))
-        if not self.is_ragged(name):
-            is_batched = self.is_batched(dims)
-            return Dense(
-                (len(p.lengths),) * is_batched + self.numbers(dims[is_batched:], picks), declared.dtype, values=values
-            )
-        regular = self.numbers(dims[1:], picks)
-        if not self.packed:
-            layout = "strided" if p.layout == "strided" else "contiguous"
-            return Jagged(ragged(p), regular, 1, layout, declared.dtype, values, view=p.make == "view")
-        values = replace(values, segments=tuple(length * math.prod(regular) for length in p.lengths))
-        layout, offset = ("contiguous", 1) if p.layout == "unaligned" else (p.layout, 0)
-        return Dense((sum(p.lengths), *regular), declared.dtype, layout, offset, values)
-
-    def _by_kind_of_rows(self, arrange: Arrange, in_ragged: Any, in_batch: Any) -> tuple[Any, dict[int | str, Any]]:
-        """Return `in_ragged` or `in_batch` for each result, and for each argument that the sequences don't share."""
-        named: dict[str, Any] = dict.fromkeys([*self.operands, *self.options, OFFSETS, LONGEST])
-        named |= {name: in_batch for name, dims in self.dims.items() if self.is_batched(dims)}
-        named |= {name: in_ragged for name in self.dims if self.is_ragged(name)}
-        return (
-            tuple(in_ragged if dims[:1] == (RAGGED,) else in_batch for dims in self.results),
-            {argument: rows for argument, rows in by_argument(*arrange(named)) if rows is not None},
-        )
-
-    def _middle_sequence(self, p: Picks, arrange: Arrange) -> OneSequence:
-        in_batch = middle_of_batch(p.lengths)
-        in_ragged = middle_of_buffer(p.lengths) if self.packed else in_batch
-        return OneSequence(*self._by_kind_of_rows(arrange, in_ragged, in_batch))
-
-    def _packing(self, p: Picks, arrange: Arrange) -> Packing | None:
-        return Packing(*self._by_kind_of_rows(arrange, p.lengths, (1,) * len(p.lengths))) if self.packed else None
-
-    def family(self, arrange: Arrange) -> Family:
-        """`arrange` makes the kernel's arguments of what it is given by name."""
-
-        def make(p: Picks) -> Call:
-            named: dict[str, Any] = {name: self._operand(name, p) for name in self.operands}
-            named |= {name: getattr(p, each.name) for name, each in self.options.items()}
-            structure = Ragged(p.lengths, index_dtype="int32" if p.make == "int32-offsets" else "int64")
-            offsets = Values(literal=tuple(accumulate(p.lengths, initial=0)))
-            named |= {
-                OFFSETS: Dense((len(p.lengths) + 1,), structure.index_dtype, values=offsets),
-                LONGEST: max(p.lengths),
-            }
-            args, kwargs = arrange(named)
-            labels = tuple(operand_tags(Jagged(structure, (2,)))) * self.packed
-            made = Call(tuple(args), kwargs, labels=labels, packing=self._packing(p, arrange))
-            require(made.elements <= _MOST_ELEMENTS or p.lengths == LENGTHS.options[0].value)
-            return replace(made, overflowing=self._middle_sequence(p, arrange)) if has_infinite_gradient(p) else made
-
-        if self.packed:
-            layouts = [
-                axis("layout", "contiguous", *map(fragile, ("unaligned", "strided", "transposed"))),
-                MAKES.without("view"),
-            ]
-        else:
-            layouts = [LAYOUTS.only("contiguous", "holes", "lengths", "offset-start", "strided"), CACHES, MAKES]
-        return Family("declared", (LENGTHS, *self.sizes.values(), *layouts, _VALUES, *self.options.values()), make)
+    def shape(self, dims: Dims, sizes: Mapping[str, int], lengths: Mapping[str, Sequence[int]]) -> tuple[Any, ...]:
+        """Return a tensor's shape, with the rows of all sequences in dim 0. A size that isn't whole is None."""
+        inner = tuple(size_of(dim, sizes) for dim in self.inner(dims))
+        if (ragged := ragged_dim(dims)) is not None:
+            return sum(lengths[ragged]), *inner
+        if self.is_batched(dims):
+            return len(lengths[self.ragged[0]]) if self.ragged else sizes[BATCH], *inner
+        return inner

@@ -157,6 +157,22 @@ class Judging:
 
 
 @dataclass(frozen=True)
+class DeclaredKernel:
+    """A kernel that was declared by its shapes, with what it takes to check a program's own calls of it.
+
+    The three other functions take the same arguments as `function`, however a call spells them. They raise `Unchecked`
+    for a call that doesn't fit the declaration.
+    """
+
+    function: Function  # the author's own
+    # Returns what `function` should return, and writes what it should write. It is differentiable, and takes each
+    # jagged tensor as `Components`. It returns None if no result was declared, whatever `function` returns.
+    reference: Function
+    written: Function  # returns the list of the given tensors that the call updates
+    scratch: Function  # returns the list of those that it may overwrite with anything; `reference` leaves them alone
+
+
+@dataclass(frozen=True)
 class Arguments:
     """What is known of an op's arguments, for the checks and kernels that spell a call in another way."""
 
@@ -164,6 +180,7 @@ class Arguments:
     by_name: ByName | None = None
     # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
     packed_families: tuple[str, ...] = ()
+    kernel: DeclaredKernel | None = None  # for an op that was declared by its shapes
 
 
 @dataclass(frozen=True)

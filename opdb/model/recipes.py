@@ -20,6 +20,7 @@ class Values:
     divisor: bool = False  # keep out the integers that trap in a division: 0, and -1 under the smallest integer
     literal: tuple[Any, ...] | None = None  # these very elements, flat, repeated as often as needed
     segments: tuple[int, ...] | None = None  # the elements of each sequence, in a tensor that holds several
+    every_third: int | None = None  # an integer for every third element from the second on, such as an ignored index
 
 
 ORDINARY = Values("ordinary")
@@ -138,8 +139,22 @@ class OneSequence:
 class Packing:
     """Which dense tensors hold a batch's sequences end to end, and how many rows of dim 0 each sequence has in them."""
 
-    results: tuple[tuple[int, ...], ...]  # for each of the op's results
+    results: tuple[tuple[int, ...] | None, ...]  # for each of the op's results; None for one of the whole batch
     arguments: Mapping[int | str, tuple[int, ...]]  # by position or keyword
+
+
+@dataclass(frozen=True)
+class Writes:
+    """The arguments that a call writes besides returning its results, each by position or keyword.
+
+    If any are `compared`, the checks take the call's result to be a list: its own results, and then those arguments.
+    """
+
+    compared: tuple[int | str, ...]
+    constants: int  # so many of the last of those get no gradient, and none flows back from their new values
+    scratch: tuple[int | str, ...]  # these may hold anything afterwards
+    results: int  # how many tensors the call returns
+    returns_list: bool
 
 
 @dataclass(frozen=True)
@@ -156,6 +171,8 @@ class Call:
     # Under `cotangent=infinite`: the only sequence whose output gradient is infinite. Without it, scattered ones are.
     overflowing: OneSequence | None = None
     packing: Packing | None = None  # lets a finding say in which sequences the wrong elements lie
+    writes: Writes | None = None
+    names: Mapping[int | str, str] = field(default_factory=dict)  # what its author calls each argument, for findings
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

@@ -12,7 +12,13 @@ FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.is_floating_point
 REALS = tuple(name for name, dtype in DTYPES.items() if not dtype.is_complex)
 INTEGRAL = tuple(name for name in DTYPES if name not in INEXACT)
 
-_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32}
+# No case runs in these, but an operand of a declared op may have one.
+_FLOAT8_NAMES = "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+FLOAT8: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _FLOAT8_NAMES.split()}
+
+_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32} | dict.fromkeys(
+    FLOAT8.values(), torch.uint8
+)
 
 _ALIASES = {
     "float16": "half fp16 f16",
@@ -38,6 +44,18 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     if spelling not in _SPELLINGS:
         raise unknown_name("dtype", str(dtype), DTYPES)
     return _SPELLINGS[spelling]
+
+
+def operand_dtype_name(dtype: str | torch.dtype) -> str:
+    """As `dtype_name`, but it also takes the float8 dtypes."""
+    spelling = str(dtype).strip().lower().removeprefix("torch.")
+    if spelling not in (*FLOAT8, *_SPELLINGS):
+        raise unknown_name("dtype", str(dtype), (*DTYPES, *FLOAT8))
+    return _SPELLINGS.get(spelling, spelling)
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from opdb.model.recipes import Values
-from opdb.runtime.dtypes import as_bits, is_inexact
+from opdb.runtime.dtypes import as_bits, is_float8, is_inexact
 
 Floats = NDArray[np.float64]
 
@@ -22,13 +22,14 @@ KINDS = (
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
 _OFFSETS = {torch.bfloat16: 24.0, torch.float16: 200.0, torch.float32: 1e4, torch.float64: 1e9}
+_FLOAT8_OFFSET = 8.0
 # The kinds that change every element of an ordinary draw. The others sprinkle special values over it.
 _TRANSFORMS: dict[str, Callable[[Floats, torch.dtype], Floats]] = {
     "ordinary": lambda data, dtype: data,
     "ties": lambda data, dtype: np.rint(data * 2) / 2,
     "negative": lambda data, dtype: -np.abs(data),
     "large": lambda data, dtype: 8000 + np.abs(data) * 2000,  # a few overflow a float16 sum, any of them an exp
-    "offset": lambda data, dtype: _OFFSETS[dtype] + data,
+    "offset": lambda data, dtype: _OFFSETS.get(dtype, _FLOAT8_OFFSET) + data,
     # A sum or difference of two overflows, a product of two overflows, a product of two underflows.
     "near-max": lambda data, dtype: _around(0.7 * torch.finfo(dtype).max, data),
     "above-root": lambda data, dtype: _around(1.6 * math.sqrt(torch.finfo(dtype).max), data),
@@ -65,6 +66,8 @@ def _generator(seed: tuple[int, ...], thread: int) -> tuple[np.random.Generator,
 
 
 def _as_tensor(data: NDArray, dtype: torch.dtype) -> torch.Tensor:
+    if is_float8(dtype):  # most have no infinity, and turn what they can't hold into NaN
+        data = np.clip(data, torch.finfo(dtype).min, torch.finfo(dtype).max)
     return torch.from_numpy(data).to(dtype=dtype)
 
 
@@ -128,6 +131,8 @@ def _integers(
         data = _sprinkle(data, np.array([each for each in specials if least <= each <= most]), sizes, random)
     if values.divisor:
         data[(data == 0) | (data == -1)] = min(3, most)
+    if values.every_third is not None:
+        data[1::3] = values.every_third
     return data
 
 

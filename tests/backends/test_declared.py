@@ -1,6 +1,7 @@
 """`opdb.define` with shapes, and the conventions that an author can state."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -101,9 +102,8 @@ def test_each_size_and_option_is_tried():
     ("wrong", "message"),
     [
         ({"operands": {"x": "C *", "weight": "C D"}}, "only that can be ragged"),
-        ({"operands": {"x": "N C", "weight": "C D"}}, "needs one that is ragged"),
         ({"operands": {"x": "* C", "weight": ("C", "D")}}, "is a string"),
-        ({"operands": {"x": "* C", "weight": "C D+1"}}, "is no name, number"),
+        ({"operands": {"x": "* C", "weight": "C D%2"}}, "is no name, number"),
         ({"operands": {"x": "* C", "weight": "D C"}}, "raises RuntimeError.* on one sequence"),
         ({"operands": {"x": "* C", "weight": "C D", "bias": "D"}}, "would be called with"),
         ({"operands": {"x": "* C", "weight": opdb.indices("C D", "V")}}, "size to stay below"),
@@ -142,7 +142,8 @@ def test_a_kernel_is_held_to_its_value_for_an_empty_segment(stated, given):
     limits = {"packed": True, "dtypes": "float32", "max_elements": 2000, "conventions": conventions}
     opdb.implements("jagged.amax", backend="mine", tags="dim=ragged", **limits)(segment_max(given))
     assert kinds(run(level="default")) == expected
-    assert verdict(segment_max(given), lambda x: x.amax(0), operands={"x": "* C"}, result="C", **limits) == expected
+    kernel = partial(segment_max(given), dim=1)
+    assert verdict(kernel, lambda x: x.amax(0), operands={"x": "* C"}, result="C", **limits) == expected
 
 
 @pytest.mark.parametrize(
