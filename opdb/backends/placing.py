@@ -146,7 +146,8 @@ def check_every_parameter_is_set(what: str, function: Function, placed: Placing)
     unset = [each for each in parameters if each.name not in given and each.default is not inspect.Parameter.empty]
     if not unset:
         return
-    name, nearest = unset[0].name, _nearest(unset[0].name, [str(role) for role in placed.roles.values()])
+    name = unset[0].name
+    nearest = _nearest(name, [role for role in placed.roles.values() if isinstance(role, str)])
     fixes = ", ".join(f"{each.name}={each.default!r}" for each in unset)
     listed = ", ".join(repr(each.name) for each in unset)
     raise UsageError(
