@@ -17,7 +17,7 @@ import torch
 from opdb.comparison.compare import Comparison, following
 from opdb.comparison.rounding import RoundingErrors
 from opdb.comparison.state import common_state
-from opdb.comparison.structure import Malformed, in_common_dtypes, leaves, pair_up, to_components
+from opdb.comparison.structure import Malformed, each_result, in_common_dtypes, leaves, pair_up, to_components
 from opdb.model.families import LARGE, SPECIAL
 from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Function, Op
@@ -48,6 +48,10 @@ def _is_inexact_scalar(argument: Argument) -> bool:
     if isinstance(argument, Dense):
         return argument.shape == () and argument.dtype in INEXACT
     return isinstance(argument, float | complex)
+
+
+def _updates_operands(sample: Sample) -> bool:
+    return sample.call.writes is not None and bool(sample.call.writes.compared)
 
 
 @dataclass
@@ -82,6 +86,21 @@ class Answers(ABC):
         """The mode in which the reference gets the same operands as the op."""
         return ReferenceMode(self.device)
 
+    @property
+    def may_change(self) -> tuple[int | str, ...]:
+        """The arguments in `written`, and those that a declared op updates or uses as scratch space."""
+        writes = self.sample.call.writes
+        return self.written if writes is None else (*self.written, *writes.compared, *writes.scratch)
+
+    def with_updates(self, result: Result, operands: Operands) -> Result:
+        """Return what a call has returned. If it updates operands too, return a list of its results and of those."""
+        writes = self.sample.call.writes
+        if writes is None or not writes.compared:
+            return result
+        updated = [operands.kwargs[key] if isinstance(key, str) else operands.args[key] for key in writes.compared]
+        results = each_result(result) if writes.returns_list else [result] * writes.results
+        return [*results, *updated]
+
     def targets(self, operands: Operands) -> Result:
         """Return what an in-place or `out=` call has written, in the shape of a result."""
         targets = [operands.kwargs[key] if isinstance(key, str) else operands.args[key] for key in self.written]
@@ -94,7 +113,9 @@ class Answers(ABC):
             return self.targets(operands)
         assert op.reference is not None
         result = op.reference(*args, **kwargs)
-        return store(self.targets(operands), result) if self.variant == "inplace" else result
+        if self.variant == "inplace":
+            return store(self.targets(operands), result)
+        return self.with_updates(result, operands)
 
     def outcome_of(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
         try:
@@ -189,7 +210,7 @@ class Answers(ABC):
         if self.device != "cpu" and SPECIAL in sample.traits:
             others = (replace(op, reference=each, inplace_reference=None) for each in rules.other_orders)
             comparison.other_orders = [partial(replace(self, op=each).expected, self.reference_mode) for each in others]
-        comparison.items_apart = op.is_declared and op.several_outputs
+        comparison.items_apart = op.is_declared and (op.several_outputs or _updates_operands(sample))
         if sample.call.packing is not None:
             comparison.lengths = sample.call.packing.results
         if rules.counts is not None and not is_by_name:
@@ -209,8 +230,9 @@ class Answers(ABC):
     def _least_precise_dtype(self) -> torch.dtype | None:
         """Return the least precise dtype among the operands, at which two devices may round differently."""
         tensors = (each if isinstance(each, TensorList) else [each] for each in self.sample.call.operands)
-        dtypes = {DTYPES[each.dtype or self.sample.dtype] for each in chain.from_iterable(tensors)}
-        return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps, default=None)
+        dtypes = {DTYPES.get(each.dtype or self.sample.dtype) for each in chain.from_iterable(tensors)}
+        # No step is done in float8, which `DTYPES` lacks.
+        return max(filter(is_inexact, filter(None, dtypes)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
     @property
     def is_portable(self) -> bool:

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import compress, count
+from typing import Any
 
 import torch
 
 from opdb.checks.trial import Trial
-from opdb.comparison.structure import leaves, map_tensors
+from opdb.comparison.structure import each_result, leaves, map_tensors
 from opdb.model.families import require
 from opdb.model.op import Function
 from opdb.model.recipes import Call, Jagged
@@ -33,6 +35,22 @@ def _gives_half_precision(trial: Trial) -> bool:
     return any(tensor.dtype == torch.bfloat16 for tensor in leaves(result))
 
 
+def _with_items_lowered(reference: Function, items: set[int], is_list: bool, /, *args: Any, **kwargs: Any) -> Result:
+    result = reference(*args, **kwargs)
+    results = [
+        _converted(each, torch.float32, torch.bfloat16) if index in items else each
+        for index, each in enumerate(each_result(result))
+    ]
+    return results if is_list else results[0]
+
+
+def _following_each_result(trial: Trial, reference: Function) -> Function:
+    """Return a declared op's reference, which lowers just those results that the op does. Each has its own dtype."""
+    result = trial.attempt(lambda: trial.call(trial.builder().build())).value
+    is_half = (any(tensor.dtype == torch.bfloat16 for tensor in leaves(each)) for each in each_result(result))
+    return partial(_with_items_lowered, reference, set(compress(count(), is_half)), trial.op.several_outputs)
+
+
 def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     """Return `trial` with the reference and the precision that its op is held to under autocast."""
     op = trial.op
@@ -43,7 +61,9 @@ def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     if policy == "keeps":
         return trial
     op = op.having(coarsest=torch.bfloat16)
-    if trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
+    if op.original.arguments.kernel is not None and op.reference:
+        op = replace(op, reference=_following_each_result(trial, op.reference))
+    elif trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
         op = replace(op, reference=partial(_lowered, op.reference))
     return replace(trial, op=op, rounding=None)
 

@@ -89,6 +89,8 @@ def _gradient_verdict(
 ) -> Verdict:
     trial = differentiation.trial
     if not requires_grad(result):
+        if expected.gradients is not None and not requires_grad(ref):
+            return NoReference("the op and its reference both hold these operands constant", by_design=True)
         if trial.op.is_raw_kernel and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
         return _without_gradients(differentiation, expected, UNTRACKED)
@@ -132,7 +134,7 @@ def _differentiated(trial: Trial) -> Verdict:
         own = following(own)
     elif findings and finite_differences.follows_own_result(differentiation, own, expected.gradients):
         own = [replace(each, incidental=True) for each in own]
-    findings += [*own, *differentiation.changed_cotangents(), *side_effects.memory_findings(operands, trial.written)]
+    findings += [*own, *differentiation.changed_cotangents(), *side_effects.memory_findings(operands, trial.may_change)]
     return trial.report(replace(verdict, findings=findings))
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from opdb.checks.trial import Trial
 from opdb.model.families import Axis, Option, axis, fragile, option
 from opdb.model.findings import Finding
+from opdb.model.naming import with_operand_names
 from opdb.model.op import Op
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Verdict
@@ -59,6 +60,7 @@ class Check:
         """Return the finding with this check's name and the sample's, unless it is blamed on another check already."""
         if finding.check:
             return finding
+        finding = with_operand_names(finding, sample.call)
         return replace(finding, check=self.name, sample=sample.name, tags=tuple(sorted(sample.tags)))
 
     def suits(self, op: Op) -> bool:

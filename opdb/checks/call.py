@@ -28,7 +28,9 @@ def check_call(trial: Trial, *, versions: bool = True) -> Verdict:
     got = trial.attempt(lambda: trial.call(operands))
 
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
-    findings = [] if ref.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
+    findings = (
+        [] if ref.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.may_change)]
+    )
     if ref.error is not None:
         verdict = _without_answer(trial, got.error, Raised.of(ref.error), operands, ref_operands)
         return trial.report(replace(verdict, findings=[*findings, *verdict.findings]), got.error or ref.error)

@@ -86,8 +86,8 @@ class _Call:
 
     def result_findings(self, returned: Result) -> list[Finding]:
         trial = self.member.trial
-        self.result = trial.targets(self.operands) if trial.written else returned
-        findings = list(side_effects.memory_findings(self.operands, trial.written))
+        self.result = trial.targets(self.operands) if trial.written else trial.with_updates(returned, self.operands)
+        findings = list(side_effects.memory_findings(self.operands, trial.may_change))
         findings += result_findings(trial, self.result, self.member.ref, self.operands)
         if not findings and not self.is_tracked and self._has_gradients():
             return [UNTRACKED]

@@ -60,6 +60,7 @@ class Condition:
 def _aliased(first: int, second: int, call: Call) -> Call:
     """Return `call` with its argument `first` passed again as argument `second`, if the two are interchangeable."""
     require(second < len(call.args))
+    require(call.writes is None or {first, second}.isdisjoint((*call.writes.compared, *call.writes.scratch)))
     kept, dropped = call.args[first], call.args[second]
     require(isinstance(kept, Operand) and type(kept) is type(dropped))
     require(replace(dropped, values=kept.values) == kept)
@@ -101,6 +102,8 @@ def _if_grad_can_accumulate(trial: Trial) -> Trial | NoReference:
     jagged = (each for each in trial.sample.call.operands if isinstance(each, Jagged))
     if not trial.op.is_pytorchs and not all(each.view and each.ragged.gaps is None for each in jagged):
         return NoReference("autograd can't accumulate into such a jagged tensor", by_design=True)
+    if not {f"needs-grad={key}" for key in trial.may_change}.isdisjoint(trial.sample.tags):
+        return NoReference("an operand that is written is no leaf, and so has no `.grad`", by_design=True)
     return trial
 
 
@@ -180,7 +183,7 @@ def _reference_refuses_too(trial: Trial) -> bool:
     if trial.around is None or condition_of(trial.sample).mode is None:
         return False
     with trial.building():
-        operands = Builder(trial.sample, trial.device, True, trial.written, separate=True).build()
+        operands = Builder(trial.sample, trial.device, True, trial.may_change, separate=True).build()
     call = partial(trial.call_reference, operands, trial.reference_mode)
     return trial.attempt(partial(trial.around, call, operands), REFUSALS).error is not None
 
@@ -250,6 +253,8 @@ def _accepts(sample: Sample) -> bool:
     """Return whether the sample's condition goes with its variant, its `grad` pick and its devices."""
     condition, grad = condition_of(sample), sample.check_picks["grad"]
     if sample.check_picks["variant"] == "inplace" and (grad == "all" or not condition.writes):
+        return False
+    if sample.call.writes is not None and not condition.writes:
         return False
     if grad not in condition.grads or (grad == "all" and gradient_plan(sample) is None):
         return False

@@ -1,10 +1,10 @@
 """Differentiates an op and its reference in the same way, under random output gradients."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opdb.checks import overflow
 from opdb.checks.cotangents import Cotangents, Sent
-from opdb.checks.gradient_answers import OUTPUT_GRADIENT, GradientAnswers
+from opdb.checks.gradient_answers import OUTPUT_GRADIENT, Expected, GradientAnswers, requires_grad
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import Comparison
 from opdb.comparison.structure import each_result, leaves
@@ -52,6 +52,25 @@ class Differentiation(GradientAnswers):
             if (sequence := self.trial.sample.call.overflowing) is not None:
                 self._cotangents[number].infinite = leaves(overflow.in_results(result, self.used(sequence.results)))
         return self._cotangents[number].send(outputs, mode, tracked=again)
+
+    def run_reference(self) -> Expected:
+        expected = super().run_reference()
+        if expected.gradients is None and expected.error is None and self._detaches_on_purpose():
+            return expected._replace(gradients=self.expected(self.trial.reference_mode))  # which are zeros
+        return expected
+
+    def _detaches_on_purpose(self) -> bool:
+        """For a user's reference whose result autograd doesn't track: whether it does by way of other operands.
+
+        The reference is then written for autograd, and holds these operands constant, as `x * gate.detach()` does to
+        `gate`. Finite differences would see a slope there.
+        """
+        trial, mode = self.trial, self.trial.reference_mode
+        able = replace(trial.sample, check_picks={}).differentiated
+        if trial.op.original.is_pytorchs or able == trial.sample.differentiated:
+            return False
+        operands = trial.reference_operands(mode, needs_grad=lambda operand, tensor: operand in able)
+        return requires_grad(trial.attempt_reference(lambda: trial.call_reference(operands, mode)).value)
 
     def differentiator(self, mode: ReferenceMode | None) -> Function | None:
         return self.trial.gradients if mode is None else None

@@ -169,7 +169,8 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result, *,
     if not is_smooth.any():
         return NoReference("the reference can't be differentiated, and has no slope here for finite differences")
     places, slopes = places[is_smooth], _Slopes(slopes.left[is_smooth], slopes.right[is_smooth])
-    coarsest, true, got = differentiation.coarsest(ref), slopes.middle, got[places]
+    # An operand may have a narrower dtype than the sample's, and its gradient then has that too.
+    coarsest, true, got = differentiation.coarsest([ref, point.operands]), slopes.middle, got[places]
     allowed = loss.allowance(places, slopes, Precision.of(coarsest))
     bad = ~tolerance.acceptable(got, true, true, allowed, Precision.of(coarsest))
 

@@ -67,6 +67,8 @@ class GradientAnswers(ABC):
 
     def used(self, result: Any) -> Any:
         """Return the outputs that get a gradient."""
+        if (writes := self.trial.sample.call.writes) is not None and writes.constants:
+            result = result[: -writes.constants]
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self.pick("outputs") or "")
         return result[chosen] if chosen else result
 

@@ -98,7 +98,8 @@ def call_on_other_values(call: Callable, tensors: list) -> None:
     tensors = [each for each in tensors if 0 not in each.stride()]
     contents = [each.clone() for each in tensors]
     for each, content in zip(tensors, contents, strict=True):
-        each.copy_(content * 0.75 if each.is_floating_point() or each.is_complex() else content)
+        is_scalable = (each.is_floating_point() and each.itemsize > 1) or each.is_complex()  # float8 has no product
+        each.copy_(content * 0.75 if is_scalable else content)
     try:
         call()
     finally:

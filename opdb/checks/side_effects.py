@@ -7,15 +7,11 @@ from typing import Any
 from opdb.comparison.compare import same_bits
 from opdb.comparison.structure import Malformed, leaves, to_components
 from opdb.comparison.tolerance import Mask
-from opdb.model.findings import Finding
+from opdb.model.findings import Finding, describe_argument
 from opdb.model.types import Result
 from opdb.runtime import torch_private
 from opdb.runtime.dtypes import as_bits
 from opdb.tensors.builder import Memory, Operands
-
-
-def _name(argument: int | str) -> str:
-    return f"argument {argument}" if isinstance(argument, int) else f"argument {argument!r}"
 
 
 def _changed(memory: Memory) -> Mask | None:
@@ -36,7 +32,7 @@ def _stray_write(memory: Memory, where: Mask, aspect: str) -> Finding:
     place = f"{first - memory.block.live[before[-1]].offset} past the start of tensor {before[-1]}" if before else ""
     return Finding(
         "out-of-bounds",
-        f"wrote {int(where.sum())} elements that belong to no tensor of {_name(memory.argument)};"
+        f"wrote {int(where.sum())} elements that belong to no tensor of {describe_argument(memory.argument)};"
         f" the first is {place or 'before the first tensor'}:"
         f" {memory.block.pristine[first].item()!r} became {memory.buffer[first].item()!r}",
         aspect=aspect,
@@ -55,7 +51,7 @@ def memory_findings(operands: Operands, written: Collection[int | str]) -> Itera
             regions = ((name, stray & region) for name, region in memory.block.regions().items())
             yield from (_stray_write(memory, where, name) for name, where in regions if where.any())
         if memory.argument not in written and (changed != stray).any():
-            message = f"changed {int(changed.sum())} elements of {_name(memory.argument)}"
+            message = f"changed {int(changed.sum())} elements of {describe_argument(memory.argument)}"
             yield Finding("input-changed", message, aspect="input", argument=memory.argument)
     for ragged, (offsets, lengths) in operands.structures.items():
         now = tuple(offsets.tolist()), (ragged.lengths if lengths is None else tuple(lengths.tolist()))

@@ -43,13 +43,13 @@ class Trial(Answers):
     ) -> Builder:
         """Return a builder of operands for the op under test."""
         options: dict[str, Any] = {"needs_grad": needs_grad, "separate": separate, "shift": shift}
-        return Builder(self.sample, self.device, written=self.written, elsewhere=self.elsewhere, **options)
+        return Builder(self.sample, self.device, written=self.may_change, elsewhere=self.elsewhere, **options)
 
     def reference_operands(
         self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
     ) -> Operands:
         convert = None if mode.is_unconverted else mode.convert
-        builder = Builder(self.sample, mode.device, True, self.written, convert=convert, needs_grad=needs_grad)
+        builder = Builder(self.sample, mode.device, True, self.may_change, convert=convert, needs_grad=needs_grad)
         builder.shift, builder.stored = shift, self.modelled and mode.loop is None
         builder.elsewhere = "cpu" if mode.device == "cpu" else self.elsewhere
         # The database's references are known to leave their arguments alone, so they can share tensors.
@@ -85,7 +85,7 @@ class Trial(Answers):
         """Call the op under test, and return its result or what it has written."""
         call = partial(self.function, *operands.args, **operands.kwargs)
         result = call() if self.around is None else self.around(call, operands)
-        return self.targets(operands) if self.written else result
+        return self.targets(operands) if self.written else self.with_updates(result, operands)
 
     def attempt(self, action: Callable[[], Any], catch: Any = Exception) -> Outcome:
         """Run `action`, which calls the op under test. Whatever that raises is the op's answer."""

@@ -17,7 +17,7 @@ from opdb.model.findings import Finding, wrong_element
 from opdb.model.op import Accuracy
 from opdb.model.types import Result
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import as_bits, is_inexact, widest
+from opdb.runtime.dtypes import as_bits, is_float8, is_inexact, widest
 from opdb.tensors.reference_modes import LOOPS, ReferenceMode
 
 # In the result of a bug's model: an element that may hold anything. Every float dtype has this number.
@@ -164,10 +164,12 @@ class Comparison:
             if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
                 group.got = group.got.where(group.ref != ANY_VALUE, group.ref)
             if self.nan_is_undefined:
-                is_free = group.ref.isnan() | (group.ref.isinf() & ~group.got.isfinite())
+                ours, theirs = (each.float() if is_float8(each.dtype) else each for each in (group.got, group.ref))
+                is_free = theirs.isnan() | (theirs.isinf() & ~ours.isfinite())
                 group.got = group.got.where(~is_free, group.ref)
             if self.may_overflow and is_inexact(group.got.dtype):
-                group.got = group.got.where(group.got.isfinite() & (group.got != 0), group.ref)
+                ours = group.got.float() if is_float8(group.got.dtype) else group.got
+                group.got = group.got.where(ours.isfinite() & (ours != 0), group.ref)
             found = [] if same_bits(as_bits(group.got), as_bits(group.ref)) else self._against_reference(group)
             findings += found or self._against_opinions(group)
             if findings and not self.is_gradient:
@@ -219,6 +221,9 @@ class Comparison:
     def _against_reference(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype
         got, ref = _array(group.got, dtype), _array(group.ref, dtype)
+        if is_float8(dtype) and self.accuracy is not Accuracy.EXACT:
+            allowed = tolerance.float8_allowance(ref, self.accuracy, Precision.of(dtype))
+            return self._wrong(group, ~tolerance.acceptable(got, ref, ref, allowed, Precision.of(dtype)), ref, allowed)
         if is_inexact(dtype) and self.accuracy is not Accuracy.EXACT:
             findings = self._within_tolerance(group, got, ref)
             if not findings:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from opdb.comparison.tolerance import Precision
-from opdb.model.findings import Finding
+from opdb.model.findings import Finding, describe_argument
 from opdb.model.sample import Sample
 
 # Rounding one constant to bfloat16 biases a result by up to 0.39%, and is no bug.
@@ -132,7 +132,8 @@ def leaning(noted: dict[Sample, RoundingErrors]) -> Iterator[Finding]:
     for (family, (name, argument)), by_sample in groups.items():
         if len(by_sample) < min(_LEAST_SAMPLES, len(noted)):
             continue
-        what = f"the {name}" + ("" if argument is None else f" of argument {argument!r}")
+        operand = "" if argument is None else next(iter(by_sample)).call.names.get(argument, "")
+        what = f"the {name}" + ("" if argument is None else f" of {operand or describe_argument(argument)}")
         extent = f"over {len(by_sample)} samples such as {min((s.name for s in by_sample), key=len)}"
         tags = tuple(sorted(frozenset.intersection(*(sample.tags for sample in by_sample))))
         if (mean := _bias(list(by_sample.values()))) is not None:
@@ -143,5 +144,13 @@ def leaning(noted: dict[Sample, RoundingErrors]) -> Iterator[Finding]:
             continue
         message = f"{what} {problem}, {extent}; in family {family}, rounding errors would average out"
         yield Finding(
-            "wrong-value", message, tags=tags, aspect=aspect, argument=argument, path=(name,), got=mean, expected=0.0
+            "wrong-value",
+            message,
+            tags=tags,
+            aspect=aspect,
+            argument=argument,
+            operand=operand,
+            path=(name,),
+            got=mean,
+            expected=0.0,
         )

@@ -87,6 +87,16 @@ def allowance(ref: NDArray, true: NDArray, accuracy: Accuracy, precision: Precis
     return REFERENCE_FACTOR * ref_error + ULPS[accuracy] * precision.step * np.maximum(size, precision.tiny)
 
 
+def float8_allowance(ref: NDArray, accuracy: Accuracy, precision: Precision) -> NDArray:
+    """A float8 result is computed in a wider dtype and rounded once, so it is the reference's or the number next to it.
+
+    The usual rule's few ulps would be most of the value. A sum that cancels also gets room for steps in bfloat16.
+    """
+    size = np.maximum(np.abs(np.where(np.isfinite(ref), ref, 0)), precision.tiny)
+    cancelled = torch.finfo(torch.bfloat16).eps * typical_size(ref) if accuracy is Accuracy.MATMUL else 0.0
+    return np.exp2(np.floor(np.log2(size))) * precision.eps + cancelled
+
+
 def running_sum_error(true: NDArray, terms: int, precision: Precision) -> NDArray:
     """Return the further error that is allowed in a running sum of so many `terms`.
 

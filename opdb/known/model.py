@@ -71,7 +71,8 @@ class Selector:
         return bool(self.behaves_like) and is_of_result
 
     def _has_aspect(self, finding: Finding) -> bool:
-        return finding.aspect in self.aspects or f"{finding.aspect}:{finding.argument}" in self.aspects
+        spellings = finding.aspect, f"{finding.aspect}:{finding.argument}", f"{finding.aspect}:{finding.operand}"
+        return any(each in self.aspects for each in spellings)
 
     def shows_as(self, finding: Finding) -> bool:
         """Whether it is wrong in the pinned way, as far as that can be told without a model."""

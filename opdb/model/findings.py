@@ -65,6 +65,7 @@ class Finding:
         known: The id of the known bug that explains it, or None.
         aspect: What is wrong, more finely than `kind` says it, such as "gradient" or "dtype".
         argument: The position or keyword of the operand concerned.
+        operand: That operand's name, if the op was declared by its shapes.
         path: The way to the wrong tensor, such as `("result", "component", 2)`.
         index: The index of the wrong element in that tensor.
         attribute: What was read of the tensor, where `aspect` leaves a choice.
@@ -97,6 +98,7 @@ class Finding:
 
     aspect: str = field(default="", compare=False)
     argument: int | str | None = field(default=None, compare=False)
+    operand: str = field(default="", compare=False)
     path: Path = field(default=(), compare=False)
     index: tuple[int, ...] | None = field(default=None, compare=False)
     attribute: str = field(default="", compare=False)
@@ -121,6 +123,10 @@ class Finding:
 
 def describe(path: Path) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f" {step}" for step in path).strip()
+
+
+def describe_argument(argument: int | str) -> str:
+    return f"argument {argument!r}"
 
 
 def wrong_element(

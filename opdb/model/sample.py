@@ -105,6 +105,8 @@ class Sample:
             recipe = self.call.args[argument.position] if isinstance(argument, Same) else argument
             if any(operand is each for operand in operands_in(recipe) for each in chosen):
                 yield f"needs-grad={key}"
+                if key in self.call.names:
+                    yield f"needs-grad={self.call.names[key]}"
         if any(isinstance(operand, Dense) for operand in chosen):
             yield "dense-needs-grad"
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opdb.runtime import emulation, torch_private
-from opdb.runtime.dtypes import DTYPES
+from opdb.runtime.dtypes import DTYPES, FLOAT8
 from opdb.runtime.errors import DEVICE_FAULT, DeviceLost
 from opdb.runtime.precision import full_precision
 
@@ -67,7 +67,7 @@ def free_memory(device: str) -> list[int]:
 @cache
 def lacks_dtype(device: str, dtype: str) -> str | None:
     try:
-        torch.zeros(1, dtype=DTYPES[dtype]).to(device).cpu()
+        torch.zeros(1, dtype=(DTYPES | FLOAT8)[dtype]).to(device).cpu()
     except (TypeError, NotImplementedError) as error:
         return f"{device} has no {dtype}: {error}"
     return None

@@ -36,6 +36,8 @@ def gradient_lines(
     trial, mode = differentiation.trial, differentiation.trial.reference_mode
     picks, operands = trial.sample.check_picks, trial.reference_operands(mode, needs_grad=differentiation.needs_grad)
     ref = trial.call_reference(operands, mode)
+    if (writes := trial.sample.call.writes) is not None and writes.constants:
+        ref = ref[: -writes.constants]
     outputs = list(_outputs(ref, result))
     if picks.get("outputs") in ("first", "last"):
         index = 0 if picks["outputs"] == "first" else len(ref) - 1
@@ -79,6 +81,7 @@ def gradient_lines(
             tree.append(sources if isinstance(leaf, list) else sources[0])
     first = cotangents(0, ref, [each[:2] for each in outputs])
     used = [index for index, (_, _, is_tracked) in enumerate(outputs) if is_tracked]
+    used = used or list(range(len(outputs)))  # the reference is in NumPy, or holds these operands constant
     suffix = ".detach().requires_grad_()" * twice
     lines = [
         f"inputs = {list_literal([source for source, _ in inputs])}",

@@ -69,6 +69,8 @@ class OperandWriter(WrittenOperands):
         recipes: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
         for key, recipe in recipes:
             name = key if isinstance(key, str) else "xyzw"[key] if key < 4 else f"arg{key}"
+            if isinstance(recipe, Operand) and call.names.get(key, name) != name:
+                self.lines.append(f"# {call.names[key]}")
             self.arguments[key] = self._argument(key, self.prefix + name + "_" * hasattr(builtins, name), recipe)
         if call.joined:
             apart = [self.arguments[position] for position in range(call.joined)]

@@ -89,7 +89,7 @@ class _Writer:
             built=operands_for(trial, like, separate=True),
             device=device or self.trial.device,
             fidelity=self.fidelity,
-            written=trial.written,
+            written=trial.may_change,
             needs_grad=gradient_plan(sample) if has_gradients else None,
             prefix=prefix,
             in_graph=sample.check_picks.get("operands") == "built",
@@ -132,6 +132,9 @@ class _Writer:
         if plan is not None:
             self.script.copied.copy(packed, ["as_jagged"])
             lines.append(f"{result} = {_wrapping(plan, result, writer)}")
+        if (writes := sample.call.writes) is not None and writes.compared:
+            returned = [f"*{result}"] if writes.returns_list else [result] * writes.results
+            lines.append(f"{result} = [{', '.join([*returned, *(writer.arguments[key] for key in writes.compared)])}]")
         return lines
 
     def _spread(self, writer: OperandWriter, arguments: dict[int | str, str]) -> dict[int | str, str]:
@@ -159,7 +162,7 @@ class _Writer:
         return dict(by_argument(positional, keywords))
 
     def scene(self, writer: OperandWriter, result: str = "result") -> Scene:
-        targets = [writer.arguments[key] for key in writer.written]
+        targets = [writer.arguments[key] for key in self.trial.written]
         if targets:
             result = targets[0] if len(targets) == 1 else f"[{', '.join(targets)}]"
         roots = dict.fromkeys(("result", "target", "out"), result)

@@ -108,7 +108,7 @@ def _unexplained(result: CaseResult, present: KnownIssues, backend: str | None) 
 
 
 def _symptom(case: Case, finding: Finding) -> _Symptom:
-    argument = f":{finding.argument}" if finding.aspect and finding.argument is not None else ""
+    argument = f":{finding.operand or finding.argument}" if finding.aspect and finding.argument is not None else ""
     return _Symptom(case.op, finding.check or case.check, finding.kind, finding.aspect + argument)
 
 

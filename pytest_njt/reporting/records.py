@@ -128,7 +128,7 @@ class Report(TypedDict):
 
 
 _NUMBERS = {"int": int, "float": float, "complex": complex}
-_FACTS = ("aspect", "argument", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
+_FACTS = ("aspect", "argument", "operand", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
 _FACTS_IF_NEW = ("spans", "near")  # they help to find a cause, which a known bug has already
 
 

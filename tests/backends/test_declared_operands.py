@@ -174,8 +174,9 @@ def test_gradients_flow_back_from_a_written_operand_that_asks_for_them(slope, ex
 @pytest.mark.parametrize(("writes_holes", "expected"), [(False, set()), (True, {"out-of-bounds"})])
 def test_a_written_jagged_operand(writes_holes, expected):
     def kernel(x):
-        for rows in [x.values()] if writes_holes else x.unbind():
-            rows.neg_()
+        lengths = x.offsets().diff() if writes_holes or x.lengths() is None else x.lengths()
+        for start, length in zip(x.offsets(), lengths, strict=False):
+            x.values()[start : start + length].neg_()
 
     found = findings(kernel, torch.Tensor.neg_, operands={"x": opdb.operand("* C", written=True)})
     assert {each.kind for each in found} == expected
