@@ -17,19 +17,13 @@ def fused(logits, target, weight, reduction, label_smoothing):
     return liger_cross_entropy(logits, target, weight, reduction=reduction, label_smoothing=label_smoothing)
 
 
-def plain(logits, target, weight, reduction, label_smoothing):
-    return F.cross_entropy(logits, target, weight, reduction=reduction, label_smoothing=label_smoothing)
-
-
+logits, target = opdb.operand("* V", scratch=True), opdb.indices("*", below="V", ignored=-100)
+weight = opdb.operand(opdb.within("V", 0.5, 2), grad=False, optional=True)
 opdb.define(
     "liger.cross_entropy",
     fused,
-    plain,
-    operands={
-        "logits": opdb.operand("* V", scratch=True),
-        "target": opdb.indices("*", below="V", ignored=-100),
-        "weight": opdb.operand(opdb.within("V", 0.5, 2), grad=False, optional=True),
-    },
+    F.cross_entropy,
+    operands={"logits": logits, "target": target, "weight": weight},
     result="",
     options={"reduction": ["mean", "sum"], "label_smoothing": [0.0, 0.1]},
     packed=True,

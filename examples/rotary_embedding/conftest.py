@@ -25,8 +25,8 @@ opdb.define(
     lambda q, k, cos, sin: (rotate(q, cos, sin), rotate(k, cos, sin)),
     operands={"q": q, "k": k, "cos": table, "sin": table},
     result=["B H T D", "B G T D"],
-    sizes={"T": [3, 1, 5]},
+    sizes={"T": [2, 1, 3]},
     dtypes=["float16", "float32"],
     devices="cuda" if torch.cuda.device_count() else "cpu",
-    max_elements=None if torch.cuda.device_count() else 4000,  # the interpreter is slow
+    max_elements=None if torch.cuda.device_count() else 2500,  # the interpreter is slow
 )

@@ -115,3 +115,43 @@ def test_out_of_tree_device(njt):
     run = njt.run("--njt-op=foreach.neg", "--njt-check=forward", subprocess=True)
     outcomes = {(case["device"], case["dtype"]): case["outcome"] for case in run.cases.values()}
     assert outcomes == {("toy", "int64"): "failed", ("toy", "bfloat16"): "passed", ("toy", "float32"): "passed"}
+
+
+def known_and_new(run):
+    """The known issues that showed, and the samples with new findings."""
+    known = {finding["known"] for finding in run.findings} - {None}
+    return known, {finding["sample"] for finding in run.findings if not finding["known"]}
+
+
+# In the next three the bug is planted in a part of the samples, so that one run shows both the library as it is and it.
+
+
+@needs("liger_kernel")
+def test_fused_loss(njt):
+    copy(njt, "fused_loss")
+    plant(njt.path / "conftest.py", "reduction=reduction", 'reduction="mean"')
+    samples = "declared,declared:lengths=all-empty,declared:label_smoothing=0.1:weight=None,declared:reduction=sum"
+    run = njt.run("--njt-check=backward", f"--njt-sample={samples}", subprocess=True)
+    assert known_and_new(run) == ({"liger-cross-entropy-refuses-no-rows"}, {"declared:reduction=sum"})
+
+
+@needs("liger_kernel")
+def test_rotary_embedding(njt):
+    copy(njt, "rotary_embedding")
+    plant(njt.path / "conftest.py", "second * sin,", "second * (sin if x.shape[1] < 3 else sin[0]),")
+    run = njt.run("--njt-check=backward", "--njt-sample=declared,declared:H=1,declared:T=3", subprocess=True)
+    assert known_and_new(run) == ({"liger-rope-overwrites-the-output-gradient"}, {"declared:T=3"})
+
+
+@needs("fla")
+def test_conv_with_state(njt):
+    copy(njt, "conv_with_state")
+    plant(
+        njt.path / "conftest.py",
+        "    cache.copy_(",
+        "    (cache := cache if cache.shape[1] > 2 else cache.clone()).copy_(",
+    )
+    samples = "declared,declared:W=3:activation=silu:residual=None:bias=None,declared:W=2"
+    run = njt.run("--njt-check=forward", f"--njt-sample={samples}", subprocess=True)
+    assert known_and_new(run) == (set(), {"declared:W=2"})
+    assert "cache after the call" in run.output
