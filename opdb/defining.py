@@ -1,7 +1,8 @@
 """`define`: an op of one's own."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from opdb.backends.implements import Names, listed_checks, restricted
 from opdb.backends.operands import Declared
 from opdb.backends.program_calls import declared_kernel
 from opdb.backends.shapes import Shapes
+from opdb.backends.signatures import Arguments
+from opdb.backends.untested import check_every_parameter_is_set
 from opdb.engine import registry
 from opdb.library import Dtype, names
 from opdb.model.families import Family, Picks, require
@@ -20,6 +23,7 @@ from opdb.model.recipes import CONVENTION, Call
 from opdb.model.results import CHECKS
 from opdb.runtime.dtypes import dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
+from opdb.samples.covering import Covering, Strength
 
 Dtypes = Dtype | Iterable[Dtype]
 
@@ -149,7 +153,11 @@ def define(
         op = stating.under(_like(name, call, reference, model, inplace, accuracy, dtypes), stated)
         op = _with_only(checks, op)
         is_limited = any(each not in (None, ()) for each in limits.values())
-        return registry.register(restricted(op, second_order=True, **limits) if is_limited else op)
+        op = restricted(op, second_order=True, **limits) if is_limited else op
+        for what, function in (("the kernel", call), ("the in-place variant", inplace)):
+            if function is not None:
+                check_every_parameter_is_set(f"{what} of {name}", function, _calls(op))
+        return registry.register(op)
     if inplace is not None:
         raise UsageError("inplace goes with like; with operands, declare one as opdb.operand(shape, written=True)")
     stated = stating.checked(name, conventions, [stating.EMPTY])
@@ -170,6 +178,16 @@ def define(
     limits["without"] = [*names(without), *declaration.refused_empties(op.coverage.lead_dtype)]
     limits["layouts"] = "contiguous" if (packed or not shapes.ragged) and layouts is None else layouts
     return registry.register(restricted(_with_only(checks, stating.under(op, stated)), **limits))
+
+
+def _calls(op: Op) -> Iterator[Arguments]:
+    """Yield the arguments of valid calls that together have each option of the op's families."""
+    for family in (each for each in op.families if not each.invalid):
+        for dtype in dict.fromkeys((op.coverage.lead_dtype, *(op.dtypes or ()))):
+            options = [each.usable(dtype) for each in family.axes]
+            covering = Covering(options, (), partial(family.sample, dtype=dtype), family.name)
+            rows = covering.rows(Strength.SINGLES) if all(options) else ()
+            yield from ((sample.call.args, sample.call.kwargs) for sample in rows)
 
 
 def _with_only(checks: Names | None, op: Op) -> Op:

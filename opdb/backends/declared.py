@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 from opdb.backends.conventions import EMPTY
-from opdb.backends.placing import Longest, Named, Offsets, check_every_parameter_is_set, placing
+from opdb.backends.placing import Longest, Named, Offsets, placing
 from opdb.backends.shape_samples import empty_tag, family_of, simplest_lengths
 from opdb.backends.shapes import Dims, Shapes, lengths_axis_name, ragged_dim
+from opdb.backends.untested import check_every_parameter_is_set
 from opdb.checks.answers import REFUSALS
 from opdb.comparison.structure import leaves, map_tensors
 from opdb.model.families import Family
 from opdb.model.op import Function
 from opdb.model.raised import Raised
 from opdb.runtime import devices
+from opdb.runtime.dtypes import is_float8
 from opdb.runtime.errors import UsageError
 from opdb.tensors.builder import Builder
 from reference_impls.components import Components
@@ -45,7 +47,10 @@ class Declaration:
     def __post_init__(self) -> None:
         shapes, kernel, reference = self.shapes, f"the kernel of {self.name}", f"the reference of {self.name}"
         self.for_kernel = placing(kernel, self.kernel, shapes, packed=shapes.packed)
-        check_every_parameter_is_set(kernel, self.kernel, self.for_kernel)
+        advice = " To try several, add the parameter to options, or to operands if it is a tensor."
+        check_every_parameter_is_set(
+            kernel, self.kernel, [self.for_kernel], [*shapes.operands, *shapes.options], advice
+        )
         takes_offsets = shapes.whole_batch and bool(shapes.ragged)
         self._for_reference = placing(reference, self.authors_reference, shapes, packed=takes_offsets)
         known = set(self.for_kernel.roles.values())
@@ -156,6 +161,7 @@ class Declaration:
         calls = self._calls(named, lengths)
         outputs = zip(*map(self._results_of, calls), strict=True)
         results = [self._joined(parts, dims, lengths) for parts, dims in zip(outputs, shapes.results, strict=True)]
+        results = map_tensors(lambda each: each.detach() if is_float8(each.dtype) else each, results)
         for name in (name for name in shapes.written if named[name] is not None):
             new = self._joined([call[name] for call in calls], shapes.dims[name], lengths)
             with nullcontext() if shapes.operands[name].grad else torch.no_grad():

@@ -1,16 +1,14 @@
 """Works out which parameter of a declared op's kernel, or of its reference, gets which argument."""
 
-import difflib
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from opdb.backends import signatures
 from opdb.backends.shapes import Shapes, ragged_dim
 from opdb.backends.signatures import MAX_SEQLEN, NAMES_OFFSETS, Arguments
+from opdb.backends.untested import fixed_keywords, nearest
 from opdb.model.op import Function
 from opdb.model.recipes import by_argument
 from opdb.runtime.errors import UsageError
@@ -68,11 +66,6 @@ class Placing(NamedTuple):
         return dict(zip(self.positions, args, strict=True)) | {self.keywords[key]: kwargs[key] for key in kwargs}
 
 
-def fixed_keywords(function: Function) -> Mapping[str, Any]:
-    """Return the arguments to which the author has given one value, with `functools.partial`."""
-    return function.keywords if isinstance(function, partial) else {}
-
-
 def _sets_of_lengths(what: str, parameters: list[str], shapes: Shapes) -> dict[str, str]:
     """Return the set of lengths that each parameter is about: the one in its name, or else the one in its place."""
     if len(shapes.ragged) == 1:
@@ -101,10 +94,6 @@ def _with_offsets(shapes: Shapes, lacking: Sequence[str]) -> list[Role]:
     return roles
 
 
-def _nearest(name: str, names: Sequence[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.0)), None)
-
-
 def placing(what: str, function: Function, shapes: Shapes, *, packed: bool) -> Placing:
     """Return the function's placing. Operands go by name if it has a parameter for each, and else by position.
 
@@ -130,28 +119,8 @@ def placing(what: str, function: Function, shapes: Shapes, *, packed: bool) -> P
         )
     except TypeError as error:
         wanted = [*map(str, _with_offsets(shapes, needed)), *(f"{name}=" for name in options)]
-        misspelt = [(name, _nearest(name, others)) for name in options if name not in signature.parameters]
+        misspelt = [(name, nearest(name, others)) for name in options if name not in signature.parameters]
         hints = "".join(f"; for the option {name!r}, did you mean {near!r}?" for name, near in misspelt[:1] if near)
         raise UsageError(
             f"{what} has the signature {signature}, and would be called with ({', '.join(wanted)}): {error}{hints}"
         ) from None
-
-
-def check_every_parameter_is_set(what: str, function: Function, placed: Placing) -> None:
-    """Raise for a parameter that would keep its default in every sample, so that its other values went untested."""
-    if (signature := signatures.signature_of(function)) is None:
-        return
-    given = {*signature.bind(*placed.positions, **placed.keywords).arguments, *fixed_keywords(function)}
-    parameters = signature.parameters.values()
-    unset = [each for each in parameters if each.name not in given and each.default is not inspect.Parameter.empty]
-    if not unset:
-        return
-    name = unset[0].name
-    nearest = _nearest(name, [role for role in placed.roles.values() if isinstance(role, str)])
-    fixes = ", ".join(f"{each.name}={each.default!r}" for each in unset)
-    listed = ", ".join(repr(each.name) for each in unset)
-    raise UsageError(
-        f"no sample sets the parameter{'s' * (len(unset) > 1)} {listed} of {what}."
-        f" The declared name nearest to {name!r} is {nearest!r}; if they mean the same, spell them alike."
-        f" To test {name!r}, add it to operands or options. To keep one value, pass functools.partial(kernel, {fixes})"
-    )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opdb.model.recipes import CLEAN_GRADIENT, Shape, Values
 from opdb.model.sample import Sample
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import as_bits, from_bits, is_inexact
+from opdb.runtime.dtypes import as_bits, carries_gradients, from_bits
 from opdb.tensors.memory import GUARD, Slot, strides_for
 from opdb.tensors.reference_modes import ReferenceMode
 from opdb.tensors.values import draw, filler
@@ -119,7 +119,7 @@ class Cotangents:
         for output, (is_needed, device) in zip(outputs, attributes, strict=True):
             is_jagged = torch_private.is_jagged(output)
             first, start = start, start + (torch_private.jagged_shape(output)[0] if is_jagged else 1)
-            if first == start or not is_inexact(self.dtypes[first]):
+            if first == start or not carries_gradients(self.dtypes[first]):
                 continue
             if is_jagged:
                 cotangent = self._jagged(output, self.slots[first:start], tracked=tracked)

@@ -20,7 +20,7 @@ from opdb.model.findings import Finding, wrong_element
 from opdb.model.op import Accuracy
 from opdb.model.types import Result
 from opdb.model.verdicts import Compared, NoReference, Verdict
-from opdb.runtime.dtypes import is_inexact, widest
+from opdb.runtime.dtypes import carries_gradients, widest
 from opdb.tensors.reference_modes import ReferenceMode
 
 _WIDE = ReferenceMode(wide=True)
@@ -44,7 +44,7 @@ class _Slopes(NamedTuple):
 
 
 def _inexact(differentiation: Differentiation, result: Result) -> list[torch.Tensor]:
-    return [each for each in leaves(differentiation.used(result)) if is_inexact(each.dtype)]
+    return [each for each in leaves(differentiation.used(result)) if carries_gradients(each.dtype)]
 
 
 @dataclass

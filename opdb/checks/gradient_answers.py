@@ -22,7 +22,7 @@ from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Function
 from opdb.model.types import Result
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import DTYPES, is_inexact
+from opdb.runtime.dtypes import DTYPES, carries_gradients
 from opdb.tensors.builder import NeedsGrad, Operands, Shift
 from opdb.tensors.reference_modes import ReferenceMode
 
@@ -115,7 +115,7 @@ class GradientAnswers(ABC):
         """Return the least precise dtype that the call goes through, which bounds the precision of its gradients."""
         own = DTYPES[self.trial.sample.dtype]
         dtypes = [own, self.trial.op.judging.coarsest or own, *(each.dtype for each in leaves(ref))]
-        return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+        return max(filter(carries_gradients, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
 
     def findings(self, gradients: Result, ref: Result, ref_gradients: Result, result: Result = None) -> list[Finding]:
         """Return how the op's `gradients` differ from the reference's. A random op needs its `result` as well."""

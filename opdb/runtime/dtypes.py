@@ -62,6 +62,11 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def carries_gradients(dtype: torch.dtype) -> bool:
+    """Whether an output in this dtype gets an output gradient. One in float8 is quantised, as one in int8 is."""
+    return is_inexact(dtype) and not is_float8(dtype)
+
+
 def widest(dtype: torch.dtype) -> torch.dtype:
     """The dtype that true values are computed in. Integers are exact as they are."""
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype

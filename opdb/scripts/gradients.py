@@ -10,7 +10,7 @@ from opdb.checks.gradient_answers import GradientAnswers
 from opdb.comparison.structure import leaves
 from opdb.model.recipes import Jagged
 from opdb.model.types import Result
-from opdb.runtime.dtypes import is_inexact
+from opdb.runtime.dtypes import carries_gradients
 from opdb.scripts.conditions import ConditionWriter
 from opdb.scripts.literals import list_literal
 from opdb.scripts.operands import Fidelity, WrittenOperands
@@ -21,7 +21,7 @@ def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]
     """For each inexact output: its source, its components if it is jagged, and whether it needs a gradient."""
     if isinstance(ref, Components | torch.Tensor):
         tensors = leaves(ref)
-        if is_inexact(tensors[0].dtype):
+        if carries_gradients(tensors[0].dtype):
             count = len(ref) if isinstance(ref, Components) else None
             yield source, count, any(each.requires_grad for each in tensors)
     elif isinstance(ref, list | tuple):

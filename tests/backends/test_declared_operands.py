@@ -8,9 +8,9 @@ from kernels import components, kinds, own_registry, run  # noqa: F401
 import opdb
 
 
-def findings(kernel, reference, checks="forward", dtype="float32", **declared):
+def findings(kernel, reference, checks="forward", dtype="float32", level="quick", **declared):
     opdb.define("mine.op", kernel, reference, **{"max_elements": 700, "dtypes": dtype} | declared)
-    results = run(checks, "mine.op", backend=None, dtypes=dtype, fuzz=5)
+    results = run(checks, "mine.op", backend=None, dtypes=dtype, level=level, fuzz=5)
     if not kinds(results):
         assert {each.outcome for each in results} == {"passed"}
     return [finding for result in results for finding in result.new_findings]
@@ -69,6 +69,26 @@ def test_a_float8_result_may_round_to_a_neighbour_and_no_further(factor, expecte
 
     found = findings(lambda x, offsets: quantise(x, factor), quantise, operands={"x": "* C"}, **ROWS)
     assert subjects(found) == expected
+
+
+def test_only_the_scale_of_a_quantised_result_has_a_gradient():
+    def quantise(x):
+        scale = x.abs().sum(1, keepdim=True) + 1
+        return (x / scale).to(torch.float8_e4m3fn), scale
+
+    declared = {"operands": {"x": "* C"}, "result": ["* C", "* 1"], "packed": True, "level": "default"}
+    assert not findings(lambda x, offsets: quantise(x), quantise, "backward", **declared)
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(1, set()), (1.01, {"the gradient of x"})])
+def test_a_float8_cache_makes_no_room_for_wrong_gradients(slope, expected):
+    def reference(x, cache, slope=1):
+        cache.copy_(x.detach().clamp(-448, 448))
+        return x.detach() + (x - x.detach()) * slope
+
+    operands = {"x": "* C", "cache": opdb.operand("* C", dtype="float8_e4m3fn", written=True)}
+    kernel = lambda x, offsets, cache: reference(x, cache, slope)  # noqa: E731
+    assert subjects(findings(kernel, reference, "backward", operands=operands, **ROWS)) == expected
 
 
 def gated(rule):

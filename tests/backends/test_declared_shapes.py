@@ -171,10 +171,19 @@ def test_a_parameter_that_no_sample_sets_is_an_error_until_it_is_fixed():
     assert verdict(partial(scaled, sm_scale=2.0), lambda x, causal: 2 * x, **SCALED) == set()
 
 
+def test_so_it_is_for_an_op_that_is_like_another():
+    def add(tensors, other, alpha=1, scale=1):
+        raise NotImplementedError("it is only registered")
+
+    with pytest.raises(opdb.UsageError, match=r"the parameter 'scale' .* is 'alpha'"):
+        opdb.define("mine.op", add, add, like="foreach.add")
+    assert opdb.define("mine.op", partial(add, scale=2), add, like="foreach.add").name == "mine.op"
+
+
 def test_an_option_that_the_kernel_spells_otherwise_gets_the_nearest_name():
     with pytest.raises(opdb.UsageError, match="did you mean 'is_causal'"):
         opdb.define("mine.op", lambda x, offsets, scale=1, is_causal=False: x, lambda x, causal: x, **SCALED)
-    with pytest.raises(opdb.UsageError, match="nearest to 'is_causal' is 'causal'"):
+    with pytest.raises(opdb.UsageError, match="nearest name to 'is_causal' is 'causal'"):
         opdb.define("mine.op", lambda x, offsets, is_causal=False, **others: x, lambda x, causal: x, **SCALED)
 
 
