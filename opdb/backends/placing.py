@@ -89,7 +89,7 @@ def _with_offsets(shapes: Shapes, lacking: Sequence[str]) -> list[Role]:
     roles: list[Role] = []
     for name, dims in shapes.dims.items():
         roles.append(name)
-        if (ragged := ragged_dim(dims)) in lacking and Offsets(ragged) not in roles:
+        if (ragged := ragged_dim(dims)) and ragged in lacking and Offsets(ragged) not in roles:
             roles.append(Offsets(ragged))
     return roles
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice, product
+from typing import Any
 
 from opdb.backends.dims import names_in, size_of
 from opdb.model.families import FRAGILE, ONCE, RARE, Axis, axis, option
@@ -17,7 +18,7 @@ _FURTHEST_ROUNDED = 1024
 
 
 def _listed(name: str, given: object) -> list[int]:
-    listed = list(given) if isinstance(given, list | tuple | range) else [given]
+    listed: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
     if not listed or not all(type(each) is int and 0 < each <= MOST_ELEMENTS for each in listed):
         raise UsageError(f"the size {name!r} takes whole numbers from 1 to {MOST_ELEMENTS:,}, not {given!r}")
     return list(dict.fromkeys(listed))

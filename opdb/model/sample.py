@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opdb.model.recipes import Call, Dense, Jagged, Operand, Same, TensorList, operands_in
+from opdb.model.recipes import Call, Dense, Jagged, Operand, Same, TensorList, by_argument, operands_in
 from opdb.model.tags import operand_tags
 from opdb.runtime.dtypes import INEXACT
 
@@ -101,7 +101,7 @@ class Sample:
 
     def _gradient_tags(self) -> Iterator[str]:
         chosen = [self.call.operands[index] for index in self.differentiated]
-        for key, argument in (*enumerate(self.call.args), *self.call.kwargs.items()):
+        for key, argument in by_argument(self.call.args, self.call.kwargs):
             recipe = self.call.args[argument.position] if isinstance(argument, Same) else argument
             if any(operand is each for operand in operands_in(recipe) for each in chosen):
                 yield f"needs-grad={key}"
