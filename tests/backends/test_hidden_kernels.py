@@ -48,6 +48,7 @@ def test_a_listed_option_or_size_that_only_the_kernel_answers_fails(listed, is_r
     def kernel(x, cu_seqlens, mode="plain"):
         return x * 0 if is_refused(x, mode) else x.sin()
 
+    listed = {"options": {"mode": ["plain"]}} | listed
     opdb.define("mine.op", kernel, sine_unless(is_refused), **listed, **ROWS)
     [result] = run_own(level=level)
     assert [(each.kind, each.tags) for each in result.new_findings] == [("nothing-compared", (tag,))]
