@@ -10,8 +10,10 @@ import torch
 from opdb.backends import conventions as stating
 from opdb.backends import packed as packing
 from opdb.backends.kernel import LAYOUTS, Kernel
+from opdb.backends.parameters import Parameters
 from opdb.backends.restriction import Restricted, first_sample, restrict
-from opdb.backends.tiles import LARGEST_TILE, with_tiles
+from opdb.backends.tiles import LARGEST_TILE, check_are_crossed, with_tiles
+from opdb.backends.unset import check_all_are_set
 from opdb.checks.answers import REFUSALS
 from opdb.comparison.structure import to_components
 from opdb.engine import registry
@@ -118,6 +120,9 @@ def implements(
     second_order: bool = False,
     max_elements: int | None = None,
     conventions: Mapping[str, float | bool] | None = None,
+    rename: Mapping[str, str] | None = None,
+    fixed: Names | Mapping[str, Any] = (),
+    features: Names = (),
 ) -> Callable[[F], F]:
     """Return a decorator that registers a function as your kernel for an op, and leaves the function unchanged.
 
@@ -152,9 +157,14 @@ def implements(
         conventions: Its answer where libraries differ. `{"empty": 0}` says what an empty sequence reduces to.
             `{"masked": 0}` gives the softmax of a slice that holds only minus infinity. `{"overflow": True}` lets a
             step of its formula overflow on huge values.
+        rename: The op's names for parameters that the kernel spells otherwise, such as `{"is_causal": "causal"}`.
+        fixed: The parameters that no sample is to set. Either their names, and they keep their defaults, or a dict
+            of their values, such as `{"dropout_p": 0.0}`.
+        features: What it can do that its signature doesn't show, such as "value_head_size" for "varlen.attention".
 
     Raises:
-        UsageError: A name is unknown, or the signature and the options leave no sample.
+        UsageError: A name is unknown, the signature and the options leave no sample or none that is larger than a
+            tile, or the kernel has a parameter that no sample sets and that isn't fixed.
 
     Example:
         >>> @opdb.implements("jagged.softmax", backend="mine", packed=True, dtypes="float32")
@@ -167,7 +177,7 @@ def implements(
         raise UsageError('opdb.implements takes the name of an op: @opdb.implements("foreach.neg", backend="mine")')
     if not isinstance(backend, str) or not backend.strip() or backend != backend.strip():
         raise UsageError(f'backend takes a name, such as "mine", not {backend!r}')
-    op = registry.get(name)
+    op = registry.get(name).with_features
     variant = _one_of(f"variant of {name}:", [variant or op.variants[0]], op.variants)[0]
     valid_families = [family.name for family in op.families if not family.invalid]
     if packed and second_order:
@@ -187,18 +197,20 @@ def implements(
         "second_order": second_order,
         "conventions": stating.checked(name, conventions, op.judging.conventions),
         "op": op,
+        "features": _features(op, features),
         **_limits(packed, devices, layouts, tiles, tags, without, max_elements),
     }
 
     def register(function: F) -> F:
         if not callable(function):
             raise UsageError(f"opdb.implements decorates a function, not {function!r}")
-        kernel = Kernel(function, **declared)
-        if op.arguments.by_name is not None and kernel.signature is not None:
-            unfit = (tag for key, tag in op.arguments.by_name.without.items() if key in kernel.signature.parameters)
-            kernel = replace(kernel, without=(*kernel.without, *unfit))
+        kernel = Kernel(function, parameters=Parameters.of(function, op, rename, fixed), **declared)
         _check_tags(op, kernel)
+        _check_takes_features(kernel)
+        check_all_are_set(op, kernel)
         _check_has_samples(op, kernel)
+        if kernel.tiles:
+            check_are_crossed(stand_in(op, backend, (kernel,)), kernel.tiles)
         # A module that is imported again brings the same kernels again.
         others = [each for each in _registered(name, backend) if each.identity != kernel.identity]
         for what in ("devices", "conventions"):
@@ -239,7 +251,9 @@ def restricted(op: Op, *, second_order: bool = False, **limits: Any) -> Op:
     families = tuple(restrict(family, kernels, op.coverage.lead_dtype) for family in op.families)
     if not any(first_sample(family, op.variants[0], op.coverage.lead_dtype) for family in families):
         raise UsageError(f"{op.name} has no sample: its layouts, tags, without and max_elements leave nothing")
-    return replace(op, families=families, devices=kernels[0].devices)
+    op = replace(op, families=families, devices=kernels[0].devices)
+    check_are_crossed(op, kernels[0].tiles)
+    return op
 
 
 def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
@@ -293,8 +307,27 @@ def _check_has_samples(op: Op, kernel: Kernel) -> None:
         calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
         raise UsageError(
             f"{kernel.name}{kernel.signature or ''} takes no sample of {op.name}. It would be called with {calls};"
-            " if that fits, then its dtypes, layouts, families, tags, without, max_elements and accepts leave nothing"
+            " if that fits, then its dtypes, layouts, families, tags, without, max_elements and accepts leave nothing."
+            " If it needs a further argument, give its value with fixed=, or the op's name for it with rename="
         )
+
+
+def _features(op: Op, given: object) -> tuple[str, ...]:
+    offered = list(op.arguments.by_name.features if op.arguments.by_name else ())
+    if _listed(given) and not offered:
+        raise UsageError(f"{op.name} has no features to declare")
+    return _one_of(f"feature of {op.name}:", _listed(given), offered)
+
+
+def _check_takes_features(kernel: Kernel) -> None:
+    """A declared feature whose keyword the kernel can't take would silently get no sample."""
+    if kernel.by_name is None or kernel.signature is None:
+        return
+    for name in (name for name in kernel.features if kernel.by_name.features[name].parameters):
+        try:
+            kernel.signature.bind_partial(**{name: None})
+        except TypeError:
+            raise UsageError(f"{kernel.name} declares the feature {name!r}, but takes no such keyword") from None
 
 
 def _sketch(call: Call, kernel: Kernel) -> str:

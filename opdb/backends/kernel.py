@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from opdb.backends import packed, signatures
+from opdb.backends.parameters import Parameters, defaults_of
 from opdb.model.families import Family
-from opdb.model.op import Function, Op
+from opdb.model.op import ByName, Function, Op
 from opdb.model.recipes import Call, Dense, Jagged, Operand, TensorList
 from opdb.model.sample import Sample
 from opdb.model.tags import alternatives, has_tags
@@ -97,6 +98,8 @@ class Kernel:
     max_elements: int | None = None
     conventions: dict[str, Any] = field(default_factory=dict)
     op: Op | None = None  # that it is for
+    features: tuple[str, ...] = ()  # those that it declares
+    parameters: Parameters | None = None  # None if it takes any call
 
     @property
     def name(self) -> str:
@@ -106,34 +109,80 @@ class Kernel:
     @property
     def identity(self) -> tuple[Any, ...]:
         """A later kernel with the same one takes the same samples, so it replaces this one."""
-        declared = [getattr(self, each.name) for each in fields(self) if each.name not in ("function", "accepts", "op")]
+        apart = ("function", "accepts", "op", "parameters")
+        declared = [getattr(self, each.name) for each in fields(self) if each.name not in apart]
         return self.name, declared, str(self.signature), _fingerprint(self.accepts)
 
     @cached_property
     def signature(self) -> inspect.Signature | None:
-        return signatures.signature_of(self.function)
+        """The function's signature in the op's names, and without the parameters that are fixed."""
+        return None if self.parameters is None else self.parameters.signature
+
+    @cached_property
+    def by_name(self) -> ByName | None:
+        return None if self.op is None else self.op.arguments.by_name
+
+    @cached_property
+    def lacks(self) -> tuple[str, ...]:
+        """The op's features that it neither declares nor has a parameter for."""
+        named = self.signature.parameters if self.signature else ()
+        offered = self.by_name.features if self.by_name else {}
+        return tuple(
+            name
+            for name, each in offered.items()
+            if name not in self.features and not (each.parameters and name in named)
+        )
+
+    @cached_property
+    def _unfit(self) -> frozenset[str]:
+        """The tags of the samples that one of its parameters rules out."""
+        if self.by_name is None or self.signature is None:
+            return frozenset()
+        return frozenset(tag for name, tag in self.by_name.without.items() if name in self.signature.parameters)
 
     @cached_property
     def is_arranged(self) -> bool:
-        """Whether it asks for some of its arguments by name."""
-        if self.signature is None or self.op is None:
+        """Whether its arguments differ from the op's: it asks for some by name, or has renamed or fixed some."""
+        if self.parameters is None:
             return False
-        return self.op.arguments.by_name is not None or (
-            self.packed and signatures.MAX_SEQLEN in self.signature.parameters
-        )
+        return self.by_name is not None or self._asks_for_longest or not self.parameters.are_the_ops
+
+    @property
+    def _asks_for_longest(self) -> bool:
+        return self.packed and self.signature is not None and signatures.MAX_SEQLEN in self.signature.parameters
 
     def arranged(
         self, args: Sequence[Any], kwargs: dict[str, Any], longest: object = None, spell: Function = lambda value: value
     ) -> signatures.Arguments:
-        """Raises TypeError if they don't fit. `spell` makes a default what the arguments are, such as source."""
-        assert self.signature is not None and self.op is not None
-        if self.op.arguments.by_name is None:
-            return signatures.with_offered(self.signature, args, kwargs, {signatures.MAX_SEQLEN: longest})
-        defaults = {
-            name: spell(value)
-            for name, value in (self.op.arguments.defaults.values if self.op.arguments.defaults else {}).items()
-        }
-        return signatures.as_named(self.signature, args, kwargs, self.op.arguments.by_name, defaults)
+        """Return the function's arguments for a call of the op. Raises TypeError if they don't fit.
+
+        `spell` turns a default or a fixed value into what the arguments are, such as source.
+        """
+        assert self.parameters is not None
+        return self.parameters.for_function(self._bound(args, kwargs, longest, spell), spell)
+
+    def _bound(
+        self, args: Sequence[Any], kwargs: dict[str, Any], longest: object = None, spell: Function = lambda value: value
+    ) -> inspect.BoundArguments:
+        assert self.signature is not None
+        if self.by_name is not None:
+            defaults = {name: spell(value) for name, value in defaults_of(self.op).items()}
+            args, kwargs = signatures.as_named(self.signature, args, kwargs, self.by_name, defaults)
+        elif self._asks_for_longest:
+            args, kwargs = signatures.with_offered(self.signature, args, kwargs, {signatures.MAX_SEQLEN: longest})
+        return self.signature.bind(*args, **kwargs)
+
+    def bound(self, call: Call) -> inspect.BoundArguments | None:
+        """Return which of the call's recipes each parameter gets, or None if the signature can't take the call."""
+        assert self.parameters is not None
+        args, kwargs = packed.spread_recipes(call) if self.packed else (list(call.args), call.kwargs)
+        if not self.parameters.hidden.isdisjoint(kwargs):  # `**kwargs` would take them
+            return None
+        try:
+            bound = self._bound(args, {**kwargs, "out": None} if self.variant == "out" else kwargs)
+        except TypeError:
+            return None
+        return bound if not self.packed or packed.offsets_line_up(bound) else None
 
     def has_rows_first(self, family: str) -> bool:
         return self.packed and self.op is not None and family in self.op.arguments.packed_families
@@ -141,7 +190,9 @@ class Kernel:
     def rules_out(self, axis: str, label: str) -> bool:
         """Whether no sample with this pick is for this kernel."""
         tag = f"{axis}={label}"
-        if tag in self.without or (self.packed and tag in _NOT_FOR_PACKED):
+        if tag in self.without or tag in self._unfit or (self.packed and tag in _NOT_FOR_PACKED):
+            return True
+        if axis in self.lacks and label != "absent":
             return True
         choices = map(alternatives, self.tags)
         return any(tag not in tags and all(each.startswith(f"{axis}=") for each in tags) for tags in choices)
@@ -151,16 +202,19 @@ class Kernel:
         if sample.check_picks.get("variant", "functional") != self.variant:
             return "variant"
         return (
-            self._selection(family, sample)
+            next((f"no {feature}" for feature in self.lacks if feature in sample.call.labels), None)
+            or self._selection(family, sample)
             or (None if self._has_gradients(sample) else "second_order" if "order=2" in sample.tags else "gradients")
             or self._operands(family, sample)
-            or (None if self._binds(sample.call) else "signature")
+            or (None if self.parameters is None or self.bound(sample.call) else "signature")
             or (None if self.accepts is None or self.accepts(sample) else "accepts")
         )
 
     def _selection(self, family: Family, sample: Sample) -> str | None:
         if not sample.tags.isdisjoint(self.without):
             return "without"
+        if not sample.tags.isdisjoint(self._unfit):
+            return "signature"
         is_named = (sample.call.overload if family.invalid else family.name) in (self.families or ())
         if self.families is not None and not is_named:
             return "families"
@@ -205,14 +259,3 @@ class Kernel:
             if sample.dtype in self.dtypes and _other_dtypes(sample.call) <= _usual_dtypes(family, sample.dtype)
             else "dtypes"
         )
-
-    def _binds(self, call: Call) -> bool:
-        if self.signature is None:
-            return True
-        args, kwargs = packed.spread_recipes(call) if self.packed else (list(call.args), call.kwargs)
-        try:
-            args, kwargs = self.arranged(args, kwargs) if self.is_arranged else (args, kwargs)  # type: ignore[assignment]
-            bound = self.signature.bind(*args, **kwargs, **({"out": None} if self.variant == "out" else {}))
-        except TypeError:
-            return False
-        return not self.packed or packed.offsets_line_up(bound)

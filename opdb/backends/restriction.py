@@ -1,6 +1,6 @@
 """Narrows a sample family to the calls that a backend's kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opdb.backends.kernel import Kernel
@@ -75,12 +75,16 @@ def _with_refused_options_fragile(family: Restricted, kernel: Kernel, dtype: str
     return replace(family, axes=tuple(axes))
 
 
-def first_sample(family: Family, variant: str, dtype: str) -> Sample | None:
+def covering_samples(family: Family, variant: str, dtype: str) -> Iterator[Sample]:
+    """Yield valid samples, simplest first, until each option that the family can use has been in one."""
     if family.invalid or variant not in (family.variants or (variant,)):
-        return None
+        return
     own = (axis("variant", variant),)
     options = [axis.usable(dtype) for axis in (*family.axes, *own)]
-    if not all(options):
-        return None
-    covering = Covering(options, (), lambda picked: family.sample(picked, dtype, 0, own), family.name)
-    return next(covering.rows(Strength.SINGLES), None)
+    if all(options):
+        covering = Covering(options, (), lambda picked: family.sample(picked, dtype, 0, own), family.name)
+        yield from covering.rows(Strength.SINGLES)
+
+
+def first_sample(family: Family, variant: str, dtype: str) -> Sample | None:
+    return next(covering_samples(family, variant, dtype), None)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from opdb.model.op import ByName, Function
@@ -20,7 +20,7 @@ def signature_of(function: Function) -> inspect.Signature | None:
         return None
 
 
-def without(signature: inspect.Signature, names: Mapping[str, Any]) -> inspect.Signature:
+def without(signature: inspect.Signature, names: Collection[str]) -> inspect.Signature:
     return signature.replace(parameters=[each for name, each in signature.parameters.items() if name not in names])
 
 
@@ -58,7 +58,9 @@ def as_named(
     taken = {by_name.positions[name] for name in offered}
     rest = [each for position, each in enumerate(args) if position not in taken]
     if not any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
-        lacking = [name for name in required(signature) if name not in offered and name not in defaults]
+        lacking = [name for name in required(signature) if name not in {*offered, *defaults, *by_name.features}]
         rest = rest[: max(len(lacking), min(by_name.positions.values()))]
-    needed = {name: value for name, value in defaults.items() if name in required(signature)}
+    # A parameter gets the op's default if it has none of its own, or if it is a flag that is on by default.
+    unfit = {*required(signature), *(name for name, each in signature.parameters.items() if each.default is True)}
+    needed = {name: value for name, value in defaults.items() if name in unfit}
     return with_offered(signature, rest, needed | kwargs, offered)

@@ -105,11 +105,21 @@ def after(required: int, /, **values: Argument) -> Defaults:
     return Defaults(required, values)
 
 
+class Feature(NamedTuple):
+    """Something that only some kernels can do. Its name is a tag of the samples that need it, and their keyword."""
+
+    parameters: tuple[str, ...] = ()  # a kernel asks for it with a parameter of one of these names, or declares it
+    # What such a parameter gets from the other samples if it has no default. With `...`, the kernel gets no others.
+    off: Any = ...
+
+
 class ByName(NamedTuple):
-    """Positional arguments that a kernel gets only if it asks for them."""
+    """Arguments that a kernel gets only if it asks for them."""
 
     positions: Mapping[str, int]
     without: Mapping[str, str]  # the tag of the samples that a kernel can't take if it has a parameter of this name
+    features: Mapping[str, Feature] = {}
+    families: tuple[Family, ...] = ()  # those whose samples need a feature; the op's own function gets none of them
 
 
 class PerSample:
@@ -341,6 +351,12 @@ class Op:
     def original(self) -> "Op":
         """The op that its reference and samples were written for: itself, unless it is a backend's."""
         return self.owner.original if isinstance(self.owner, Backend) else self
+
+    @property
+    def with_features(self) -> "Op":
+        """The op as a backend's kernel may implement it: with the samples that need a feature too."""
+        further = self.arguments.by_name.families if self.arguments.by_name else ()
+        return replace(self, families=tuple(dict.fromkeys((*self.families, *further)))) if further else self
 
     @property
     def is_declared(self) -> bool:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from opdb.model.op import Accuracy, ByName, InModule, Op, after
+from opdb.model.op import Accuracy, ByName, Feature, InModule, Op, after
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import varlen as samples
+from opdb.samples import varlen_features
 from reference_impls import varlen as reference
 
 
@@ -36,6 +37,7 @@ varlen_db = [
         accelerator_dtype="float16",
         autocast="either",
         undefined_at=("nonfinite",),
+        observe=reference.with_one_infinity,
         defaults=after(7, softmax_scale=None, causal=False, window_size=(-1, -1)),
         by_name=ByName(
             {
@@ -46,7 +48,18 @@ varlen_db = [
                 "cu_seqlens": 3,
                 "max_seqlen": 5,
             },
-            without={"cu_seqlens": samples.OTHER_KEY_LENGTHS},
+            without={"cu_seqlens": samples.OTHER_KEY_LENGTHS, "seqused_k": "seqused_k=absent"},
+            features={
+                "block_table": Feature(("block_table", "block_tables", "page_table")),
+                "seqused_k": Feature(("seqused_k", "cache_seqlens")),
+                "softcap": Feature(("softcap", "soft_cap", "logits_soft_cap", "logit_cap"), off=0.0),
+                "alibi_slopes": Feature(("alibi_slopes",), off=None),
+                "sinks": Feature(("sinks", "sink", "s_aux", "learnable_sink"), off=None),
+                "return_softmax_lse": Feature(("return_softmax_lse", "return_lse"), off=False),
+                "value_head_size": Feature(),
+                "lse_gradient": Feature(),
+            },
+            families=(varlen_features.with_features, varlen_features.paged),
         ),
         # `window_size` came with this function, in 2.11.
         needs=(InModule("torch.nn.attention.varlen", "_normalize_window_size"),),

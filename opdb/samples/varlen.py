@@ -1,5 +1,7 @@
 """The sample family of attention on packed sequences."""
 
+import math
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +10,7 @@ from opdb.model.recipes import MAY_REFUSE, Call, Dense, OneSequence, Packing, Va
 from opdb.samples.overflowing import has_infinite_gradient, middle_of_buffer
 
 OTHER_KEY_LENGTHS = "other-key-lengths"
+_AS_LONG_AS_KEYS = "as-long-as-keys"
 
 # The cost is quadratic, so a batch has one long sequence or two.
 _LENGTHS = axis(
@@ -35,6 +38,7 @@ _KEYS = axis(
     option("reversed", lambda lengths: (lengths, lengths[::-1])),
     option("decoding", lambda lengths: ([1] * len(lengths), [n + 130 * (i == 1) for i, n in enumerate(lengths)])),
     fragile("one-empty", lambda lengths: (lengths, [n * (index != 1) for index, n in enumerate(lengths)])),
+    option("few", lambda lengths: (lengths, [min(n, 2) for n in lengths])),
     key=True,
 )
 _HEADS = axis(
@@ -63,6 +67,8 @@ _WINDOWS = axis(
     option("right", (-1, 2)),
     option("itself", (0, 0)),
     option("wide", (40, 20)),
+    # Kernels take such a side for no limit. But where there are more queries than keys, the first ones see no key.
+    option(_AS_LONG_AS_KEYS),
     key=True,
 )
 # The large one overflows a softmax that doesn't subtract the maximum.
@@ -71,8 +77,14 @@ _SCALES = axis("softmax_scale", None, 0.2, fragile("large", 12.0))
 _VALUES = axis("values", "ordinary", fragile("nan"), fragile("inf"))
 
 
+def integers(numbers: Iterable[int], *rows: int) -> Dense:
+    """Return the recipe of an int32 vector of these numbers, or of a matrix with so many `rows`."""
+    flat = tuple(numbers)
+    return Dense((*rows, len(flat) // math.prod(rows)), "int32", values=Values(literal=flat))
+
+
 def _offsets(lengths: list[int]) -> Dense:
-    return Dense((len(lengths) + 1,), "int32", values=Values(literal=tuple(accumulate(lengths, initial=0))))
+    return integers(accumulate(lengths, initial=0))
 
 
 def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
@@ -80,8 +92,7 @@ def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
     return OneSequence((of_queries,), {0: of_queries, 1: of_keys, 2: of_keys})
 
 
-@family(
-    "varlen",
+AXES = (
     _LENGTHS,
     _KEYS,
     _HEADS,
@@ -92,27 +103,33 @@ def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
     axis("layout", "contiguous", "packed"),
     _VALUES,
 )
-def attention(p: Picks) -> Call:
+
+
+def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
+    """Return the call that the picks on `AXES` stand for."""
     (queries, keys), (heads, key_heads) = map(list, p.keys(p.lengths)), p.heads
+    require(not (p.causal and p.window_size == _AS_LONG_AS_KEYS))  # `causal` would replace the right side
+    window = (max(keys), max(keys)) if p.window_size == _AS_LONG_AS_KEYS else p.window_size
     require(not has_infinite_gradient(p) or p.order == 1)
     require(p.layout != "packed" or sum(queries) == sum(keys))
 
-    def operand(lengths: list[int], count: int, *, is_poisoned: bool) -> Dense:
+    def operand(lengths: list[int], count: int, size: int = p.head_size, *, is_poisoned: bool) -> Dense:
         kind = f"{p.values}-sequences" if is_poisoned else "ordinary"
-        segments = tuple(length * count * p.head_size for length in lengths)
+        segments = tuple(length * count * size for length in lengths)
         # Scores of about 1, so that every key has a weight that shows in the result.
-        return Dense((sum(lengths), count, p.head_size), values=Values(kind, (-2, 2), segments=segments))
+        return Dense((sum(lengths), count, size), values=Values(kind, (-2, 2), segments=segments))
 
     q, k = (operand(*each, is_poisoned=p.values == "nan") for each in ((queries, heads), (keys, key_heads)))
-    v = operand(keys, key_heads, is_poisoned=p.values != "ordinary")
+    v = operand(keys, key_heads, value_head_size or p.head_size, is_poisoned=p.values in ("nan", "inf"))
     options: dict[str, Any] = {
         "softmax_scale": p.softmax_scale,
         "causal": p.causal or None,
-        "window_size": p.window_size,
+        "window_size": window,
     }
-    right = 0 if p.causal else (p.window_size or (-1, -1))[1]
+    right = 0 if p.causal else (window or (-1, -1))[1]
     labels = {
         OTHER_KEY_LENGTHS: queries != keys,
+        "more-queries-than-keys": any(n > m for n, m in zip(queries, keys, strict=True)),
         "fewer-key-heads": key_heads != heads,
         "empty-component": 0 in (*queries, *keys),
         "all-empty": not any(queries),
@@ -127,3 +144,6 @@ def attention(p: Picks) -> Call:
         overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
         packing=Packing((tuple(queries),), {0: tuple(queries), 1: tuple(keys), 2: tuple(keys)}),
     )
+
+
+attention = family("varlen", *AXES)(plain_call)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from opdb import known
 from opdb.backends.packed import recipes_of
+from opdb.backends.parameters import defaults_of
 from opdb.backends.signatures import signature_of
 from opdb.engine import registry
 from opdb.library import list_samples
@@ -40,7 +41,7 @@ def _parameters(op: Op, samples: Sequence[Sample], *, packed: bool) -> str:
     for position, name in enumerate(_names(op, max(counts))):
         words += [name + "=None" * (position >= min(counts))]
         words += [f"{name}_offsets"] * (packed and isinstance(longest[position], Jagged))
-    defaults = op.arguments.defaults.values if op.arguments.defaults else {}
+    defaults = defaults_of(op)
     passed = dict.fromkeys(name for each in samples for name in each.call.kwargs)
     for name in (name for name in {**defaults, **passed} if name in passed):
         is_jagged = packed and any(isinstance(each.call.kwargs.get(name), Jagged) for each in samples)
@@ -89,12 +90,16 @@ def _tag_lines(samples: Sequence[Sample]) -> Iterator[str]:
 
 
 def description(name: str) -> str:
-    op = registry.get(name)
+    op = registry.get(name).with_features
     by_family: dict[str, list[Sample]] = {}
     for sample in list_samples(op):
         by_family.setdefault(sample.family, []).append(sample)
     lines = [op.name, _wrapped("variants:", op.variants), _wrapped("dtypes:", op.dtypes or tuple(DTYPES))]
     lines.append(_wrapped("conventions that a kernel may state:", (*op.judging.conventions, "overflow")))
+    if op.arguments.by_name and op.arguments.by_name.features:
+        lines.append(
+            _wrapped("features, each asked for by a parameter or features=:", [*op.arguments.by_name.features])
+        )
     for family, samples in by_family.items():
         lines += ["", f"family {family}", *_call_lines(op, samples, packed=False)]
         lines += ["      A kernel gets only those that it names."] * (op.arguments.by_name is not None)
@@ -109,7 +114,7 @@ def description(name: str) -> str:
     )
     lines += ["", "For conftest.py; then run pytest --njt-backend mine:", "", "import opdb"]
     for family, samples in list(by_family.items())[:1]:
-        only = f', families="{family}"' * (len(by_family) > 1)
+        only = f', families="{family}"' * (len(by_family) > 1 and op.arguments.by_name is None)
         for packed, own in ((False, samples), (True, _packable(op, samples))):
             if own:
                 stub = [
