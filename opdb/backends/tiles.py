@@ -16,13 +16,16 @@ _MOST_TENSORS = 1024
 
 
 def _values(axis: Axis, tile: int) -> Iterator[tuple[str, Any, int]]:
-    """Yield the label and value of each option that a tile adds to an axis, and the largest size in it."""
+    """Yield the label and value of each option that a tile adds to an axis, and the largest size in it.
+
+    The length of a list counts as no size, because a kernel's tiles nearly always divide a tensor's elements.
+    """
     around = [size for size in (tile - 1, tile, tile + 1, 2 * tile + 1) if size]
     simplest = axis.options[0].value
     if axis.free == "shapes":
         yield f"tile-{tile}", tuple((size,) for size in around), around[-1]
         if tile <= _MOST_TENSORS:
-            yield from ((f"tile-{count}-tensors", tuple((1 + i % 7,) for i in range(count)), count) for count in around)
+            yield from ((f"tile-{count}-tensors", tuple((1 + i % 7,) for i in range(count)), 0) for count in around)
     elif axis.free == "ints":
         yield f"tile-{tile}", tuple(around), around[-1]
         yield from ((f"tile-longest-{size}", (min(size, 3), size), size) for size in around)
@@ -52,7 +55,7 @@ def _left_out(op: Op, tile: int) -> Iterator[tuple[Sample, str]]:
     """Yield the simplest samples that need a second tile, each with the restriction that rules it out."""
     check = FORWARD if op.call is not None else INPLACE
     for family in op.families:
-        whole = Family(family.name, family.axes, family.make)
+        whole = Family(family.name, tuple(with_tiles(axis, [tile]) for axis in family.unrestricted().axes), family.make)
         for picks in _past(family, tile):
             sample = whole.with_labels(picks, op.coverage.lead_dtype, 0, check.axes(op))
             if sample is not None and (restriction := family.restriction_on(sample)):

@@ -1,12 +1,13 @@
 """What a float32 call should give under autocast. An op that autocast "lowers" answers in bfloat16."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from opdb.checks.trial import Trial
-from opdb.comparison.structure import leaves, map_tensors
+from opdb.comparison.structure import each_result, leaves, map_tensors
 from opdb.model.families import require
 from opdb.model.op import Function
 from opdb.model.recipes import Call, Jagged
@@ -21,16 +22,19 @@ def _converted(value: Argument, old: torch.dtype, new: torch.dtype) -> Result:
     return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
 
 
-def _lowered(reference: Function, *args: Argument, **kwargs: Argument) -> Result:
-    """Call `reference` in float32 and round its result to bfloat16, which is what a lowered op should give."""
-    widened = [_converted(each, torch.bfloat16, torch.float32) for each in args]
-    return _converted(reference(*widened, **kwargs), torch.float32, torch.bfloat16)
+def _lowered(reference: Function, kept: Collection[int], *args: Argument, **kwargs: Argument) -> Result:
+    """Call `reference` in float32 and round its results to bfloat16, except those at the positions in `kept`."""
+    result = reference(*(_converted(each, torch.bfloat16, torch.float32) for each in args), **kwargs)
+    lowered = _converted(result, torch.float32, torch.bfloat16)
+    if not kept or not isinstance(result, tuple):
+        return lowered
+    return tuple(result[position] if position in kept else each for position, each in enumerate(lowered))
 
 
-def _gives_half_precision(trial: Trial) -> bool:
-    """Call the op, and return whether any of its results is in bfloat16."""
+def _results_in_half_precision(trial: Trial) -> list[bool]:
+    """Call the op, and return whether each of its results is in bfloat16. A log-sum-exp, for one, stays in float32."""
     result = trial.attempt(lambda: trial.call(trial.builder().build())).value
-    return any(tensor.dtype == torch.bfloat16 for tensor in leaves(result))
+    return [any(tensor.dtype == torch.bfloat16 for tensor in leaves(each)) for each in each_result(result)]
 
 
 def expected_under_autocast(trial: Trial) -> Trial | NoReference:
@@ -43,8 +47,10 @@ def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     if policy == "keeps":
         return trial
     op = op.having(coarsest=torch.bfloat16)
-    if trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
-        op = replace(op, reference=partial(_lowered, op.reference))
+    if trial.variant == "functional" and op.reference:
+        are_lowered = [True] if policy == "lowers" else _results_in_half_precision(trial)
+        kept = [position for position, is_lowered in enumerate(are_lowered) if not is_lowered]
+        op = replace(op, reference=partial(_lowered, op.reference, kept)) if any(are_lowered) else op
     return replace(trial, op=op, rounding=None)
 
 

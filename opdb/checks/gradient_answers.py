@@ -142,6 +142,7 @@ class GradientAnswers(ABC):
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = op.judging.ties and self.is_second_order
+        comparison.gradient_scale = sample.call.gradient_scale
         if sample.call.packing is not None:
             comparison.lengths = [sample.call.packing.arguments.get(argument) for argument in self.arguments]
         if SPECIAL in sample.traits:

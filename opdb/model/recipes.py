@@ -156,6 +156,8 @@ class Call:
     # Under `cotangent=infinite`: the only sequence whose output gradient is infinite. Without it, scattered ones are.
     overflowing: OneSequence | None = None
     packing: Packing | None = None  # lets a finding say in which sequences the wrong elements lie
+    # How many times larger than the output gradient the terms of a gradient are. They round even where they cancel.
+    gradient_scale: float = 1.0
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:

@@ -136,6 +136,9 @@ def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
         "sees-no-key": any(n and (not m or 0 <= right < n - m) for n, m in zip(queries, keys, strict=True)),
         MAY_REFUSE: not any(queries) or not any(keys),
     }
+    # A large scale gives one key all the weight. Its score's gradient is then zero, as the difference of two sums over
+    # the head that kernels round differently. In half precision they are float32 sums, whose rounding doesn't show.
+    shows_rounding = (p.softmax_scale or 0) > 1 and p.dtype.itemsize > 2
     return Call(
         (q, k, v, _offsets(queries), _offsets(keys), max(queries), max(keys)),
         {name: value for name, value in options.items() if value is not None},
@@ -143,6 +146,7 @@ def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
         joined=3 * (p.layout == "packed"),
         overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
         packing=Packing((tuple(queries),), {0: tuple(queries), 1: tuple(keys), 2: tuple(keys)}),
+        gradient_scale=p.softmax_scale * p.head_size if shows_rounding else 1.0,
     )
 
 

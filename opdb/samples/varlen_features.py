@@ -21,7 +21,7 @@ _LEAST_ROWS_OF_LSE = 8
 _SPARE_PAGES = 2
 _FLASH_PAGE = 256  # flash-attn 2 takes only multiples of it
 
-# The plain family pairs every option with every other. Here, those that have little to do with a feature are tried once.
+# The plain family pairs every option with every other. Those that matter little to a feature are tried once here.
 _TRIED_ONCE = {"lengths": ("equal", "batch-1", "empty-first", "empty-last"), "head_size": ("8", "40")}
 _AXES = {each.name: each.once(*_TRIED_ONCE.get(each.name, ())) for each in AXES}
 _FEATURES = (

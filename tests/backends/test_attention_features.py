@@ -1,4 +1,4 @@
-"""The features of `varlen.attention`: a right kernel passes, each usual mistake fails, and no kernel gets what it lacks."""
+"""The features of `varlen.attention`: a right kernel passes, mistakes fail, and no kernel gets what it lacks."""
 
 import math
 
@@ -104,21 +104,34 @@ def register(kernel, dtypes="float32", **options):
     opdb.implements("varlen.attention", backend="mine", dtypes=dtypes, **{"max_elements": SMALL} | options)(kernel)
 
 
+def some_planned(tag, **choices):
+    """The names of the first samples with a tag that a run has. The others would only cost time."""
+    return [each.name for each in opdb.get("varlen.attention", "mine").samples(**choices) if tag in each.tags][:8]
+
+
 def tags_taken():
     return set().union(*(each.tags for each in opdb.get("varlen.attention", "mine").samples(level="quick")))
 
 
-@pytest.mark.parametrize(("dtype", "level", "infinity"), [("float32", "default", None), ("bfloat16", "quick", "plus")])
-def test_a_right_kernel_passes(dtype, level, infinity):
+@pytest.mark.parametrize(("dtype", "infinity"), [("float32", None), ("bfloat16", "plus")])
+def test_a_right_kernel_passes(dtype, infinity):
     register(served(infinity), dtype, features=DECLARED, families=["features", "paged"])
-    found = run(["forward", "backward", "conditions"], dtypes=dtype, level=level)
+    found = run(["forward", "backward", "conditions"], dtypes=dtype)
     assert kinds(found) == set()
     assert [result.outcome for result in found] == ["passed"] * 3
 
 
+def test_a_gradient_that_cancels_under_a_large_scale_has_room_for_its_rounding():
+    register(served())
+    assert kinds(run("backward", samples="varlen:window_size=itself:softmax_scale=large")) == set()
+    register(served("cap-gradient"))
+    assert kinds(run("backward", samples="features:softmax_scale=large:softcap=30.0")) == {"wrong-value"}
+
+
 def test_a_right_kernel_may_return_a_float32_log_sum_exp_beside_a_result_that_autocast_lowered():
     def lowered(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=False):
-        return served()(q.bfloat16(), k.bfloat16(), v.bfloat16(), cu_seqlens_q, cu_seqlens_k, return_softmax_lse=True)
+        operands = (each.bfloat16() if torch.is_autocast_enabled("cpu") else each for each in (q, k, v))
+        return served()(*operands, cu_seqlens_q, cu_seqlens_k, return_softmax_lse=return_lse)
 
     register(lowered)
     assert kinds(run("conditions", samples="features:return_softmax_lse=True:condition=autocast")) == set()
@@ -127,15 +140,15 @@ def test_a_right_kernel_may_return_a_float32_log_sum_exp_beside_a_result_that_au
 @pytest.mark.parametrize(
     ("bug", "needed"),
     [
-        ("long-window", "more-queries-than-keys"),
+        ("long-window", "window_size=as-long-as-keys"),
         ("cap-before-scale", "softcap"),
-        ("alibi-before-cap", "softcap"),
+        ("alibi-before-cap", "alibi_slopes"),
         ("alibi-top-left", "alibi_slopes"),
         ("alibi-signed", "alibi_slopes"),
         ("first-slopes", "alibi_slopes=per-sequence"),
         ("slope-of-key-head", "fewer-key-heads"),
         ("scaled-sink", "sinks"),
-        ("sink-above-maximum", "sinks"),
+        ("sink-above-maximum", "sinks=large"),
         ("lse-in-base-2", "return_softmax_lse"),
         ("lse-without-sink", "sinks"),
         ("lse-without-alibi", "alibi_slopes"),
@@ -144,16 +157,15 @@ def test_a_right_kernel_may_return_a_float32_log_sum_exp_beside_a_result_that_au
         ("values-as-wide-as-keys", "value_head_size=larger"),
         ("consecutive-pages", "block_table"),
         ("table-stride", "block_table"),
-        ("page-of-16", "block_table"),
+        ("page-of-16", "page_size=48"),
         ("whole-pages", "values=nan-unused"),
     ],
 )
 def test_a_planted_bug_fails(bug, needed):
-    is_paged = needed in ("block_table", "values=nan-unused")
+    is_paged = needed in ("block_table", "page_size=48", "values=nan-unused")
     family = "varlen" if bug == "long-window" else "paged" if is_paged else "features"
     register(served(bug), features=DECLARED, families=family, max_elements=20_000 if is_paged else SMALL)
-    planned = opdb.get("varlen.attention", "mine").samples()
-    assert kinds(run(samples=[each.name for each in planned if each.tags >= set(needed.split())][:8])) == {"wrong-value"}
+    assert kinds(run(samples=some_planned(needed))) == {"wrong-value"}
 
 
 @pytest.mark.parametrize(
@@ -167,12 +179,14 @@ def test_a_planted_bug_fails(bug, needed):
     ],
 )
 def test_a_planted_bug_in_the_gradients_fails(bug, needed):
-    register(served(bug), features=DECLARED, families="features", tags=needed)
-    assert [result.outcome for result in run(["forward", "backward"])] == ["passed", "failed"]
+    register(served(bug), features=DECLARED, families="features")
+    found = run("backward", samples=some_planned(needed, check="backward", level="quick"))
+    assert kinds(found) == {"wrong-value"}
+    assert {finding.check for finding in found[0].new_findings} == {"backward"}
 
 
 def test_a_log_sum_exp_gets_no_gradient_unless_the_kernel_declares_one():
-    register(served("lse-gradient"), families="features")
+    register(served("lse-gradient"), families="features", max_elements=2000)
     forward, backward = run(["forward", "backward"])
     assert (forward.outcome, backward.outcome) == ("passed", "passed")
     assert backward.left_out["no lse_gradient"]

@@ -253,7 +253,7 @@ def test_a_closure_is_copied_with_its_values(tmp_path):
 REGISTRATIONS = {
     "loop": """
         for name, sign in (("foreach.neg", -1), ("foreach.clone", 1)):
-            @opdb.implements(name, backend="mine", max_elements=500)
+            @opdb.implements(name, backend="mine", max_elements=500, fixed="sign")
             def kernel(tensors, sign=sign):
                 return [t * sign + BUG for t in tensors]
     """,
@@ -277,6 +277,14 @@ REGISTRATIONS = {
             parts = [[rows.transpose(0, 1) for rows in x.split(cu_seqlens.diff().tolist())] for x in (q, k, v)]
             attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
             return torch.cat([attend(*each).transpose(0, 1) for each in zip(*parts)])
+    """,
+    "renamed": """
+        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, families="paged", without="nonfinite", rename={"is_causal": "causal"}, fixed={"bug": BUG})
+        def kernel(q, k, v, bug, cu_seqlens_q, page_table, seqused_k, is_causal=False, return_lse=False):
+            from reference_impls.varlen import attention
+            options = {"causal": is_causal, "block_table": page_table, "seqused_k": seqused_k}
+            result, lse = attention(q, k, v, cu_seqlens_q, None, 0, 0, return_softmax_lse=True, **options)
+            return (result, lse + bug) if return_lse else result
     """,
     "longest": """
         @opdb.implements("jagged.sum", backend="mine", packed=True, tags="dim=ragged", max_elements=500)

@@ -119,3 +119,13 @@ def masks_from_the_end(right: Reference, query: Components, key: Components, *ar
         return torch.nn.functional.pad(rows, (0, 0, like.shape[-2] - rows.shape[-2], 0))
 
     return query.like(map(last, right(key.like(map(last, query, key)), key, *args, **options), query))
+
+
+@model
+def window_ends_after_the_longest_keys(
+    right: Reference, *args: Any, window_size: tuple[int, int] = (-1, -1), **options: Argument
+) -> Result:
+    """A side as long as the longest keys counts as no limit. If the other side has one, it counts as that length."""
+    longest = args[6]
+    before, after = (-1 if side >= longest else side for side in window_size)
+    return right(*args, window_size=(before, longest if before >= 0 > after else after), **options)
