@@ -11,6 +11,7 @@ from opdb.samples.overflowing import has_infinite_gradient, middle_of_buffer
 
 OTHER_KEY_LENGTHS = "other-key-lengths"
 _AS_LONG_AS_KEYS = "as-long-as-keys"
+_LARGEST_PRODUCT = 4  # of an element of a value and one of a key
 
 # The cost is quadratic, so a batch has one long sequence or two.
 _LENGTHS = axis(
@@ -92,6 +93,18 @@ def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
     return OneSequence((of_queries,), {0: of_queries, 1: of_keys, 2: of_keys})
 
 
+def _gradient_scale(p: Picks, *, sees_one_key: bool) -> float:
+    """Return how large the terms of the queries' and keys' gradients are, if they cancel wholly, and otherwise 1.
+
+    They do where one key has all the weight. The gradient of its score is then the difference of two equal sums over
+    the head, which kernels round differently. A large scale has that effect too, but in half precision the room for
+    rounded operands already covers it.
+    """
+    scale = p.softmax_scale or p.head_size**-0.5
+    cancels = sees_one_key or (scale > 1 and p.dtype.itemsize > 2)
+    return _LARGEST_PRODUCT * scale * math.sqrt(p.head_size) if cancels else 1.0
+
+
 AXES = (
     _LENGTHS,
     _KEYS,
@@ -136,9 +149,6 @@ def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
         "sees-no-key": any(n and (not m or 0 <= right < n - m) for n, m in zip(queries, keys, strict=True)),
         MAY_REFUSE: not any(queries) or not any(keys),
     }
-    # A large scale gives one key all the weight. Its score's gradient is then zero, as the difference of two sums over
-    # the head that kernels round differently. In half precision they are float32 sums, whose rounding doesn't show.
-    shows_rounding = (p.softmax_scale or 0) > 1 and p.dtype.itemsize > 2
     return Call(
         (q, k, v, _offsets(queries), _offsets(keys), max(queries), max(keys)),
         {name: value for name, value in options.items() if value is not None},
@@ -146,7 +156,7 @@ def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
         joined=3 * (p.layout == "packed"),
         overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
         packing=Packing((tuple(queries),), {0: tuple(queries), 1: tuple(keys), 2: tuple(keys)}),
-        gradient_scale=p.softmax_scale * p.head_size if shows_rounding else 1.0,
+        gradient_scale=_gradient_scale(p, sees_one_key=window == (0, 0) or max(keys) == 1),
     )
 
 

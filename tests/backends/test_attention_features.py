@@ -121,9 +121,13 @@ def test_a_right_kernel_passes(dtype, infinity):
     assert [result.outcome for result in found] == ["passed"] * 3
 
 
-def test_a_gradient_that_cancels_under_a_large_scale_has_room_for_its_rounding():
+def test_a_gradient_that_cancels_has_room_for_its_rounding():
     register(served())
-    assert kinds(run("backward", samples="varlen:window_size=itself:softmax_scale=large")) == set()
+    one_key = [
+        "varlen:window_size=itself:softmax_scale=large",
+        "varlen:heads=1:head_size=64:window_size=itself:grad=not-2",
+    ]
+    assert kinds(run("backward", samples=one_key)) == set()
     register(served("cap-gradient"))
     assert kinds(run("backward", samples="features:softmax_scale=large:softcap=30.0")) == {"wrong-value"}
 
