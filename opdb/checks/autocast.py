@@ -28,7 +28,7 @@ def _lowered(reference: Function, kept: Collection[int], *args: Argument, **kwar
     lowered = _converted(result, torch.float32, torch.bfloat16)
     if not kept or not isinstance(result, tuple):
         return lowered
-    return tuple(result[position] if position in kept else each for position, each in enumerate(lowered))
+    return tuple(result[position] if position in kept else each for position, each in enumerate(each_result(lowered)))
 
 
 def _results_in_half_precision(trial: Trial) -> list[bool]:

@@ -11,7 +11,6 @@ from opdb.samples.overflowing import has_infinite_gradient, middle_of_buffer
 
 OTHER_KEY_LENGTHS = "other-key-lengths"
 _AS_LONG_AS_KEYS = "as-long-as-keys"
-_LARGEST_PRODUCT = 4  # of an element of a value and one of a key
 
 # The cost is quadratic, so a batch has one long sequence or two.
 _LENGTHS = axis(
@@ -93,16 +92,15 @@ def _middle_sequence(queries: list[int], keys: list[int]) -> OneSequence:
     return OneSequence((of_queries,), {0: of_queries, 1: of_keys, 2: of_keys})
 
 
-def _gradient_scale(p: Picks, *, sees_one_key: bool) -> float:
-    """Return how large the terms of the queries' and keys' gradients are, if they cancel wholly, and otherwise 1.
+def _gradient_scale(p: Picks, value_head_size: int, *, sees_one_key: bool) -> float:
+    """Return how large the terms are that cancel in the gradients of the queries and keys.
 
-    They do where one key has all the weight. The gradient of its score is then the difference of two equal sums over
-    the head, which kernels round differently. A large scale has that effect too, but in half precision the room for
-    rounded operands already covers it.
+    Where one key has all the weight, the gradient of its score is the difference of two equal sums over the head, which
+    kernels round differently. They keep those in float32, so half precision needs room only if nothing else is left.
     """
-    scale = p.softmax_scale or p.head_size**-0.5
-    cancels = sees_one_key or (scale > 1 and p.dtype.itemsize > 2)
-    return _LARGEST_PRODUCT * scale * math.sqrt(p.head_size) if cancels else 1.0
+    if p.dtype.itemsize == 2 and not sees_one_key:
+        return 1.0
+    return float((p.softmax_scale or p.head_size**-0.5) * value_head_size)
 
 
 AXES = (
@@ -156,7 +154,7 @@ def plain_call(p: Picks, value_head_size: int | None = None) -> Call:
         joined=3 * (p.layout == "packed"),
         overflowing=_middle_sequence(queries, keys) if has_infinite_gradient(p) else None,
         packing=Packing((tuple(queries),), {0: tuple(queries), 1: tuple(keys), 2: tuple(keys)}),
-        gradient_scale=_gradient_scale(p, sees_one_key=window == (0, 0) or max(keys) == 1),
+        gradient_scale=_gradient_scale(p, v.shape[2], sees_one_key=window == (0, 0) or max(keys) == 1),
     )
 
 

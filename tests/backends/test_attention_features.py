@@ -44,7 +44,7 @@ def served(bug=None):
             else:
                 keys, values = (rows_of(each, block_table, sequence, length, bug) for each in (k, v))
             keys, values = (each.float()[:, shared].transpose(0, 1) for each in (keys, values))
-            scores = (queries.float() * scale).transpose(0, 1) @ keys.mT
+            scores = ((queries.float() * scale).transpose(0, 1) @ keys.mT).float()
             ahead = torch.arange(length) - torch.arange(length - len(queries), length)[:, None]
 
             bias = 0
@@ -82,7 +82,8 @@ def served(bug=None):
                 values = values * (torch.arange(values.shape[2]) < q.shape[2])
             if bug == "value-gradient":
                 values = values.where(torch.arange(values.shape[2]) < q.shape[2], values.detach())
-            rows = weights.to(q.dtype).float() @ values / divisor[..., None]
+            rounded = weights + (weights.to(q.dtype) - weights).detach()  # their gradient stays in float32
+            rows = rounded @ values / divisor[..., None]
             if bug == "whole-pages" and length:  # it loads all of the last page, and gives the rest a weight of 0
                 rows = rows + 0 * v[block_table[sequence, (length - 1) // v.shape[1]]].sum()
             results.append(rows.transpose(0, 1))
