@@ -12,7 +12,8 @@ from pytest_njt import cli
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # CI runs the whole selections. Here each command is cut down to its first case, if that is small.
-ONE_CASE = ["--njt-level=quick", "-m", "forward and float32", "-k", "foreach.neg or jagged.sum or mylib.scan"]
+OPS = "foreach.neg or jagged.sum or mylib.scan or varlen.attention"
+ONE_CASE = ["--njt-level=quick", "-m", "forward and float32", "-k", OPS]
 ON_THE_EMULATOR = ("pytest-njt", "emulate", "--njt-device", "cuda")
 
 

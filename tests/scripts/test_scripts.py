@@ -279,12 +279,15 @@ REGISTRATIONS = {
             return torch.cat([attend(*each).transpose(0, 1) for each in zip(*parts)])
     """,
     "renamed": """
-        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, families="paged", without="nonfinite", rename={"is_causal": "causal"}, fixed={"bug": BUG})
-        def kernel(q, k, v, bug, cu_seqlens_q, page_table, seqused_k, is_causal=False, return_lse=False):
-            from reference_impls.varlen import attention
-            options = {"causal": is_causal, "block_table": page_table, "seqused_k": seqused_k}
-            result, lse = attention(q, k, v, cu_seqlens_q, None, 0, 0, return_softmax_lse=True, **options)
-            return (result, lse + bug) if return_lse else result
+        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, tags=["heads=2", "keys=same"], without="nonfinite", rename={"sm_scale": "softmax_scale"}, fixed={"bug": BUG})
+        def kernel(q, k, v, bug, cu_seqlens_q, page_table, seqused_k, sm_scale=None, return_lse=False):
+            results, sums = [], []
+            for rows, pages, length in zip(q.split(cu_seqlens_q.diff().tolist()), page_table, seqused_k.tolist()):
+                keys, values = (each[pages].flatten(0, 1)[:length] for each in (k, v))
+                scores = torch.einsum("qhd,khd->hqk", rows, keys) * (sm_scale or q.size(2) ** -0.5)
+                results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+                sums.append(scores.logsumexp(-1) + bug)
+            return (torch.cat(results), torch.cat(sums, 1)) if return_lse else torch.cat(results)
     """,
     "longest": """
         @opdb.implements("jagged.sum", backend="mine", packed=True, tags="dim=ragged", max_elements=500)
