@@ -279,14 +279,14 @@ REGISTRATIONS = {
             return torch.cat([attend(*each).transpose(0, 1) for each in zip(*parts)])
     """,
     "renamed": """
-        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, tags=["heads=2", "keys=same"], without="nonfinite", rename={"sm_scale": "softmax_scale"}, fixed={"bug": BUG})
-        def kernel(q, k, v, bug, cu_seqlens_q, page_table, seqused_k, sm_scale=None, return_lse=False):
+        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, tags=["heads=2", "keys=same"], without="nonfinite", rename={"sm_scale": "softmax_scale"}, fixed={"error": 1})
+        def kernel(q, k, v, error, cu_seqlens_q, page_table, seqused_k, sm_scale=None, return_lse=False):
             results, sums = [], []
             for rows, pages, length in zip(q.split(cu_seqlens_q.diff().tolist()), page_table, seqused_k.tolist()):
                 keys, values = (each[pages].flatten(0, 1)[:length] for each in (k, v))
                 scores = torch.einsum("qhd,khd->hqk", rows, keys) * (sm_scale or q.size(2) ** -0.5)
                 results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
-                sums.append(scores.logsumexp(-1) + bug)
+                sums.append(scores.logsumexp(-1) + BUG * error)
             return (torch.cat(results), torch.cat(sums, 1)) if return_lse else torch.cat(results)
     """,
     "longest": """
