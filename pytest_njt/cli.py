@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_njt import __version__
-from pytest_njt.imports import importing
 from pytest_njt.reporting import watched
 from pytest_njt.reporting.diff import diff_reports, format_diff
 from pytest_njt.reporting.html import write_html
@@ -29,13 +28,24 @@ NOTHING_TESTED = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and arguments.run is not _watch:
+    own, program = _without_program(list(sys.argv[1:] if argv is None else argv))
+    arguments = _parser().parse_args(own, argparse.Namespace(program=program))
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # messages hold any character; terminals don't
     try:
         return arguments.run(arguments)
     except ReportError as error:
         return _refuse(error)
+
+
+def _without_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """Part our own words from a watched program and its arguments, some of which argparse would take for ours."""
+    if words[:1] != ["watch"]:
+        return words, []
+    end = 1
+    while end < len(words) and words[end].startswith("-") and words[end] != "--" and not words[end].startswith("-m"):
+        end += 2 if words[end] in ("--known", "--import", "--scripts", "--report", "--html") else 1
+    return words[:end], words[end + (words[end:][:1] == ["--"]) :]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,15 +57,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{watch,emulate,list,show,merge,diff}")
 
-    watch = commands.add_parser("watch", help="run a program, and name the lines that PyTorch gets wrong")
+    watch = commands.add_parser(
+        "watch",
+        help="run a program, and name the lines that PyTorch gets wrong",
+        usage="%(prog)s [options] (PROGRAM | -m MODULE) [ARGS]",
+        allow_abbrev=False,
+    )
     watch.set_defaults(run=_watch)
     watch.add_argument("--all", action="store_true", help="check every call, and not ever fewer of those that repeat")
     watch.add_argument("--known", action="append", default=[], metavar="FILE", help="its entries excuse findings")
     watch.add_argument("--scripts", metavar="DIR", help="write a plain-torch repro of each finding")
     watch.add_argument("--report", metavar="FILE", help="write the JSON report")
     watch.add_argument("--html", metavar="FILE", help="write the HTML report")
-    watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments, as for python")
-    watch.add_argument("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="a script and its arguments")
+    watch.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that gives references for your own kernels and optimizers",
+    )
 
     emulate = commands.add_parser("emulate", help="run a command with an emulated GPU under torch's CUDA build")
     emulate.set_defaults(run=_emulate)
@@ -114,14 +135,9 @@ def _show(text: str) -> None:
 
 
 def _watch(arguments: argparse.Namespace) -> int:
-    with importing():
-        from opdb.runtime.errors import UsageError
-        from pytest_njt.command.watch import watch_program
+    from pytest_njt.command.watch import watch_program
 
-    try:
-        return watch_program(arguments)
-    except UsageError as error:
-        return _refuse(error)
+    return watch_program(arguments)
 
 
 def _emulate(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """The constructors of jagged tensors: which dense tensors become the components."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,8 +36,19 @@ def nested_tensor_from_jagged(
         offsets = torch.tensor([0, *lengths.tolist()]).cumsum(0)
     bounds = spans(offsets)
     sizes = [end - start for start, end in bounds] if lengths is None else lengths.tolist()
-    parts = (values.narrow(jagged_dim - 1, start, size) for (start, _), size in zip(bounds, sizes, strict=True))
-    return Components(parts, jagged_dim)
+    return Components(_rows(values, jagged_dim - 1, [start for start, _ in bounds], sizes), jagged_dim)
+
+
+def _rows(tensor: Tensor, dim: int, starts: Sequence[int], sizes: Sequence[int]) -> Sequence[Tensor]:
+    """`tensor.narrow(dim, start, size)` for each start and size.
+
+    The gradient of each `narrow` is as large as the tensor, so runs that are in order are cut out in one step.
+    """
+    edges = [0, *(edge for start, size in zip(starts, sizes, strict=True) for edge in (start, start + size))]
+    steps = [end - start for start, end in pairwise([*edges, tensor.shape[dim]])]
+    if min(steps) < 0:
+        return [tensor.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=True)]
+    return tensor.split_with_sizes(steps, dim)[1::2]
 
 
 def narrow(tensor: Tensor, dim: int, start: int | Tensor, length: int | Tensor, layout: torch.layout) -> Components:

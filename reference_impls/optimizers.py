@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SPEEDUPS = ("foreach", "fused", "capturable")
+SPEEDUPS = ("foreach", "fused", "capturable")
 
 
 class WithState(list[Tensor]):
@@ -35,7 +35,7 @@ def optimize(
     `gradients` and `found_inf` have an entry per step. `absent` lists the (step, parameter) that have no gradient.
     """
     params = [tensor.clone() for tensor in initial]
-    options = {key: value for key, value in options.items() if key not in _SPEEDUPS} | {"lr": float(options["lr"])}
+    options = {key: value for key, value in options.items() if key not in SPEEDUPS} | {"lr": float(options["lr"])}
     optimizer = getattr(torch.optim, name)(params, foreach=False, **options)
     for step, grads in enumerate(gradients):
         if found_inf is not None and found_inf[step]:
@@ -56,13 +56,29 @@ def one_step(
     found_inf: bool = False,
 ) -> dict[str, Any]:
     """One parameter group's step from a given state. No hook hears of it."""
-    group = options | dict.fromkeys(_SPEEDUPS, False) | {"params": params, "lr": float(options["lr"])}
-    optimizer = getattr(torch.optim, name)([group])
+    return step_from(single_tensor_form(name, params, options), grads, states, grad_scale, found_inf)
+
+
+def single_tensor_form(name: str, params: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    group = options | dict.fromkeys(SPEEDUPS, False) | {"params": params, "lr": float(options["lr"])}
+    return getattr(torch.optim, name)([group])
+
+
+def step_from(
+    optimizer: Any,
+    grads: Sequence[Tensor],
+    states: Sequence[dict[str, Any]],
+    grad_scale: float | None = None,
+    found_inf: bool = False,
+) -> dict[str, Any]:
+    """Give a new optimizer these gradients and this state, and return its parameters and state after one step."""
+    [params] = (group["params"] for group in optimizer.param_groups)
     for param, grad, state in zip(params, grads, states, strict=True):
         param.grad = grad / (grad_scale or 1)
         optimizer.state[param].update(state)
     if not found_inf:
-        inspect.unwrap(type(optimizer).step)(optimizer)
+        with torch.no_grad():
+            inspect.unwrap(type(optimizer).step)(optimizer)
     return stepped(params, optimizer.state)
 
 

@@ -43,3 +43,23 @@ def wrong_kernel(operator, wrong=None, factor=1.01):
 
     with mock.patch.object(ops, "lookup_jagged", lookup):
         yield
+
+
+@contextlib.contextmanager
+def wrong_cpu_kernel(overload, kernel):
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(overload, kernel, "CPU")
+    try:
+        yield
+    finally:
+        library._destroy()
+
+
+def packed(values, offsets, lengths=None):
+    return torch.nested.nested_tensor_from_jagged(values, torch.tensor(offsets), lengths and torch.tensor(lengths))
+
+
+def found(watched):
+    """The ops that have findings. Nothing may have gone wrong in the watch's own code."""
+    assert not watched.faults, "\n".join(each[-900:] for each in watched.faults.values())
+    return [each.op for each in watched.findings]

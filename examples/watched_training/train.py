@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-WORDS, WIDTH, HEADS, CLASSES = 500, 64, 4, 5
+HEADS, CLASSES = 4, 5
 
 
 class Block(nn.Module):
-    def __init__(self, dropout):
+    def __init__(self, width, dropout):
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.projections = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
-        self.out = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.projections = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -27,11 +27,11 @@ class Block(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, dropout=0.1, gate_dim=-1):
+    def __init__(self, words, width=64, layers=2, dropout=0.1, gate_dim=-1):
         super().__init__()
-        self.embedding = nn.Embedding(WORDS, WIDTH)
-        self.blocks = nn.Sequential(Block(dropout), Block(dropout))
-        self.head = nn.Linear(WIDTH, CLASSES)
+        self.embedding = nn.Embedding(words, width)
+        self.blocks = nn.Sequential(*(Block(width, dropout) for _ in range(layers)))
+        self.head = nn.Linear(width, CLASSES)
         self.gate_dim = gate_dim
 
     def forward(self, tokens):
@@ -41,19 +41,19 @@ class Classifier(nn.Module):
         return self.head(pooled)
 
 
-def batch(size=16):
+def batch(words, size=16):
     """Each sentence's class is that of its first word."""
-    sentences = [torch.randint(WORDS, (length,)) for length in torch.randint(4, 40, (size,)).tolist()]
+    sentences = [torch.randint(words, (length,)) for length in torch.randint(4, 40, (size,)).tolist()]
     labels = torch.stack([sentence[0] % CLASSES for sentence in sentences])
     return torch.nested.nested_tensor(sentences, layout=torch.jagged), labels
 
 
-def train(steps, **options):
+def train(steps, words=500, **options):
     torch.manual_seed(0)
-    model = Classifier(**options)
+    model = Classifier(words, **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
     for _ in range(steps):
-        tokens, labels = batch()
+        tokens, labels = batch(words)
         loss = F.cross_entropy(model(tokens), labels)
         optimizer.zero_grad()
         loss.backward()
@@ -64,7 +64,8 @@ def train(steps, **options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--steps", type=int, default=20)
+    for name, default in {"steps": 20, "words": 500, "width": 64, "layers": 2}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--gate-dim", type=int, default=-1, help="2 meets a bug in the gradient of softmax")
     arguments = parser.parse_args()
-    print(f"loss {train(arguments.steps, gate_dim=arguments.gate_dim):.6f}")
+    print(f"loss {train(**vars(arguments)):.6f}")

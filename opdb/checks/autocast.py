@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import torch
 
 from opdb.checks.trial import Trial
-from opdb.comparison.structure import leaves, map_tensors
+from opdb.comparison.structure import each_result, leaves, map_tensors
 from opdb.model.families import require
 from opdb.model.op import Function
 from opdb.model.recipes import Call, Jagged
@@ -21,16 +22,25 @@ def _converted(value: Argument, old: torch.dtype, new: torch.dtype) -> Result:
     return map_tensors(lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value)
 
 
-def _lowered(reference: Function, *args: Argument, **kwargs: Argument) -> Result:
-    """Call `reference` in float32 and round its result to bfloat16, which is what a lowered op should give."""
-    widened = [_converted(each, torch.bfloat16, torch.float32) for each in args]
-    return _converted(reference(*widened, **kwargs), torch.float32, torch.bfloat16)
+def _widened(reference: Function, /, *args: Argument, **kwargs: Argument) -> Result:
+    return reference(*(_converted(each, torch.bfloat16, torch.float32) for each in args), **kwargs)
 
 
-def _gives_half_precision(trial: Trial) -> bool:
-    """Call the op, and return whether any of its results is in bfloat16."""
+def _lowered(reference: Function, are_lowered: list[bool], /, *args: Argument, **kwargs: Argument) -> Result:
+    """Call `reference`, and round to bfloat16 those of its results for which `are_lowered` is true, in a cycle."""
+    result = reference(*args, **kwargs)
+    items = each_result(result)
+    lowered = [
+        _converted(each, torch.float32, torch.bfloat16) if is_lowered else each
+        for each, is_lowered in zip(items, cycle(are_lowered))
+    ]
+    return lowered[0] if items and items[0] is result else lowered
+
+
+def _results_in_half_precision(trial: Trial) -> list[bool]:
+    """Call the op, and return whether each of its results is in bfloat16. A log-sum-exp, for one, stays in float32."""
     result = trial.attempt(lambda: trial.call(trial.builder().build())).value
-    return any(tensor.dtype == torch.bfloat16 for tensor in leaves(result))
+    return [any(tensor.dtype == torch.bfloat16 for tensor in leaves(each)) for each in each_result(result)]
 
 
 def expected_under_autocast(trial: Trial) -> Trial | NoReference:
@@ -43,8 +53,13 @@ def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     if policy == "keeps":
         return trial
     op = op.having(coarsest=torch.bfloat16)
-    if trial.variant == "functional" and op.reference and (policy == "lowers" or _gives_half_precision(trial)):
-        op = replace(op, reference=partial(_lowered, op.reference))
+    if trial.variant != "functional":
+        return replace(trial, op=op, rounding=None)
+    are_lowered = [True] if policy == "lowers" else _results_in_half_precision(trial)
+    if op.reference and any(are_lowered):
+        # A declared op's operands have dtypes of their own, and its reference may write to them.
+        reference = op.reference if op.original.arguments.kernel else partial(_widened, op.reference)
+        op = replace(op, reference=partial(_lowered, reference, are_lowered))
     return replace(trial, op=op, rounding=None)
 
 

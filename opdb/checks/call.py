@@ -6,6 +6,7 @@ from typing import Any
 
 from opdb.checks import side_effects
 from opdb.checks.base import Check, variant_axis
+from opdb.checks.optimizer_steps import compared_steps
 from opdb.checks.trial import Trial
 from opdb.comparison.compare import same_bytes
 from opdb.comparison.structure import leaves, to_components
@@ -28,7 +29,9 @@ def check_call(trial: Trial, *, versions: bool = True) -> Verdict:
     got = trial.attempt(lambda: trial.call(operands))
 
     # Without a result to go by, an `out=` argument may have had the wrong shape, and been resized.
-    findings = [] if ref.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.written)]
+    findings = (
+        [] if ref.error and trial.variant == "out" else [*side_effects.memory_findings(operands, trial.may_change)]
+    )
     if ref.error is not None:
         verdict = _without_answer(trial, got.error, Raised.of(ref.error), operands, ref_operands)
         return trial.report(replace(verdict, findings=[*findings, *verdict.findings]), got.error or ref.error)
@@ -65,6 +68,8 @@ def _shortest(cycle: tuple[Any, ...], default: object) -> tuple[Any, ...]:
 def result_findings(trial: Trial, result: Result, ref: Result, operands: Operands) -> list[Finding]:
     """Everything about a result that both the op and its reference gave."""
     op = trial.op
+    if op.arguments.optimizer is not None:
+        return compared_steps(trial, op.arguments.optimizer, result, ref)
     got, findings = trial.compare(result, ref)
     if trial.written or got is None:
         return findings

@@ -20,7 +20,7 @@ from opdb.model.findings import Finding, wrong_element
 from opdb.model.op import Accuracy
 from opdb.model.types import Result
 from opdb.model.verdicts import Compared, NoReference, Verdict
-from opdb.runtime.dtypes import is_inexact, widest
+from opdb.runtime.dtypes import carries_gradients, widest
 from opdb.tensors.reference_modes import ReferenceMode
 
 _WIDE = ReferenceMode(wide=True)
@@ -44,7 +44,7 @@ class _Slopes(NamedTuple):
 
 
 def _inexact(differentiation: Differentiation, result: Result) -> list[torch.Tensor]:
-    return [each for each in leaves(differentiation.used(result)) if is_inexact(each.dtype)]
+    return [each for each in leaves(differentiation.used(result)) if carries_gradients(each.dtype)]
 
 
 @dataclass
@@ -169,7 +169,8 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result, *,
     if not is_smooth.any():
         return NoReference("the reference can't be differentiated, and has no slope here for finite differences")
     places, slopes = places[is_smooth], _Slopes(slopes.left[is_smooth], slopes.right[is_smooth])
-    coarsest, true, got = differentiation.coarsest(ref), slopes.middle, got[places]
+    # An operand may have a narrower dtype than the sample's, and its gradient then has that too.
+    coarsest, true, got = differentiation.coarsest([ref, point.operands]), slopes.middle, got[places]
     allowed = loss.allowance(places, slopes, Precision.of(coarsest))
     bad = ~tolerance.acceptable(got, true, true, allowed, Precision.of(coarsest))
 

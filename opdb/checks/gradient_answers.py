@@ -22,7 +22,7 @@ from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Function
 from opdb.model.types import Result
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import DTYPES, is_inexact
+from opdb.runtime.dtypes import DTYPES, carries_gradients
 from opdb.tensors.builder import NeedsGrad, Operands, Shift
 from opdb.tensors.reference_modes import ReferenceMode
 
@@ -67,6 +67,8 @@ class GradientAnswers(ABC):
 
     def used(self, result: Any) -> Any:
         """Return the outputs that get a gradient."""
+        if (writes := self.trial.sample.call.writes) is not None and writes.constants:
+            result = result[: -writes.constants]
         chosen = {"first": slice(0, 1), "last": slice(-1, None)}.get(self.pick("outputs") or "")
         return result[chosen] if chosen else result
 
@@ -113,7 +115,7 @@ class GradientAnswers(ABC):
         """Return the least precise dtype that the call goes through, which bounds the precision of its gradients."""
         own = DTYPES[self.trial.sample.dtype]
         dtypes = [own, self.trial.op.judging.coarsest or own, *(each.dtype for each in leaves(ref))]
-        return max(filter(is_inexact, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
+        return max(filter(carries_gradients, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
 
     def findings(self, gradients: Result, ref: Result, ref_gradients: Result, result: Result = None) -> list[Finding]:
         """Return how the op's `gradients` differ from the reference's. A random op needs its `result` as well."""
@@ -142,6 +144,7 @@ class GradientAnswers(ABC):
         comparison = Comparison(self.expected, Accuracy.MATMUL, "gradient", is_gradient=True, arguments=self.arguments)
         # A second derivative by the output gradient is a mean of the tied elements' terms: nothing has to add up.
         comparison.ties = op.judging.ties and self.is_second_order
+        comparison.gradient_scale = sample.call.gradient_scale
         if sample.call.packing is not None:
             comparison.lengths = [sample.call.packing.arguments.get(argument) for argument in self.arguments]
         if SPECIAL in sample.traits:

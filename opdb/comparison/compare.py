@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from opdb.comparison.rounding import RoundingErrors, is_half_precision
 from opdb.comparison.spans import Lengths, wrong_spans
 from opdb.comparison.structure import Malformed, Pairs, in_common_dtypes, leaves, pair_up
 from opdb.comparison.tolerance import Mask, Precision
+from opdb.comparison.windows import windows
 from opdb.model.findings import Finding, wrong_element
 from opdb.model.op import Accuracy
 from opdb.model.types import Result
 from opdb.runtime import torch_private
-from opdb.runtime.dtypes import as_bits, is_inexact, widest
+from opdb.runtime.dtypes import as_bits, from_bits, is_float8, is_inexact, widest
 from opdb.tensors.reference_modes import LOOPS, ReferenceMode
 
 # In the result of a bug's model: an element that may hold anything. Every float dtype has this number.
@@ -66,11 +68,25 @@ class Group:
     indices: Sequence[int]
     got: torch.Tensor
     ref: torch.Tensor
-    only: Mask | None = None  # the elements that are still in question, if not all
+    only: NDArray[np.int64] | None = None  # the positions of the elements that are in question, if not all are
+    checked: int = 0  # how many were looked at, if not all
 
-    def _narrowed(self, joined: torch.Tensor) -> NDArray:
-        elements = _array(joined, self.got.dtype)
-        return elements if self.only is None else elements[self.only]
+    def narrowed(self, joined: torch.Tensor) -> NDArray:
+        """Return the elements in question of a tensor like `got`, in float64 if they are floats."""
+        if self.only is None:
+            return _array(joined, self.got.dtype)
+        return _array(from_bits(as_bits(joined)[self.only], joined.dtype), self.got.dtype)
+
+    def within(self, mask: Mask) -> "Group":
+        """Return the group with only those of its elements in question at which `mask` is true."""
+        return replace(self, only=np.flatnonzero(mask) if self.only is None else self.only[mask])
+
+    def thinned(self, most: int) -> "Group":
+        """Return the group with about `most` elements in question, some from each of its tensors."""
+        sizes = [self.pairs.got[index].numel() for index in self.indices]
+        starts, share = accumulate(sizes, initial=0), most // len(sizes)
+        chosen = [start + windows(size, share) for start, size in zip(starts, sizes, strict=False)]
+        return replace(self, only=np.concatenate(chosen), checked=sum(map(len, chosen)))
 
     def take(self, tensors: list[torch.Tensor], *, lanes: bool = False) -> NDArray:
         """The same elements of another run of the reference, which may have joined all of its tensors already."""
@@ -79,25 +95,28 @@ class Group:
             ranks = [self.pairs.expected[index].dim() for index in self.indices]
             chosen = [each[..., 0] if each.dim() > rank else each for each, rank in zip(chosen, ranks, strict=True)]
         joined, dtype = flat(chosen), self.got.dtype
-        return self._narrowed(joined if is_inexact(dtype) else joined.to(dtype=dtype))
+        return self.narrowed(joined if is_inexact(dtype) else joined.to(dtype=dtype))
 
     def parts(self) -> dict[int, Mask]:
         """For a result that is a list: which of the elements belong to each of its items."""
         items = [self.pairs.path(index)[1] for index in self.indices]
-        owners = np.repeat(items, [self.pairs.got[index].numel() for index in self.indices])
-        return {int(item): (owners if self.only is None else owners[self.only]) == item for item in set(items)}
+        sizes = [self.pairs.got[index].numel() for index in self.indices]
+        if self.only is not None:
+            sizes = np.diff(np.searchsorted(self.only, np.cumsum([0, *sizes]))).tolist()
+        owners = np.repeat(items, sizes)
+        return {int(item): owners == item for item in set(items)}
 
     def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str, lengths: Lengths) -> Finding:
-        got = self._narrowed(self.got)
+        got = self.narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
-        places = np.arange(len(bad)) if self.only is None else np.flatnonzero(self.only)
+        places = np.arange(len(bad)) if self.only is None else self.only
         finding = wrong_element(
             *self.pairs.locate(int(places[worst]), self.indices),
             got[worst].item(),
             expected[worst].item(),
             None if allowed is None else float(allowed[worst]),
-            f"{int(bad.sum())} of {self.got.numel()} elements are wrong{remark}",
+            f"{int(bad.sum())} of {self.checked or self.got.numel()} elements are wrong{remark}",
         )
         return replace(finding, spans=wrong_spans(self.pairs, self.indices, places[bad], lengths))
 
@@ -148,6 +167,10 @@ class Comparison:
     # The result's items are unrelated, so a large one makes no room for errors in a small one.
     items_apart: bool = False
     lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
+    most_elements: int | None = None  # of more than so many, only windows are held to the tolerance
+    outliers: float = 0.0  # with `items_apart`: the share of an item's elements that may be wrong
+    # Gives a further allowance for each element, in the shape of the result, such as for errors that steps pile up.
+    further_room: Callable[[], Result] | None = None
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
     def findings(self, got: Result, ref: Result) -> list[Finding]:
@@ -164,11 +187,16 @@ class Comparison:
             if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
                 group.got = group.got.where(group.ref != ANY_VALUE, group.ref)
             if self.nan_is_undefined:
-                is_free = group.ref.isnan() | (group.ref.isinf() & ~group.got.isfinite())
+                ours, theirs = (each.float() if is_float8(each.dtype) else each for each in (group.got, group.ref))
+                is_free = theirs.isnan() | (theirs.isinf() & ~ours.isfinite())
                 group.got = group.got.where(~is_free, group.ref)
             if self.may_overflow and is_inexact(group.got.dtype):
-                group.got = group.got.where(group.got.isfinite() & (group.got != 0), group.ref)
-            found = [] if same_bits(as_bits(group.got), as_bits(group.ref)) else self._against_reference(group)
+                ours = group.got.float() if is_float8(group.got.dtype) else group.got
+                group.got = group.got.where(ours.isfinite() & (ours != 0), group.ref)
+            is_same = same_bits(as_bits(group.got), as_bits(group.ref))
+            if self.most_elements is not None and group.got.numel() > self.most_elements:
+                group = group.thinned(self.most_elements)
+            found = [] if is_same else self._against_reference(group)
             findings += found or self._against_opinions(group)
             if findings and not self.is_gradient:
                 break
@@ -186,6 +214,8 @@ class Comparison:
     def _wrong(
         self, group: Group, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = ""
     ) -> list[Finding]:
+        for own in group.parts().values() if self.outliers else ():
+            bad = bad & ~own if bad[own].sum() <= self.outliers * own.sum() else bad
         if not bad.any():
             return []
         if not self.is_gradient:
@@ -218,7 +248,10 @@ class Comparison:
 
     def _against_reference(self, group: Group) -> list[Finding]:
         dtype = group.got.dtype
-        got, ref = _array(group.got, dtype), _array(group.ref, dtype)
+        got, ref = group.narrowed(group.got), group.narrowed(group.ref)
+        if is_float8(dtype) and self.accuracy is not Accuracy.EXACT:
+            allowed = tolerance.float8_allowance(ref, self.accuracy, Precision.of(dtype))
+            return self._wrong(group, ~tolerance.acceptable(got, ref, ref, allowed, Precision.of(dtype)), ref, allowed)
         if is_inexact(dtype) and self.accuracy is not Accuracy.EXACT:
             findings = self._within_tolerance(group, got, ref)
             if not findings:
@@ -254,7 +287,7 @@ class Comparison:
         if not doubtful.any():
             return []
         if self.accuracy is not Accuracy.MATMUL:  # whose elements share their allowance
-            group, got, ref = replace(group, only=doubtful), got[doubtful], ref[doubtful]
+            group, got, ref = group.within(doubtful), got[doubtful], ref[doubtful]
         true = self._run(group, ReferenceMode(wide=True))
         true = ref if true is None else true
         floor = _GRADIENT_TERMS * self.gradient_scale * self.is_gradient
@@ -263,6 +296,8 @@ class Comparison:
             allowed[own] = tolerance.allowance(ref[own], true[own], self.accuracy, precision, floor)
             if self.terms and (self.summed_items is None or item in self.summed_items):
                 allowed[own] += tolerance.running_sum_error(true[own], self.terms, precision)
+        if self.further_room is not None:
+            allowed += np.abs(group.take(leaves(self.further_room())))
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)
         if bad.any():
             for other in self._other_right_answers(group):
@@ -306,7 +341,7 @@ class Comparison:
             answer = ask()
             if answer is None:
                 continue
-            got, opinion = _array(group.got, dtype), group.take(leaves(answer))
+            got, opinion = group.narrowed(group.got), group.take(leaves(answer))
             allowed = None
             if is_inexact(dtype):
                 precision = max(self._precision(dtype), Precision.of(self.opinions_dtype or dtype))

@@ -29,8 +29,8 @@ class Kind(Enum):
     USERS = "your op or kernel"
     USUAL = "most ops"
     FOREACH = "foreach op"
-    LIGHT = "op that shares its code with others"
-    POINTWISE = "pointwise jagged op"
+    LIGHT = "light op"  # it shares most of its code with other ops
+    POINTWISE = "pointwise jagged op"  # which is light too
 
 
 def kind_of(op: Op) -> Kind:
@@ -53,8 +53,8 @@ class Schedule(NamedTuple):
     default: Sequence[str]
     full: Sequence[str]
     seconds: float  # the rough cost of a case, for balancing shards
-    light_ops_from: str = QUICK  # the lowest level that runs the check for the last two kinds of op
-    in_turns: Sequence[str] = ()  # further dtypes for the other kinds: one of them by default, and all at `full`
+    light_ops_from: str = QUICK  # the lowest level that runs the check for light ops
+    in_turns: Sequence[str] = ()  # further dtypes for the other ops: one of them by default, and all at `full`
 
 
 _ALL = tuple(DTYPES)

@@ -1,6 +1,8 @@
 """Every op by name: the database's own, those that users add, and each backend's stand-ins."""
 
 import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 
@@ -12,6 +14,7 @@ ENTRY_POINT_GROUP = "opdb.backends"
 
 _SHIPPED = {op.name: op for op in ALL}
 _added: dict[str | None, dict[str, Op]] = {}
+_told: list[Callable[[Op], None]] = []
 # The function that registers each backend that ships. Like an entry point, it is imported only when it is asked for.
 SHIPPED_BACKENDS = {"cuda-host": "opdb.backends.cuda_host:load"}
 
@@ -69,7 +72,23 @@ def register(op: Op) -> Op:
         raise UsageError(f"{op.name} needs something to call, a reference and at least one sample family")
     op = op.having(owner=User()) if op.is_pytorchs else op  # it was made from one of the database's
     _added.setdefault(op.backend, {})[op.name] = op
+    for tell in _told:
+        tell(op)
     return op
+
+
+@contextmanager
+def telling(tell: Callable[[Op], None]) -> Iterator[None]:
+    """Call `tell` with each op that is registered meanwhile."""
+    _told.append(tell)
+    try:
+        yield
+    finally:
+        _told.remove(tell)
+
+
+def users_ops() -> list[Op]:
+    return list(_added.get(None, {}).values())
 
 
 def registered(name: str, backend: str) -> Op | None:

@@ -105,11 +105,21 @@ def after(required: int, /, **values: Argument) -> Defaults:
     return Defaults(required, values)
 
 
+class Feature(NamedTuple):
+    """Something that only some kernels can do. Its name is a tag of the samples that need it, and their keyword."""
+
+    parameters: tuple[str, ...] = ()  # a kernel asks for it with a parameter of one of these names, or declares it
+    # What such a parameter gets from the other samples if it has no default. With `...`, the kernel gets no others.
+    off: Any = ...
+
+
 class ByName(NamedTuple):
-    """Positional arguments that a kernel gets only if it asks for them."""
+    """Arguments that a kernel gets only if it asks for them."""
 
     positions: Mapping[str, int]
     without: Mapping[str, str]  # the tag of the samples that a kernel can't take if it has a parameter of this name
+    features: Mapping[str, Feature] = {}
+    families: tuple[Family, ...] = ()  # those whose samples need a feature; the op's own function gets none of them
 
 
 class PerSample:
@@ -157,6 +167,37 @@ class Judging:
 
 
 @dataclass(frozen=True)
+class DeclaredOptimizer:
+    """What a user has told `define_optimizer`."""
+
+    tested: Function  # both factories take the parameters or their groups, and then the options as keywords
+    reference: Function
+    state: tuple[str, ...] | None  # the names of the state entries to compare; None means all that both keep
+    # Takes the tested optimizer and a parameter. It returns that parameter's state as numbers and plain, dequantised
+    # tensors under the reference's names, or {} before there is any. The tensors may be the optimizer's own.
+    read_state: Callable[[Any, torch.Tensor], dict[str, Any]]
+    # How far quantising may move an element of the state, as a share of the largest in its tensor.
+    state_error: float | None = None
+    overwrites_grad: bool = False  # a step may use `.grad` as scratch space
+
+
+@dataclass(frozen=True)
+class DeclaredKernel:
+    """A kernel that was declared by its shapes, with what it takes to check a program's own calls of it.
+
+    The three other functions take the same arguments as `function`, however a call spells them. They raise `Unchecked`
+    for a call that doesn't fit the declaration.
+    """
+
+    function: Function  # the author's own
+    # Returns what `function` should return, and writes what it should write. It is differentiable, and takes each
+    # jagged tensor as `Components`. It returns None if no result was declared, whatever `function` returns.
+    reference: Function
+    written: Function  # returns the list of the given tensors that the call updates
+    scratch: Function  # returns the list of those that it may overwrite with anything; `reference` leaves them alone
+
+
+@dataclass(frozen=True)
 class Arguments:
     """What is known of an op's arguments, for the checks and kernels that spell a call in another way."""
 
@@ -164,6 +205,8 @@ class Arguments:
     by_name: ByName | None = None
     # The families that a packed kernel takes, where those are ragged in dim 2 of a buffer that has its rows first.
     packed_families: tuple[str, ...] = ()
+    optimizer: DeclaredOptimizer | None = None  # only for an op that `define_optimizer` made
+    kernel: DeclaredKernel | None = None  # for an op that was declared by its shapes
 
 
 @dataclass(frozen=True)
@@ -341,6 +384,12 @@ class Op:
     def original(self) -> "Op":
         """The op that its reference and samples were written for: itself, unless it is a backend's."""
         return self.owner.original if isinstance(self.owner, Backend) else self
+
+    @property
+    def with_features(self) -> "Op":
+        """The op as a backend's kernel may implement it: with the samples that need a feature too."""
+        further = self.arguments.by_name.families if self.arguments.by_name else ()
+        return replace(self, families=tuple(dict.fromkeys((*self.families, *further)))) if further else self
 
     @property
     def is_declared(self) -> bool:

@@ -1,6 +1,6 @@
 """How programs spell the database's ops: from a torch function and its arguments to a call of a reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import itemgetter
@@ -29,9 +29,14 @@ class Bound:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     divisible: bool = True  # each component, or each item of the lists, has its own part of the result
-    op: str | None = None  # where the arguments make it another op than its name says
+    op: str | Op | None = None  # where the arguments make it another op than its name says
     # Further keywords, where the reference has to follow a choice that shows in the result.
     following: Callable[[Any], dict[str, Any]] | None = None
+    # By position or keyword: the dim of an operand that runs along the result's last dim, whose slices are independent.
+    features: Mapping[int | str, int] = field(default_factory=dict)
+    # Only for a user's declared kernel, whose reference returns its result and then these tensors, which it updates.
+    written: list[torch.Tensor] | None = None
+    scratch: list[torch.Tensor] | None = None  # the tensors that such a kernel may overwrite with anything
 
 
 def _bound(*args: Any, divisible: bool = True, **kwargs: Any) -> Bound:
@@ -53,6 +58,7 @@ class Spelling:
     lift: Callable[[Function], Function] | None = None  # makes the reference of the called function's dense form
     pick: Function | None = None  # the part of the reference's result that this function gives
     quadratic: bool = False  # its cost grows with the square of a component's length
+    takes_lists: bool = False
 
 
 def _require(condition: object, what: str) -> None:
@@ -136,13 +142,28 @@ def _attention(
 
 def _embedding(input: Any, weight: Any, *, max_norm: Any = None, sparse: bool = False, **options: Any) -> Bound:
     _require(max_norm is None, "with max_norm")
-    return _bound(input, weight, **options)
+    return replace(_bound(input, weight, **options), features={1: 1})
 
 
 def _embedding_bag(input: Any, weight: Any, **options: Any) -> Bound:
     _require(options.get("max_norm") is None and not options.get("scale_grad_by_freq"), "with these options")
     used: dict[str, Any] = {name: options.get(name) for name in ("mode", "per_sample_weights", "padding_idx")}
-    return _bound(input, weight, **used)
+    bound = _bound(input, weight, **used)
+    return bound if used["per_sample_weights"] is not None else replace(bound, features={1: 1})
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Bound:
+    is_usual = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+    return replace(_bound(input, weight, bias=bias), features={1: 0, "bias": 0} if is_usual else {})
+
+
+def _matmul(input: Any, other: Any) -> Bound:
+    return Bound((input, other), features={1: 1} if other.dim() == 2 and not other.is_nested else {})
+
+
+def _values(x: Any) -> Bound:
+    is_last_regular = torch_private.jagged_parts(x).ragged_dim < x.dim() - 1
+    return Bound((x,), divisible=False, features={0: -1} if is_last_regular else {})
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, **train: bool) -> Bound:
@@ -236,7 +257,8 @@ def _from_list(ts: Any = None, dtype: Any = None, device: Any = None, layout: An
 def _from_buffer(
     values: Any, offsets: Any = None, lengths: Any = None, jagged_dim: Any = None, *_: Any, **__: Any
 ) -> Bound:
-    return _bound(values, offsets=offsets, lengths=lengths, jagged_dim=jagged_dim, divisible=False)
+    bound = _bound(values, offsets=offsets, lengths=lengths, jagged_dim=jagged_dim, divisible=False)
+    return replace(bound, features={0: -1}) if (jagged_dim or 1) < values.dim() else bound
 
 
 def _narrowed(tensor: Any, dim: int, start: Any, length: Any, layout: Any) -> Bound:
@@ -249,8 +271,7 @@ _LIST_ORDER = ("self", "tensors", "tensor1", "tensors1", "tensor2", "other", "ex
 def _lists(*args: Any, **kwargs: Any) -> Bound:
     named = [kwargs.pop(name) for name in (*_LIST_ORDER, "weight", "weights") if name in kwargs]
     listed = tuple(list(each) if isinstance(each, tuple) else each for each in (*args, *named))
-    holds_scalars = any(isinstance(each, torch.Tensor) and each.numel() > 1 for each in listed)
-    return Bound(listed, kwargs, divisible=not holds_scalars)
+    return Bound(listed, kwargs)
 
 
 def _extra(name: str, reference: Function | None, like: str, **fields: Any) -> None:
@@ -302,8 +323,8 @@ _JAGGED: dict[str, Spelling] = {
     **_each("layer_norm", _layer_norm),
     **_each("rms_norm", _rms_norm),
     **_each("native_layer_norm", _native_layer_norm),
-    **_each("linear", lambda input, weight, bias=None: _bound(input, weight, bias=bias)),
-    **_each("matmul", lambda input, other: _bound(input, other)),
+    **_each("linear", _linear),
+    **_each("matmul", _matmul),
     **_each("matmul", lambda other, input: _bound(input, other), "rmatmul"),
     **_each("bmm", lambda input, mat2: _bound(input, mat2)),
     **_each("scaled_dot_product_attention", _attention, quadratic=True),
@@ -321,7 +342,7 @@ _JAGGED: dict[str, Spelling] = {
     **_each("flatten", lambda input, start_dim=0, end_dim=-1: _bound(input, start_dim, end_dim)),
     **_alike(_shaped, "view", "unsafe_view", "reshape", "expand", "broadcast_to"),
     **_each("reshape", _shaped_as, "view_as", "reshape_as"),
-    **_each("values", _whole, "values", "nested_get_values"),
+    **_each("values", _values, "values", "nested_get_values"),
     **_each("size", _whole, "numel", pick=itemgetter(1)),
     **_each("to_padded_tensor", _to_padded, "to_padded_tensor", "nested_to_padded_tensor"),
     **_each("getitem", _getitem),
@@ -343,8 +364,10 @@ CONSTRUCTORS = {
     "narrow": Spelling("jagged.nested_narrow", _narrowed),
     "masked_select": Spelling("jagged.nested_masked_select", _whole),
 }
-_LISTS = {"amp_foreach_non_finite_check_and_unscale": Spelling("amp.unscale", _whole)} | {
-    name.replace(".", "_"): Spelling(name, _lists) for name in _OPS if name.startswith(("foreach.", "fused."))
+_LISTS = {"amp_foreach_non_finite_check_and_unscale": Spelling("amp.unscale", _lists, takes_lists=True)} | {
+    name.replace(".", "_"): Spelling(name, _lists, takes_lists=True)
+    for name in _OPS
+    if name.startswith(("foreach.", "fused."))
 }
 
 

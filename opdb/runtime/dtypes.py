@@ -12,7 +12,13 @@ FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.is_floating_point
 REALS = tuple(name for name, dtype in DTYPES.items() if not dtype.is_complex)
 INTEGRAL = tuple(name for name in DTYPES if name not in INEXACT)
 
-_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32}
+# No case runs in these, but an operand of a declared op may have one.
+_FLOAT8_NAMES = "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+FLOAT8: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _FLOAT8_NAMES.split()}
+
+_NOT_IN_NUMPY = {torch.bfloat16: torch.int16, torch.complex32: torch.int32} | dict.fromkeys(
+    FLOAT8.values(), torch.uint8
+)
 
 _ALIASES = {
     "float16": "half fp16 f16",
@@ -40,8 +46,25 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     return _SPELLINGS[spelling]
 
 
+def operand_dtype_name(dtype: str | torch.dtype) -> str:
+    """As `dtype_name`, but it also takes the float8 dtypes."""
+    spelling = str(dtype).strip().lower().removeprefix("torch.")
+    if spelling not in (*FLOAT8, *_SPELLINGS):
+        raise unknown_name("dtype", str(dtype), (*DTYPES, *FLOAT8))
+    return _SPELLINGS.get(spelling, spelling)
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def carries_gradients(dtype: torch.dtype) -> bool:
+    """Whether an output in this dtype gets an output gradient. One in float8 is quantised, as one in int8 is."""
+    return is_inexact(dtype) and not is_float8(dtype)
 
 
 def widest(dtype: torch.dtype) -> torch.dtype:

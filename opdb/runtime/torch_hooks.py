@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.nested._internal.nested_tensor import NestedTensor
+from torch.nested._internal.nested_tensor import NestedTensor, _tensor_symint_registry
 
 from opdb.runtime import torch_private
 
@@ -16,7 +17,7 @@ OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def function_modes() -> list[Any]:
-    """This thread's, innermost last."""
+    """Return this thread's torch function modes, the innermost last."""
     return torch.overrides._get_current_function_mode_stack()
 
 
@@ -27,9 +28,34 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def unseen() -> Any:
-    """A context manager: neither a mode nor a subclass hears of what is read of a tensor."""
-    return torch._C.DisableTorchFunction()
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Keep what is done to tensors from the program's modes and subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def operator_name(function: object) -> str | None:
+    """Return "mylib.scan" for any form of that operator, or for what `torch.library.custom_op` made of it."""
+    operator = function._opoverload if isinstance(function, torch.library.CustomOpDef) else function
+    return ".".join(str(operator).split(".")[:2]) if isinstance(operator, OPERATOR_TYPES) else None
+
+
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor. Most programs never import that class."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
+
+
+def local(value: Any) -> Any:
+    """Return this rank's shard of a DTensor, and anything else as it is."""
+    return value._local_tensor if type(value) is not torch.Tensor and is_sharded(value) else value
+
+
+def share_ragged_size(original: torch.Tensor, copy: torch.Tensor) -> None:
+    """Give jagged tensors with `copy` as their offsets or lengths the same ragged size as those with `original`."""
+    if original in _tensor_symint_registry:
+        _tensor_symint_registry[copy] = _tensor_symint_registry[original]
 
 
 def load_compiler_rules() -> None:
@@ -54,8 +80,71 @@ def hearing_of_compiled_calls(on_entry: Callable[[], Callable[[], None]]) -> Ite
         yield
 
 
+@contextmanager
+def wrapping_compiled_graphs(wrap: Callable[[torch.fx.GraphModule, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Have `wrap(graph, compile)` return what runs in place of each graph that Dynamo hands to its backend."""
+    holder = torch._dynamo.output_graph.OutputGraph
+    real = holder.call_user_compiler
+
+    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
+        if self.export or getattr(self, "package", None) is not None:  # what these make is saved, and run elsewhere
+            return real(self, graph, *args)
+        return wrap(graph, lambda: real(self, graph, *args))
+
+    with mock.patch.object(holder, "call_user_compiler", call_user_compiler):
+        yield
+
+
+def compiled_graph_count() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@contextmanager
+def hearing_of_graph_breaks(hear: Callable[..., Any]) -> Iterator[None]:
+    """Call `hear(real, function, args, kwargs)` for each jagged op, but for those that Dynamo is tracing.
+
+    `real(function, args, kwargs)` makes the call. Unlike a mode, this leaves the graphs as they would be.
+    """
+    real = vars(NestedTensor)["__torch_function__"]
+
+    @torch.compiler.disable
+    def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return hear(lambda *call: real.__func__(cls, call[0], types, *call[1:]), function, args, kwargs or {})
+
+    def put(method: Any, *_: object) -> None:
+        NestedTensor.__torch_function__ = method  # type: ignore[method-assign]
+
+    before, after = partial(put, real), partial(put, classmethod(torch_function))
+    callbacks = torch._dynamo.callback_handler
+    callbacks.register_start_callback(before)
+    callbacks.register_end_callback(after)
+    after()
+    try:
+        yield
+    finally:
+        before()
+        for listed, own in ((callbacks.start_callbacks, before), (callbacks.end_callbacks, after)):
+            listed[:] = [each for each in listed if each is not own]  # resetting Dynamo empties these lists
+
+
+@contextmanager
+def around_custom_backward(context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+    """Run the `backward` of every `torch.autograd.Function` within `context()`, but for those of compiled graphs."""
+    holder = torch.autograd.function.BackwardCFunction
+    real = holder.apply
+
+    def apply(self: Any, *args: Any) -> Any:
+        if self._forward_cls.__module__.startswith("torch._functorch"):
+            return real(self, *args)
+        with context():
+            return real(self, *args)
+
+    with mock.patch.object(holder, "apply", apply):
+        yield
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """By `torch.func`."""
+    """Whether `torch.func` has wrapped the tensor."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -73,7 +162,7 @@ def after_this_backward_pass(action: Callable[[], None]) -> None:
 
 
 def has_own_hooks(optimizer: Any) -> bool:
-    """Or the program has global ones, besides the watch's own two."""
+    """Whether the optimizer has step hooks, or the program has global ones besides the watch's own two."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     is_global = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 2

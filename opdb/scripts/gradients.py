@@ -10,7 +10,7 @@ from opdb.checks.gradient_answers import GradientAnswers
 from opdb.comparison.structure import leaves
 from opdb.model.recipes import Jagged
 from opdb.model.types import Result
-from opdb.runtime.dtypes import is_inexact
+from opdb.runtime.dtypes import carries_gradients
 from opdb.scripts.conditions import ConditionWriter
 from opdb.scripts.literals import list_literal
 from opdb.scripts.operands import Fidelity, WrittenOperands
@@ -21,7 +21,7 @@ def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]
     """For each inexact output: its source, its components if it is jagged, and whether it needs a gradient."""
     if isinstance(ref, Components | torch.Tensor):
         tensors = leaves(ref)
-        if is_inexact(tensors[0].dtype):
+        if carries_gradients(tensors[0].dtype):
             count = len(ref) if isinstance(ref, Components) else None
             yield source, count, any(each.requires_grad for each in tensors)
     elif isinstance(ref, list | tuple):
@@ -36,6 +36,8 @@ def gradient_lines(
     trial, mode = differentiation.trial, differentiation.trial.reference_mode
     picks, operands = trial.sample.check_picks, trial.reference_operands(mode, needs_grad=differentiation.needs_grad)
     ref = trial.call_reference(operands, mode)
+    if (writes := trial.sample.call.writes) is not None and writes.constants:
+        ref = ref[: -writes.constants]
     outputs = list(_outputs(ref, result))
     if picks.get("outputs") in ("first", "last"):
         index = 0 if picks["outputs"] == "first" else len(ref) - 1
@@ -79,6 +81,7 @@ def gradient_lines(
             tree.append(sources if isinstance(leaf, list) else sources[0])
     first = cotangents(0, ref, [each[:2] for each in outputs])
     used = [index for index, (_, _, is_tracked) in enumerate(outputs) if is_tracked]
+    used = used or list(range(len(outputs)))  # the reference is in NumPy, or holds these operands constant
     suffix = ".detach().requires_grad_()" * twice
     lines = [
         f"inputs = {list_literal([source for source, _ in inputs])}",

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from types import TracebackType
 
@@ -18,12 +17,12 @@ class watch:
     """A context manager that checks your program's own jagged, foreach and fused calls as they happen.
 
     It compares each call's result, and the gradients that pass through it, with those of a slow reference. A wrong
-    result raises nothing: it is added to the `Watched` that the `with` statement gives. Calls in other threads or
-    processes, and inside `torch.compile`, are not checked.
+    result raises nothing: it is added to the `Watched` that the `with` statement gives. It also checks compiled
+    graphs, and the threads that are started meanwhile. For other processes, use the `pytest-njt watch` command.
 
     Args:
         check_all: Check every call. By default, a call that repeats with the same line, op, dtypes and layouts is
-            checked its first three times, and then ever more rarely.
+            checked its first three times, whenever its data is of a new kind, and otherwise ever more rarely.
         known: Paths of your own known-issues files. A finding that one of their entries matches goes to
             `watched.excused`. PyTorch's known bugs are named, but stay in `watched.findings`.
         scripts: A folder to write a plain-torch script to, for each finding that can be repeated.
@@ -42,14 +41,13 @@ class watch:
         known: KnownIssues | Iterable[FilePath] | FilePath = (),
         scripts: FilePath | None = None,
     ) -> None:
-        from opdb.watching.watcher import Watcher  # few runs need it
+        from opdb.watching.ledger import Ledger  # few runs need these
+        from opdb.watching.watcher import Watcher
 
-        # A mistake in the user's files is told at once. The shipped ones are read for the first finding.
+        # A mistake in the user's files is told at once. The shipped ones are read at the first check.
         loaded = known if isinstance(known, KnownIssues) else known_issues.load(known) if known else None
-        load = known_issues.load if loaded is None else partial(KnownIssues, loaded.issues)
-        self._watcher = Watcher(
-            load, check_all=check_all, scripts=None if scripts is None else Path(scripts).absolute()
-        )
+        ledger = Ledger(lambda: loaded or known_issues.load(), None if scripts is None else Path(scripts).absolute())
+        self._watcher = Watcher(ledger, check_all=check_all, folder=os.getcwd())
         self._stack = ExitStack()
 
     def __enter__(self) -> Watched:
@@ -57,15 +55,10 @@ class watch:
 
         self._watcher.is_over = False
         self._stack.enter_context(intercept.listening(self._watcher))
-        return self._watcher.watched
+        return self._watcher.ledger.watched
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        from opdb.watching import frames
-
         self._stack.close()
         self._watcher.is_over = True
         if error is not None:
-            frames.drop_our_frames(error)
-        if isinstance(error, Exception) and (note := self._watcher.note_on(error)):
-            self._watcher.watched.note = note
-            vars(error).setdefault("__notes__", []).append(note)  # Python prints them from 3.11 on
+            self._watcher.annotate(error)

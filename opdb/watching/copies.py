@@ -1,7 +1,7 @@
-"""Private copies of a program's operands, whole or in part, and a reference's operands made from them."""
+"""A program's tensors as the watch holds them: dense tensors as they are, and jagged ones as a buffer with offsets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from operator import add, sub
@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 
-from opdb.comparison.compare import same_bytes
 from opdb.model.recipes import Jagged, Ragged
 from opdb.runtime import torch_hooks, torch_private
+from opdb.runtime.dtypes import DTYPES, is_float8
 from opdb.runtime.errors import Unchecked
 from opdb.tensors.builder import Stored
 from reference_impls.components import Components
 
-Convert = Callable[[torch.Tensor], torch.Tensor]
-
 
 def tensors_in(value: Any) -> Iterator[Any]:
-    """Also copies of jagged ones, and `Components`, each as one."""
+    """Yield the tensors in nested lists, tuples and dicts. A `JaggedCopy` or `Components` counts as one."""
     if isinstance(value, torch.Tensor | JaggedCopy | Components):
         yield value
     elif isinstance(value, list | tuple | dict):
@@ -29,7 +27,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same nesting of lists, tuples and dicts, with the function applied to what they hold."""
+    """Return the same nesting of lists, tuples and dicts, with the function applied to what they hold."""
     if isinstance(value, dict):
         return {key: mapped(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not isinstance(value, Components):
@@ -39,29 +37,40 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def dense_of(tensor: Any) -> torch.Tensor:
-    """Itself, or its buffer."""
+    """Return the tensor that holds the elements: a jagged tensor's buffer, a DTensor's local shard, or else itself."""
     if isinstance(tensor, JaggedCopy):
         return tensor.values
-    return torch_private.jagged_parts(tensor).values if torch_private.is_jagged(tensor) else tensor
+    return torch_private.jagged_parts(tensor).values if torch_private.is_jagged(tensor) else torch_hooks.local(tensor)
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(dense_of(tensor).dtype).removeprefix("torch.")
+
+
+def lack_of_data(tensor: torch.Tensor) -> str | None:
+    """Return why a tensor's elements can't be read and compared, or None if they can."""
+    dense = dense_of(tensor)
+    if type(dense) not in (torch.Tensor, torch.nn.Parameter) or dense.is_nested or dense.layout != torch.strided:
+        return "no reference for a sparse tensor or a subclass"
+    if dense.is_meta or torch_hooks.is_transformed(dense) or (dense.numel() and not dense.untyped_storage().nbytes()):
+        return "a tensor has no data, or is inside torch.func"
+    return None if dtype_of(dense) in DTYPES or is_float8(dense.dtype) else f"no reference for {dtype_of(dense)}"
 
 
 def require_data(tensor: torch.Tensor) -> None:
-    dense = dense_of(tensor)
-    if type(dense) not in (torch.Tensor, torch.nn.Parameter) or dense.is_nested or dense.layout != torch.strided:
-        raise Unchecked("no reference for a sparse tensor or a subclass")
-    if dense.is_meta or torch_hooks.is_transformed(dense):
-        raise Unchecked("a tensor has no data, or is inside torch.func")
+    if lack := lack_of_data(tensor):
+        raise Unchecked(lack)
 
 
 def spans_of(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
-    """A jagged tensor's offsets and lengths."""
+    """Return a jagged tensor's offsets and lengths."""
     parts = torch_private.jagged_parts(tensor)
     offsets = parts.offsets.tolist()
     return offsets, list(map(sub, offsets[1:], offsets)) if parts.lengths is None else parts.lengths.tolist()
 
 
 def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """It keeps the gaps between elements, if they are few: some bugs read them."""
+    """Return a copy that also has the gaps between the elements, if they are few, since some bugs read them."""
     tensor = tensor.detach()
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.numel() and tensor.numel() < span <= 4 * tensor.numel() and not tensor.is_conj() and not tensor.is_neg():
@@ -71,31 +80,37 @@ def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(eq=False)
 class JaggedCopy:
+    """A jagged tensor's buffer and structure, which no code under test has to read."""
+
     values: torch.Tensor
     offsets: list[int]
     lengths: list[int]
     ragged_dim: int
     has_lengths: bool
-    cached: tuple[int | None, int | None]  # the shortest and the longest length
+    cached: tuple[int | None, int | None]  # the shortest and the longest length, where the tensor has cached them
     is_view: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, chosen: Sequence[int] | None = None) -> "JaggedCopy":
+    def viewing(cls, tensor: torch.Tensor) -> "JaggedCopy":
+        """Return one that still shares the tensor's buffer."""
         parts, (offsets, lengths) = torch_private.jagged_parts(tensor), spans_of(tensor)
         if not lengths:
             raise Unchecked("no reference for a batch of no components")
-        values, rows = parts.values.detach(), parts.ragged_dim - 1
-        if chosen is None:
-            values = strided_copy(values)
-        else:
-            values = torch.cat([values.narrow(rows, offsets[index], lengths[index]) for index in chosen], rows)
-            lengths = [lengths[index] for index in chosen]
-            offsets = list(accumulate(lengths, initial=0))
         cached, is_view = (parts.min_length, parts.max_length), torch_private.view_base(tensor) is not None
-        return cls(values, offsets, lengths, parts.ragged_dim, parts.lengths is not None, cached, is_view)
+        has_lengths = parts.lengths is not None
+        return cls(parts.values.detach(), offsets, lengths, parts.ragged_dim, has_lengths, cached, is_view)
+
+    def only(self, chosen: Sequence[int]) -> "JaggedCopy":
+        """Return a copy of some components. Each keeps the unused rows after it, since some bugs read those."""
+        rows, unused = self.ragged_dim - 1, [max(count, 0) for count in self.unused_lengths]
+        sizes = [self.lengths[index] + unused[index + 1] for index in chosen]
+        pieces = [self.values.narrow(rows, self.offsets[i], size) for i, size in zip(chosen, sizes, strict=True)]
+        values = torch.cat([self.values.narrow(rows, 0, unused[0]), *pieces], rows)
+        offsets, lengths = list(accumulate(sizes, initial=unused[0])), [self.lengths[index] for index in chosen]
+        return replace(self, values=values, offsets=offsets, lengths=lengths)
 
     def pieces(self, values: torch.Tensor) -> list[torch.Tensor]:
-        """The components of a buffer like its own."""
+        """Return the components of a buffer like its own."""
         rows = self.ragged_dim - 1
         if not any(self.unused_lengths):
             return list(values.split_with_sizes(self.lengths, rows))
@@ -103,11 +118,12 @@ class JaggedCopy:
 
     @cached_property
     def unused_lengths(self) -> list[int]:
-        """Of the rows before each component, and after the last. One is negative where components overlap."""
+        """How many rows lie before each component, and after the last. One is negative where components overlap."""
         starts = [*self.offsets[: len(self.lengths)], self.values.shape[self.ragged_dim - 1]]
         return list(map(sub, starts, [0, *map(add, self.offsets, self.lengths)]))
 
     def unused(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """Return those rows of a buffer like its own."""
         rows = self.ragged_dim - 1
         if not any(self.unused_lengths):
             return [values.narrow(rows, 0, 0)] * len(self.unused_lengths)
@@ -116,80 +132,21 @@ class JaggedCopy:
 
     @cached_property
     def recipe(self) -> Jagged:
+        """The tensor as a sample would describe it, which gives it a sample's tags."""
         shortest, longest = (each is not None for each in self.cached)
         cache = "both" if shortest and longest else "min" if shortest else "max" if longest else "none"
         gaps = tuple(self.unused_lengths[1:]) if self.has_lengths or self.unused_lengths[-1] else None
         regular = tuple(size for dim, size in enumerate(self.values.shape, 1) if dim != self.ragged_dim)
-        is_dense = self.values.movedim(self.ragged_dim - 1, 0).is_contiguous() or self.values.is_contiguous()
+        is_dense = self.values.is_contiguous() or self.values.movedim(self.ragged_dim - 1, 0).is_contiguous()
         ragged = Ragged(tuple(self.lengths), gaps, self.offsets[0], cache=cache)
         layout = "contiguous" if is_dense else "strided"
         return Jagged(ragged, regular, self.ragged_dim, layout, dtype_of(self), view=self.is_view)
 
     def stored(self, components: Sequence[torch.Tensor], values: torch.Tensor) -> Stored:
+        """Return the components of `values`, a buffer like its own, as a reference or the model of a bug takes them."""
         stored = Stored(components, self.ragged_dim)
         stored.recipe, stored.unused = self.recipe, self.unused(values)
         return stored
 
 
 Copy = torch.Tensor | JaggedCopy
-
-
-def dtype_of(tensor: Any) -> str:
-    return str(dense_of(tensor).dtype).removeprefix("torch.")
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some of a call's components, or some items of its lists."""
-
-    chosen: tuple[int, ...]
-    count: int  # of all
-    batched_rank: int | None = None  # of the dense operands that have a row for each component; None for lists
-
-    def of_lists(self, value: Any) -> Any:
-        if self.batched_rank is not None or not isinstance(value, list | tuple) or len(value) != self.count:
-            return value
-        return [value[index] for index in self.chosen]
-
-    def is_batched(self, dense: torch.Tensor) -> bool:
-        return dense.dim() == self.batched_rank and len(dense) == self.count
-
-    def of_result(self, value: Any) -> Any:
-        """Of a result or a gradient, whose jagged tensors are components."""
-        if self.batched_rank is None or not isinstance(value, Components | torch.Tensor):
-            return value
-        if len(value) != self.count:
-            raise Unchecked("too large")
-        if isinstance(value, Components):
-            return value.like(value[index] for index in self.chosen)
-        return value[list(self.chosen)]
-
-
-@dataclass
-class Copier:
-    """Copies each of a call's tensors once, however often it is passed."""
-
-    part: Part | None = None
-    pairs: dict[int, tuple[torch.Tensor, Copy]] = field(default_factory=dict)  # by the id of the program's tensor
-
-    def copy(self, value: Any) -> Any:
-        return mapped(self._one, value)
-
-    def _one(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in self.pairs:
-            require_data(value)
-            self.pairs[id(value)] = value, self._fresh(value)
-        return self.pairs[id(value)][1]
-
-    def _fresh(self, tensor: torch.Tensor) -> Copy:
-        part = self.part
-        if torch_private.is_jagged(tensor):
-            return JaggedCopy.of(tensor, part.chosen if part else None)
-        return part.of_result(tensor.detach()) if part and part.is_batched(tensor) else strided_copy(tensor)
-
-    def has_changed(self, tensor: torch.Tensor) -> bool:
-        before = dense_of(self.pairs[id(tensor)][1])
-        now = dense_of(tensor if self.part is None else self._fresh(tensor))
-        return now.shape != before.shape or not same_bytes(now, before)

@@ -2,33 +2,75 @@
 
 import contextlib
 import os
+import re
 import runpy
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-Relay = Callable[[Callable[..., Any], Any, Any], Any]
+from opdb.runtime import torch_hooks
 
-_OURS = os.path.dirname(__file__) + os.sep
-_NOT_THE_PROGRAMS = (_OURS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, runpy.__file__, "<frozen ")
+Relay = Callable[[Callable[..., Any], Any, Any], Any]
+Line = tuple[str, int]  # a file and a line number
+
+_OURS = os.path.dirname(__file__) + os.sep, torch_hooks.__file__
+_NOT_THE_PROGRAMS = (*_OURS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, runpy.__file__, "<frozen ")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_IN_A_TRACE = re.compile(r'File "(.*)", line (\d+)')
 _HANDING_OVER = torch.overrides.handle_torch_function.__code__
 _RELAY = (lambda relayed, args, kwargs: relayed(*args, **kwargs)).__code__
-_relays: dict[tuple[str, int], Relay] = {}
+_relays: dict[Line, Relay] = {}
+_replayed = threading.local()  # `lines`: those of the node of a compiled graph that this thread is running again
 
 
-def programs_line(folder: str) -> str:
-    """The innermost that is neither torch's nor ours, as `file:line`. A file within the folder is named from there."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAMS):
+class Place(NamedTuple):
+    """Where a call was made. Each is a file and a line, such as "model.py:41"."""
+
+    where: str  # the innermost line that is neither torch's nor ours
+    called_from: str | None = None  # if that is in an installed library: the innermost of the user's own lines
+
+
+def lines_of(stack_trace: str) -> list[Line]:
+    """Return the lines in a stack trace, such as a node of a compiled graph records, the innermost first."""
+    return [(file, int(number)) for file, number in reversed(_IN_A_TRACE.findall(stack_trace))]
+
+
+def current_lines() -> Iterator[Line]:
+    """Yield the lines that this thread is at, the innermost first."""
+    if (lines := getattr(_replayed, "lines", None)) is not None:
+        yield from lines
+        return
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.removeprefix(folder + os.sep)}:{frame.f_lineno}"
+
+
+def pretend_to_be_at(lines: list[Line]) -> None:
+    """Have this thread's calls filed under these lines from now on."""
+    _replayed.lines = lines
+
+
+def place_of(lines: Iterable[Line], folder: str) -> Place:
+    """Return the place that these lines stand for. A file within `folder` is named from there."""
+    where = last = ""
+    for file, number in lines:
+        last = f"{file.removeprefix(folder + os.sep)}:{number}"
+        if file.startswith(_NOT_THE_PROGRAMS):
+            continue
+        if not (file.startswith(_STANDARD_LIBRARY) or _INSTALLED.search(file)):
+            return Place(where, last) if where else Place(last)
+        where = where or last
+    return Place(where or last)
 
 
 def relay_from(frame: FrameType) -> Relay:
-    """Makes a call as if from that frame's line, which is where Python then files the call's warnings."""
+    """Return a function that makes a call as if from that frame's line, where Python then files its warnings."""
     if frame.f_code is _HANDING_OVER and frame.f_back is not None:
         frame = frame.f_back.f_back or frame
     code = frame.f_code
@@ -44,7 +86,7 @@ def _is_ours(code: CodeType) -> bool:
 
 
 def drop_our_frames(error: BaseException) -> None:
-    """Leaves the traceback as it would be in an unwatched program."""
+    """Leave the traceback as it would be in an unwatched program."""
     kept, step = [], error.__traceback__
     is_within = False
     while step is not None:

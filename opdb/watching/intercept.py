@@ -1,9 +1,9 @@
-"""Hears of a program's jagged calls, foreach calls and optimizer steps, and of nothing else."""
+"""Hears of a program's jagged calls, foreach calls, optimizer steps and compiled graphs, in each of its threads."""
 
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -14,24 +14,37 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from opdb.model.op import Function
 from opdb.ops.spellings import CONSTRUCTORS, LIST_PREFIXES
 from opdb.runtime import torch_hooks, torch_private
-from opdb.watching.frames import Relay, relay_from
+from opdb.watching import own_kernels
+from opdb.watching.aside import AsideThread
+from opdb.watching.frames import Relay, drop_our_frames, relay_from
+from opdb.watching.replay import Graph
 
 # They compute nothing: attributes, autograd's bookkeeping, and what `offsets()` and the constructors are made of.
 _NO_OPS = frozenset(
     ("__get__", "__set__", "size", "dim", "stride", "is_contiguous", "__repr__", "__reduce_ex__", "__setstate__")
 ) | {"backward", "grad", "requires_grad_", "detach_", "share_memory_", "_nested_view_from_jagged"}
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # Under any mode they leave their fast path, whose results differ in the last bits.
 _WITH_A_FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
 
 class Listener(torch.overrides.TorchFunctionMode):
-    """On the stack of the thread that it listens to."""
+    """A torch function mode, which is on the stack of each thread that it listens to."""
+
+    is_over = False  # a thread may outlive the watch, and still have it on its stack
 
     def on_call(self, relay: Relay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Has to make the call, and return its result."""
+        """Make the call through `relay`, and return its result."""
         raise NotImplementedError
 
-    def on_compiled_call(self) -> None:
+    def on_graph(self, graph: Graph, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+        """Call `run`, which runs the compiled form of `graph` on `inputs`, and return its result."""
+        raise NotImplementedError
+
+    def on_unseen_graph(self) -> None:
+        raise NotImplementedError
+
+    def on_failed_backward(self, error: Exception) -> None:
         raise NotImplementedError
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -42,16 +55,48 @@ class Listener(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.is_over:
             return func(*args, **kwargs)
         relay, name = relay_from(sys._getframe(1)), getattr(func, "__name__", "")
-        if name not in _NO_OPS and (torch_hooks.JAGGED_TYPE in types or name.startswith(LIST_PREFIXES)):
-            return self.on_call(relay, func, args, kwargs)
-        return relay(func, args, kwargs)
+        if name in ("backward", "grad") and func in _BACKWARD_PASSES:
+            return self._backward(relay, func, args, kwargs)
+        is_ours = torch_hooks.JAGGED_TYPE in types or name.startswith(LIST_PREFIXES) or own_kernels.is_operator(func)
+        return self.on_call(relay, func, args, kwargs) if is_ours and name not in _NO_OPS else relay(func, args, kwargs)
+
+    def _backward(self, relay: Relay, function: Function, args: Any, kwargs: Any) -> Any:
+        _in_backward.append(self)
+        try:
+            return relay(function, args, kwargs)
+        except Exception as error:
+            self.on_failed_backward(error)
+            raise
+        finally:
+            _in_backward.remove(self)
+
+
+class _Thread(threading.local):
+    stepped_back: tuple[Listener, ...] = ()  # the listeners that are off the stack while a compiled function runs
+    graphs: int = 0  # how many of the graphs that can be checked have run
+
+
+_this_thread = _Thread()
+_in_backward: list[Listener] = []  # those whose program is in a backward pass, which runs without any mode
 
 
 def _listeners() -> list[Listener]:
-    return [mode for mode in torch_hooks.function_modes() if isinstance(mode, Listener)]
+    return [mode for mode in torch_hooks.function_modes() if isinstance(mode, Listener) and not mode.is_over]
+
+
+@contextmanager
+def heard_by(listeners: Sequence[Listener]) -> Iterator[None]:
+    """Put the listeners on this thread's stack of modes."""
+    modes = torch_hooks.function_modes()
+    added = [each for each in dict.fromkeys(listeners) if each not in modes]
+    torch_hooks.set_function_modes([*modes, *added])
+    try:
+        yield
+    finally:
+        torch_hooks.set_function_modes([mode for mode in torch_hooks.function_modes() if mode not in added])
 
 
 @contextmanager
@@ -65,19 +110,26 @@ def _without(listeners: list[Listener]) -> Iterator[None]:
         torch_hooks.set_function_modes([*others, *modes])
 
 
-def _heard_constructor(real: Function) -> Function:
+def _heard_function(real: Function, is_wanted: Callable[..., bool] = lambda *args, **kwargs: True) -> Function:
+    """Wrap a Python function that no mode hears of, so that the listeners do."""
+
     @functools.wraps(real)
-    def constructor(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return real(*args, **kwargs)
         relay, innermost = relay_from(sys._getframe(1)), _listeners()[-1:]
-        is_jagged = any(each is torch.jagged for each in (*args, *kwargs.values()))
-        if not innermost or not (is_jagged or "layout" not in real.__code__.co_varnames[: real.__code__.co_argcount]):
+        if not innermost or not is_wanted(*args, **kwargs):
             return relay(real, args, kwargs)
-        with _without(innermost):
-            return innermost[0].on_call(relay, constructor, args, kwargs)
+        with _without(innermost):  # the call comes here again, for the next listener
+            return innermost[0].on_call(lambda _, *call: relay(function, *call), real, args, kwargs)
 
-    return constructor
+    return function
+
+
+def _heard_constructor(real: Function) -> Function:
+    if "layout" not in real.__code__.co_varnames[: real.__code__.co_argcount]:
+        return _heard_function(real)
+    return _heard_function(real, lambda *args, **kwargs: any(x is torch.jagged for x in (*args, *kwargs.values())))
 
 
 def _call_layer(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -93,16 +145,17 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             listener.before_step(optimizer)
 
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    if closure is None or not type(optimizer).__module__.startswith("torch.optim."):
+    is_known = type(optimizer).__module__.startswith("torch.optim.") or own_kernels.declared_optimizers()
+    if not callable(closure) or len(args) > 2 or not is_known:
         return tell()
 
     def then_tell() -> Any:
-        """The gradients are not there before."""
+        """The gradients are not there before the closure has run."""
         loss = closure()
         tell()
         return loss
 
-    return args[:1], kwargs | {"closure": then_tell}
+    return (args[:1], kwargs | {"closure": then_tell}) if "closure" in kwargs else ((args[0], then_tell), kwargs)
 
 
 def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
@@ -110,13 +163,68 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
         listener.after_step(optimizer)
 
 
+def _heard_start(real: Function) -> Function:
+    """Wrap `Thread.start`, so that a new thread gets the listeners of the one that starts it."""
+
+    @functools.wraps(real)
+    def start(thread: threading.Thread) -> None:
+        listeners, run = _listeners(), thread.run
+
+        def heard_run() -> None:
+            try:
+                with heard_by(listeners):
+                    run()
+            except BaseException as error:
+                drop_our_frames(error)
+                raise
+            finally:
+                del vars(thread)["run"]
+
+        if listeners and not isinstance(thread, AsideThread) and "run" not in vars(thread):
+            vars(thread)["run"] = heard_run
+        real(thread)
+
+    return start
+
+
+def _in_custom_backward() -> Any:
+    """Listen to the `backward` of a `torch.autograd.Function`, where a reentrant checkpoint runs its function again."""
+    return heard_by([] if isinstance(threading.current_thread(), AsideThread) else _in_backward[:])
+
+
+@contextmanager
+def _stepped_back(listeners: Sequence[Listener]) -> Iterator[None]:
+    before, _this_thread.stepped_back = _this_thread.stepped_back, tuple(listeners)
+    try:
+        yield
+    finally:
+        _this_thread.stepped_back = before
+
+
+def _to_stepped_back(tell: Callable[[Listener, Callable[[], Any]], Any], call: Callable[[], Any]) -> Any:
+    """Make a call within a compiled function, and have each listener that has stepped back hear of it alone."""
+    for listener in _this_thread.stepped_back:
+        call = functools.partial(tell, listener, call)
+    with _stepped_back(()):
+        return call()
+
+
+def _at_graph_break(real: Relay, function: Function, args: Any, kwargs: Any) -> Any:
+    if getattr(function, "__name__", "") in _NO_OPS:
+        return real(function, args, kwargs)
+    return _to_stepped_back(
+        lambda listener, call: listener.on_call(lambda *_: call(), function, args, kwargs),
+        lambda: real(function, args, kwargs),
+    )
+
+
 class _Patches:
-    """What is changed in torch while any thread is watched, and none is in a compiled function."""
+    """What is changed in torch while any thread is watched."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._applied: ExitStack | None = None
-        self._watches = self._compiled_calls = 0
+        self._applied: dict[Callable[[ExitStack], None], ExitStack] = {}
+        self._watches = self._compiled_calls = self._graphs_seen = 0
 
     @contextmanager
     def changed(self, watches: int = 0, compiled_calls: int = 0) -> Iterator[None]:
@@ -130,32 +238,58 @@ class _Patches:
         with self._lock:
             self._watches += watches
             self._compiled_calls += compiled_calls
-            is_wanted = self._watches > 0 and not self._compiled_calls
-            if is_wanted and self._applied is None:
-                self._applied = self._apply()
-            elif not is_wanted and self._applied is not None:
-                self._applied.close()
-                self._applied = None
+            is_on, is_compiled = self._watches > 0, self._compiled_calls > 0
+            groups = {self._always: True, self._outside_compiled: not is_compiled, self._inside_compiled: is_compiled}
+            for apply, is_wanted in groups.items():
+                if is_on and is_wanted and apply not in self._applied:
+                    apply(self._applied.setdefault(apply, ExitStack()))
+                elif not (is_on and is_wanted) and apply in self._applied:
+                    self._applied.pop(apply).close()
 
-    def _apply(self) -> ExitStack:
-        stack = ExitStack()
+    def _always(self, stack: ExitStack) -> None:
+        stack.enter_context(mock.patch.object(threading.Thread, "start", _heard_start(threading.Thread.start)))
+        stack.enter_context(torch_hooks.around_custom_backward(_in_custom_backward))
+        stack.enter_context(torch_hooks.hearing_of_compiled_calls(self._step_back))
+        stack.enter_context(torch_hooks.wrapping_compiled_graphs(self._heard_graph))
+        stack.enter_context(own_kernels.wrapped_in(_heard_function))
+
+    def _outside_compiled(self, stack: ExitStack) -> None:
         for name in CONSTRUCTORS:
             stack.enter_context(mock.patch.object(torch.nested, name, _heard_constructor(getattr(torch.nested, name))))
         for layer in _WITH_A_FAST_PATH:
             stack.enter_context(mock.patch.object(layer, "__call__", _call_layer))
         stack.enter_context(register_optimizer_step_pre_hook(_before_step))
         stack.enter_context(register_optimizer_step_post_hook(_after_step))
-        stack.enter_context(torch_hooks.hearing_of_compiled_calls(self._step_back))
-        return stack
+
+    def _inside_compiled(self, stack: ExitStack) -> None:
+        stack.enter_context(torch_hooks.hearing_of_graph_breaks(_at_graph_break))
 
     def _step_back(self) -> Callable[[], None]:
-        """The compiler would trace our mode and our patches, and make another graph."""
-        stack, listeners = ExitStack(), _listeners()
-        for listener in listeners:
-            listener.on_compiled_call()
+        """Get out of a compiled function's way. Dynamo would trace our mode and patches, and make another graph."""
+        stack, listeners, graphs = ExitStack(), _listeners(), _this_thread.graphs
+
+        def tell_of_unseen_graphs() -> None:
+            if _this_thread.graphs == graphs and torch_hooks.compiled_graph_count() > self._graphs_seen:
+                for listener in listeners:
+                    listener.on_unseen_graph()
+
+        stack.callback(tell_of_unseen_graphs)
         stack.enter_context(_without(listeners))
+        stack.enter_context(_stepped_back([*_this_thread.stepped_back, *listeners]))
         stack.enter_context(self.changed(compiled_calls=1))
         return stack.close
+
+    def _heard_graph(self, module: torch.fx.GraphModule, compile: Callable[[], Function]) -> Function:
+        graph = Graph.of(module)  # before the backend changes it
+        compiled = compile()
+        self._graphs_seen += 1
+
+        def run(*inputs: Any) -> Any:
+            _this_thread.graphs += 1
+            assert graph is not None
+            return _to_stepped_back(lambda each, call: each.on_graph(graph, call, inputs), lambda: compiled(*inputs))
+
+        return compiled if graph is None else run
 
 
 _patches = _Patches()
@@ -163,10 +297,7 @@ _patches = _Patches()
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Have `listener` hear of this thread's calls, and of those of the threads that it starts."""
     torch_hooks.load_compiler_rules()
-    torch_hooks.set_function_modes([*torch_hooks.function_modes(), listener])
-    try:
-        with _patches.changed(watches=1):
-            yield
-    finally:
-        torch_hooks.set_function_modes([mode for mode in torch_hooks.function_modes() if mode is not listener])
+    with heard_by([listener]), _patches.changed(watches=1):
+        yield

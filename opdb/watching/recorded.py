@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,11 +22,13 @@ from opdb.model.results import Case
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.runtime import devices
-from opdb.runtime.dtypes import is_inexact
+from opdb.runtime.dtypes import INEXACT
 from opdb.tensors.builder import NeedsGrad, Operands, Shift
 from opdb.tensors.reference_modes import ReferenceMode
+from opdb.watching import parts
 from opdb.watching.aside import same_random_numbers
 from opdb.watching.copies import Copy, JaggedCopy, dense_of, dtype_of, mapped, strided_copy, tensors_in
+from opdb.watching.facts import are_finite
 
 WATCHED = "watched"  # the tag of every watched call
 AS_CALLED = ReferenceMode("as-called")  # each operand on its own device, in its own dtype
@@ -80,15 +82,17 @@ class RecordedCall(Answers):
     autocast: torch.dtype | None = None  # the dtype that autocast lowers to, if it was on
     casts: bool = False  # autocast or an `out=` argument chooses the result's dtype
     tracked: Collection[int] = ()  # the ids of the copies whose gradients are compared
+    borrowed: Collection[int] = ()  # the ids of those that are the program's own memory, and have to stay as they are
+    further_room: Function | None = None  # makes, of the reference's result, a further allowance for each element
 
     @classmethod
     def of(
         cls, op: Op, args: Any, kwargs: Any, *, in_place: bool = False, tags: Collection[str] = (), **fields: Any
     ) -> "RecordedCall":
         tensors = [dense_of(each) for each in tensors_in([args, kwargs])]
-        lead = next((each for each in tensors if is_inexact(each.dtype)), tensors[0])  # an embedding's table
+        lead = next((each for each in tensors if dtype_of(each) in INEXACT), tensors[0])  # as an embedding's table is
         device = next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
-        is_special = op.routed and not all(each.isfinite().all() for each in tensors)
+        is_special = op.routed and not all(are_finite(tensors))
         picks = {"variant": "inplace" if in_place else "functional"}
         call = Call(tuple(map(recipe_of, args)), _recipes_of(kwargs), labels=(WATCHED, *tags))
         sample = Sample("", WATCHED, call, dtype_of(lead), picks, frozenset([SPECIAL] * is_special), check_picks=picks)
@@ -124,15 +128,21 @@ class RecordedCall(Answers):
     def reference_mode(self) -> ReferenceMode:
         return AS_CALLED
 
+    @property
+    def widens(self) -> bool:
+        """Whether the reference gets half precision as float32. Under autocast, a call may mix the two."""
+        return self.autocast is not None and self.op.accuracy is not Accuracy.EXACT and not self.op.pointwise
+
     def reference_operands(
         self, mode: ReferenceMode, *, needs_grad: NeedsGrad | None = None, shift: Shift | None = None
     ) -> Operands:
-        # Under autocast the operands may have mixed dtypes, which the reference takes only once they are widened.
-        widens = self.autocast is not None and self.op.accuracy is not Accuracy.EXACT and not self.op.pointwise
-
-        def convert(dense: torch.Tensor) -> torch.Tensor:
-            dense = strided_copy(dense.float() if widens and dense.dtype in _HALF else dense)
-            return dense if mode is AS_CALLED else mode.convert(dense.cpu())
+        def convert(copy: Copy) -> torch.Tensor:
+            own = dense_of(copy)
+            dense = own.float() if self.widens and own.dtype in _HALF else own
+            dense = dense if mode is AS_CALLED else self.converted(dense, mode)
+            # The database's references write to no operand that the op only reads, but the model of a bug may.
+            is_safe = dense.data_ptr() != own.data_ptr() or (id(copy) in self.borrowed and not self.modelled)
+            return dense if is_safe else strided_copy(dense)
 
         def scalar(value: Any) -> Any:
             if type(value) is not float or not mode.nudge or not value % 1:
@@ -143,8 +153,12 @@ class RecordedCall(Answers):
 
         return self._operands(convert, scalar, self.tracked if needs_grad else (), shift)
 
+    def converted(self, dense: torch.Tensor, mode: ReferenceMode) -> torch.Tensor:
+        """Return an operand or an output gradient as a run in another mode than `AS_CALLED` takes it."""
+        return mode.convert(dense.cpu())
+
     def numpy_operands(self, convert: Callable[[torch.dtype], torch.dtype]) -> Operands:
-        return self._operands(lambda dense: dense.to("cpu", convert(dense.dtype)), lambda value: value)
+        return self._operands(lambda copy: dense_of(copy).to("cpu", convert(dense_of(copy).dtype)), lambda value: value)
 
     def _operands(
         self, convert: Function, scalar: Function, tracked: Collection[int] = (), shift: Shift | None = None
@@ -152,7 +166,7 @@ class RecordedCall(Answers):
         operands, made = Operands(), {}
         for key, value in by_argument(self.args, self.kwargs):
             for copy in (each for each in tensors_in(value) if id(each) not in made):
-                dense = convert(dense_of(copy))
+                dense = convert(copy)
                 tensors = copy.pieces(dense) if isinstance(copy, JaggedCopy) else [dense]
                 if id(copy) in tracked:
                     tensors = [(shift or torch.detach)(each).requires_grad_() for each in tensors]
@@ -190,6 +204,12 @@ class RecordedCall(Answers):
     def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
         comparison = super().comparison(ref, is_by_name=is_by_name)
         comparison.opinions_terms = comparison.terms
+        comparison.further_room = self.further_room and partial(self.further_room, ref)
+        return self.sized(comparison)
+
+    def sized(self, comparison: Comparison) -> Comparison:
+        """Return a comparison of the call's results or gradients, set up for a call of any size."""
+        comparison.most_elements = 4 * parts.ELEMENTS
         return comparison
 
     def findings(self, got: Result, ref: Result) -> list[Finding]:

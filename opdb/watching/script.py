@@ -121,6 +121,9 @@ class Repro:
         arguments = by_argument(self.args, self.kwargs)
         words = (f"{key}=" * isinstance(key, str) + operands.source(value) for key, value in arguments)
         lines = [f"result = {_name_in(script, self.function)}({', '.join(words)})"]
+        if call.op.arguments.kernel is not None:
+            written = call.op.arguments.kernel.written(*self.args, **self.kwargs)
+            lines.append(f"result = {', '.join(['[result', *map(operands.source, written)])}]")
         if call.autocast is not None:
             lines = [f'with torch.autocast("{finding.case.device}", {call.autocast}):', indented(lines)]
         condition = ConditionWriter(AS_USUAL, script.copied)

@@ -22,6 +22,8 @@ class WatchFinding:
         excused: Whether an entry in your own known-issues file excuses it.
         count: How many of the calls that were checked went wrong in this way.
         script: The path of the script that repeats it, if one was written.
+        called_from: The innermost line of your own code, if `where` is in an installed library.
+        parameter: The name of the parameter concerned, or else its place in the optimizer, as in "3 of group 0".
         case: The op, check, device and dtype of the call.
         facts: The `Finding`, which has the numbers of the message as fields.
 
@@ -42,6 +44,8 @@ class WatchFinding:
     excused: bool = False
     count: int = 1
     script: str | None = None
+    called_from: str | None = None
+    parameter: str | None = None
     case: Case = field(default=Case("", ""), repr=False)
     facts: Finding = field(default=Finding("", ""), repr=False)
 
@@ -56,8 +60,13 @@ class Watched:
         compared_by_case: How many calls were compared, by op, device, dtype and check ("forward" or "backward").
         unchecked_by_reason: How many calls could not be checked, by op and reason.
         repeats: How many calls were not checked because they repeated one that was.
-        in_part: How many of the compared calls were so large that only some components or tensors were compared.
+        in_part: How many of the compared calls were so large that only a part of each was compared.
         note: A note on the exception that ended the program, if a known issue explains it.
+        distinct_calls: How many calls differed in their line, op, dtypes or layouts, or in cheap facts of their data.
+        distinct_compared: How many of those were compared.
+        parameters: How many parameters a fused or foreach step has updated.
+        parameters_compared: How many of those had an update compared.
+        faults: The errors that pytest-njt's own code has raised, each with its traceback.
 
     Example:
         >>> with opdb.watch() as watched:
@@ -72,6 +81,11 @@ class Watched:
     repeats: int = 0
     in_part: int = 0
     note: str | None = None
+    distinct_calls: int = 0
+    distinct_compared: int = 0
+    parameters: int = 0
+    parameters_compared: int = 0
+    faults: dict[str, str] = field(default_factory=dict)
 
     @property
     def compared(self) -> int:

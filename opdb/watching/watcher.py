@@ -1,71 +1,55 @@
-"""Decides which of a program's calls are checked, has them checked, and keeps the tally."""
+"""Decides which of a program's calls are checked, and has them checked."""
 
 import os
+import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
-from opdb.comparison.structure import map_tensors
-from opdb.known.model import KnownIssues, Rule
-from opdb.model.findings import Finding
+from opdb.model.findings import Finding, unexpected
 from opdb.model.op import Function
-from opdb.model.raised import Raised
-from opdb.model.results import Case
-from opdb.ops.spellings import CONSTRUCTORS, LIST_PREFIXES, Spelling, spelling_of
-from opdb.runtime import torch_hooks, torch_private
+from opdb.ops.spellings import CONSTRUCTORS, LIST_PREFIXES, Spelling, op_named, spelling_of
+from opdb.runtime import torch_hooks
 from opdb.runtime.errors import Unchecked
-from opdb.watching import explain, steps
-from opdb.watching.aside import aside
-from opdb.watching.calls import WatchedCall
-from opdb.watching.copies import JaggedCopy, dense_of, tensors_in
-from opdb.watching.frames import Relay, programs_line
-from opdb.watching.gradients import GradientCollector, Source, Wiring, sources_of, wire
-from opdb.watching.intercept import Listener
+from opdb.watching import explain, facts, frames, graphs, own_kernels, steps
+from opdb.watching.calls import WatchedCall, before_call
+from opdb.watching.collecting import GradientListener, sources_of
+from opdb.watching.copies import dense_of, tensors_in
+from opdb.watching.frames import Relay
+from opdb.watching.intercept import Listener, heard_by
+from opdb.watching.ledger import Ledger, WrongCall
+from opdb.watching.naming import parameter_name
+from opdb.watching.parts import Part
 from opdb.watching.recorded import RecordedCall
-from opdb.watching.script import Repro
-from opdb.watching.tally import Watched, WatchFinding
-
-T = TypeVar("T")
-
-_FIRST_VISITS = 3
-_RARER = 5  # each later check comes after so many times as many visits
-_COMPILED = "torch.compile", "inside torch.compile"
+from opdb.watching.replay import Graph
+from opdb.watching.sites import Site
+from opdb.watching.step_rules import StepRules, rules_for
 
 
-@dataclass(slots=True)
-class _Site:
-    """A distinct call: a line, an op, and its operands' dtypes and layouts."""
+@dataclass
+class _Due:
+    """A call that is going to be checked."""
 
-    where: str
-    op: str
-    devices: Collection[str] = ()
-    visits: int = 0
-    due: int = 1
-    unchecked: str | None = None  # why its last check came to nothing
+    site: Site
+    facts: Hashable
+    parts: list[WatchedCall] = field(default_factory=list)
+    steps_elsewhere: int | None = None  # see `Watcher._steps_elsewhere`
 
 
 @dataclass
 class _Step:
-    """An optimizer's step that is under way. Its foreach calls are checked if it is."""
+    """An optimizer's step that is under way. Its own foreach calls are checked if it is."""
 
-    where: str
-    is_checked: bool
-    groups: list[tuple[_Site, steps.WatchedStep]] = field(default_factory=list)
-    has_finding: bool = False
-
-
-def _layout(tensor: torch.Tensor) -> Hashable:
-    dense = dense_of(tensor)
-    common = dense.dtype, dense.device, dense.dim(), dense.is_contiguous(), tensor.requires_grad
-    if dense is tensor:
-        return common
-    parts = torch_private.jagged_parts(tensor)
-    return *common, parts.ragged_dim, parts.lengths is None, parts.max_length is None
+    optimizer: torch.optim.Optimizer
+    place: frames.Place
+    wrong_calls_before: int
+    is_fast: bool = False  # it has a group that is fused or foreach, or a reference of the user's
+    is_checked: bool = False
+    groups: list[_Due] = field(default_factory=list)
 
 
 def _is_torchs(function: Function) -> bool:
@@ -75,8 +59,10 @@ def _is_torchs(function: Function) -> bool:
 
 
 def _spelling(function: Function) -> tuple[Spelling | None, bool, str]:
-    """Also whether it is in place, and the op's name."""
+    """Return how a function's calls are read, if they can be; whether it works in place; and the name of its op."""
     name = function.__name__
+    if (own := own_kernels.spelling_of(function)) is not None:
+        return own, False, own.op
     if getattr(function, "__module__", None) == "torch.nested" and name in CONSTRUCTORS:
         return CONSTRUCTORS[name], False, CONSTRUCTORS[name].op
     if not _is_torchs(function):
@@ -87,238 +73,245 @@ def _spelling(function: Function) -> tuple[Spelling | None, bool, str]:
     return spelling, in_place, unknown if spelling is None else spelling.op
 
 
+def _autocast_dtype(site: Site) -> torch.dtype | None:
+    device = next(iter(site.devices), "cpu").partition(":")[0]
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 class Watcher(Listener):
-    def __init__(self, known: Callable[[], KnownIssues], *, check_all: bool, scripts: Path | None) -> None:
+    def __init__(self, ledger: Ledger, *, check_all: bool, folder: str) -> None:
         super().__init__()
-        self.watched = Watched()
-        self.is_over = False
-        self._load_known, self._check_all, self._scripts = known, check_all, scripts
-        self._process, self._folder = os.getpid(), os.getcwd()
-        self._sites: dict[Hashable, _Site] = {}
-        self._findings: dict[Hashable, WatchFinding] = {}
-        self._step: _Step | None = None
+        self._check_all, self._folder = check_all, folder
+        self._rules: weakref.WeakKeyDictionary[Any, StepRules | None] = weakref.WeakKeyDictionary()
+        # By optimizer: the ids of the parameters whose only steps were skipped.
         self._unstarted: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-        self._last_error: tuple[int, str] = 0, ""  # its id, and the op that raised it
+        self._note: tuple[int, str | None] = 0, None  # the id of the last error, and the known issue that explains it
+        self.begin(ledger)
 
-    @cached_property
-    def _known(self) -> KnownIssues:
-        return self._load_known()
+    def begin(self, ledger: Ledger) -> None:
+        """Start a new tally, as a forked process has to."""
+        self.ledger, self._process = ledger, os.getpid()
+        self._sites: dict[Hashable, Site] = {}
+        self._steps: dict[int, _Step] = {}  # by thread
+        self._steps_begun: dict[int, int] = {}  # by thread
+        self._gradients = GradientListener(ledger, lambda: self.is_over)
 
-    def _attempt(self, site: _Site, action: Callable[[], T], *, apart: bool = True, prefix: str = "") -> T | None:
-        """Whatever goes wrong in our work leaves the call unchecked, and the program alone."""
-        try:
-            if apart:
-                return aside(action, site.devices)
-            with torch_hooks.unseen():
-                return action()
-        except Unchecked as error:
-            reason = str(error)
-        except Exception as error:
-            reason = f"a fault in pytest-njt: {Raised.of(error)}"
-        self.watched.unchecked_by_reason[site.op, prefix + reason] += 1
-        if not prefix:
-            site.unchecked = reason
-        return None
-
-    def _site(self, op: str, operands: Sequence[Any]) -> _Site:
-        # A list's ends stand for it: a model's parameters are too many to look at in every call.
-        ends = [[*each[:1], *each[-1:]] if isinstance(each, list | tuple) else each for each in operands]
-        layouts = tuple(map(_layout, tensors_in(ends)))
-        where = programs_line(self._folder)
-        key = where, op, layouts, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
+    def _site(self, op: str, operands: Sequence[Any], place: frames.Place, key: Hashable = None) -> Site:
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
+        key = place, op, key, facts.layouts(operands), modes
         if (site := self._sites.get(key)) is None:
-            devices = {str(dense_of(each).device) for each in tensors_in(operands) if not dense_of(each).is_meta}
-            site = self._sites[key] = _Site(where, op, devices - {"cpu"})
+            devices = {str(dense_of(each).device) for each in tensors_in(operands)} - {"cpu", "meta"}
+            site = self._sites[key] = Site(place, op, devices)
         return site
 
-    def _is_due(self, site: _Site, *, is_forced: bool = False) -> bool:
-        site.visits += 1
-        is_due = self._check_all or is_forced or site.visits >= site.due
-        if self._step is not None and self._step.where == site.where:
-            is_due = self._step.is_checked
-        if not is_due or os.getpid() != self._process:  # nobody would hear of what a forked worker finds
-            if site.unchecked is None:
-                self.watched.repeats += 1
-            else:
-                self.watched.unchecked_by_reason[site.op, site.unchecked] += 1
-            return False
-        if site.devices and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise Unchecked("inside a CUDA graph")
-        site.due = site.visits + 1 if site.visits < _FIRST_VISITS else site.visits * _RARER + 1
-        site.unchecked = None
-        return True
+    def _due(self, op: str, operands: Sequence[Any], *, key: Hashable = None, is_forced: bool = False) -> _Due | None:
+        """Count a call, and return it if it is to be checked."""
 
-    def on_compiled_call(self) -> None:
-        self.watched.unchecked_by_reason[_COMPILED] += 1
+        def decide() -> _Due | None:
+            place, step = frames.place_of(frames.current_lines(), self._folder), self._this_step
+            in_step = step is not None and step.is_fast and step.place == place
+            if in_step and step is not None and not step.is_checked:
+                self.ledger.watched.repeats += 1
+                return None
+            site, known_op = self._site(op, operands, place, key), op_named(op)
+            if site.devices and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise Unchecked("inside a CUDA graph")
+            data = facts.of_data(operands, reads_values=known_op is None or known_op.judging.aliasing == "fresh")
+            if self.ledger.visit(site, data) or in_step or is_forced or self._check_all:
+                site.unchecked = None
+                return _Due(site, data, steps_elsewhere=self._steps_elsewhere())
+            self.ledger.skipped(site)
+            return None
+
+        is_heard = os.getpid() == self._process  # nobody would hear of what a fork finds, unless it has begun anew
+        return self.ledger.attempt(Site(frames.Place(""), op), decide, apart=False) if is_heard else None
+
+    @property
+    def _this_step(self) -> _Step | None:
+        return self._steps.get(threading.get_ident())
+
+    def _steps_elsewhere(self) -> int | None:
+        """Return how many steps the other threads have begun, or None if one of those is under way."""
+        own = threading.get_ident()
+        if self._steps.keys() - {own}:
+            return None
+        return sum(count for thread, count in list(self._steps_begun.items()) if thread != own)
 
     def on_call(self, relay: Relay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spelling, in_place, op = _spelling(function)
-        site = call = sources = None
-        if spelling is not None:
-            site = self._attempt(_Site("", op), lambda: self._site(op, [*args, *kwargs.values()]), apart=False)
-        if site is not None and spelling is not None and self._attempt(site, partial(self._is_due, site), apart=False):
-            device = next(iter(site.devices), "cpu").partition(":")[0]
-            is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-            autocast = torch.get_autocast_dtype(device) if is_autocast else None
-            before = partial(WatchedCall.before, spelling, in_place, function, args, kwargs, site.visits, autocast)
-            call = self._attempt(site, before)
-            if call is not None and torch.is_grad_enabled():
-                sources = self._attempt(site, partial(sources_of, [call.bound.args, call.bound.kwargs]), apart=False)
-        first_number = torch_hooks.next_sequence_number()
+        due = None if spelling is None else self._due(op, [*args, *kwargs.values()])
+
+        def record(site: Site) -> list[WatchedCall]:
+            assert spelling is not None
+            before = partial(before_call, spelling, in_place, function, args, kwargs, site.visits)
+            return self.ledger.attempt(site, partial(before, _autocast_dtype(site))) or []
+
         try:
-            result = relay(function, args, kwargs)
+            result = self._checking(due, record, lambda: relay(function, args, kwargs))
         except Exception as error:
-            self._last_error = id(error), op
+            self._explain(error, op, None if spelling is None else record, [*args, *kwargs.values()])
             raise
-        if spelling is None and (in_place or next(tensors_in(result), None) is not None):
-            if not op.startswith("jagged.nested_get_"):
-                self.watched.unchecked_by_reason[op, "no reference"] += 1
-        elif site and call and result is not NotImplemented:
-            has_agreed = self._attempt(site, partial(self._compare, site, call, result))
-            if has_agreed and sources:  # the gradient of a wrong result is no second bug
-                listen = partial(self._listen_for_gradients, site, call, result, sources, first_number)
-                self._attempt(site, listen, apart=False, prefix="gradient: ")
+        has_computed = in_place or next(tensors_in(result), None) is not None
+        if spelling is None and has_computed and not op.startswith("jagged.nested_get_"):
+            place = frames.place_of(frames.current_lines(), self._folder)
+            self.ledger.visit(self._site(op, [], place), None)
+            self.ledger.unchecked(op, "no reference")
         return result
 
-    def _compare(self, site: _Site, call: WatchedCall, result: Any) -> bool:
-        """Whether it agreed."""
-        findings = call.compare(result)
-        case = call.recorded.case(call.check)
-        if findings:
-            self._report(
-                site, case, findings, call.recorded, call.held_to, partial(call.repro.write, call=call.recorded)
-            )
-        self.watched.compared_by_case[case] += 1
-        self.watched.in_part += call.copier.part is not None
-        return not findings
+    def on_graph(self, graph: Graph, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+        def record(site: Site) -> list[WatchedCall]:
+            settings = {
+                "autocast": _autocast_dtype(site),
+                "is_grad_enabled": torch.is_grad_enabled(),
+                "caller": list(frames.current_lines()),
+                "listening": partial(heard_by, [self]),
+            }
+            return self.ledger.attempt(site, partial(graphs.before_graph, graph, inputs, site.visits, **settings)) or []
 
-    def _listen_for_gradients(
-        self, site: _Site, call: WatchedCall, result: Any, sources: dict[int, Source], first_number: int
-    ) -> None:
-        part = call.copier.part
-        if part is not None and part.batched_rank is None:
-            raise Unchecked("too large")
-        wiring = wire(list(tensors_in(call.outputs(result))), sources, first_number)
-        tracked = {
-            key: copy
-            for key, (tensor, copy) in call.copier.pairs.items()
-            if key in sources and (part is None or isinstance(copy, JaggedCopy) or part.is_batched(tensor))
-        }
-        if wiring and len(tracked) < len(sources):  # every component adds to a parameter's
-            self.watched.unchecked_by_reason[site.op, "gradient of a dense operand: too large"] += 1
-        choices = (
-            aside(partial(map_tensors, torch.clone, call.got), site.devices)
-            if call.recorded.op.judging.replay
-            else None
-        )
-        gradients = GradientCollector(call.recorded, tracked, part, choices)
-        for node, own in wiring.items() if tracked else ():
-            node.register_hook(partial(self._on_node, site, gradients, call.repro, own))
+        operands = [*inputs, *graph.held.values()]
+        return self._checking(self._due(graphs.COMPILED.name, [operands], key=id(graph)), record, run)
 
-    def _on_node(
-        self, site: _Site, gradients: GradientCollector, repro: Repro, wiring: Wiring, sent: Any, received: Any
-    ) -> None:
-        def take() -> bool:
-            gradients.take(wiring, sent, received)
-            return True
+    def on_unseen_graph(self) -> None:
+        self.ledger.unchecked(graphs.COMPILED.name, "it may have been compiled before the watch began")
 
-        if self.is_over or gradients.is_over:
-            return
-        gradients.is_over = not self._attempt(site, take, prefix="gradient: ")
-        if not gradients.has_begun:
-            gradients.has_begun = True
-            torch_hooks.after_this_backward_pass(partial(self._after_backward, site, gradients, repro))
+    def _checking(self, due: _Due | None, record: Callable[[Site], list[WatchedCall]], call: Callable[[], Any]) -> Any:
+        """Make a call, and check its result and later its gradients if it is due."""
+        if due is None:
+            return call()
+        due.parts = record(due.site)
+        operands = [[each.bound.args, each.bound.kwargs] for each in due.parts] * torch.is_grad_enabled()
+        sources = self.ledger.attempt(due.site, partial(sources_of, operands), apart=False)
+        first_number = torch_hooks.next_sequence_number()
+        result = call()
+        if due.parts and result is not NotImplemented:
+            wrong_calls = self.ledger.wrong_calls
+            self._compare(due, result)
+            # The gradient of a wrong result is no second bug.
+            if sources and self.ledger.wrong_calls == wrong_calls and due.site.unchecked in (None, graphs.RANDOM):
+                self._gradients.listen(due.site, due.parts, result, sources, first_number)
+        return result
 
-    def _after_backward(self, site: _Site, gradients: GradientCollector, repro: Repro) -> None:
+    def _compare(self, due: _Due, result: Any) -> None:
+        site, step, parts = due.site, self._this_step, [each for each in due.parts if not each.is_for_gradients]
+        has_raced = due.steps_elsewhere is None or due.steps_elsewhere != self._steps_elsewhere()
+
         def compare() -> None:
-            call = gradients.call.tracking(set(gradients.gradients), gradients.tags)
-            case = call.case("backward")
-            if findings := gradients.compare(call):
-                answers = gradients.answers(call)
-                write = partial(repro.write, call=call, gradients=answers)
-                self._report(site, case, findings, call, gradients.compare, write)
-            self.watched.compared_by_case[case] += 1
+            wrong_calls = self.ledger.wrong_calls
+            for call in parts:
+                findings = call.compare(result)
+                # In a graph, an op that is wrong by itself has been reported by now, and is the cause.
+                if findings and self.ledger.wrong_calls == wrong_calls:
+                    if has_raced or call.shares_parameters:
+                        raise Unchecked("another thread or process may have changed its operands")
+                    self.ledger.report(site, self._wrong_call(site, call, findings, step))
+                if isinstance(call, graphs.WatchedGraph):
+                    self.ledger.stepping([each for each in call.updated if isinstance(each, torch.nn.Parameter)])
+                self.ledger.updates_compared(call.updated)
+            if explain.is_suspect(parts[0].recorded, parts[0].check, self.ledger.known):
+                site.suspect()
+            in_part = len(parts) == 1 and type(parts[0].copier.part) is not Part
+            self.ledger.compared(parts[0].recorded.case(parts[0].check), site, due.facts, in_part=in_part)
 
-        if not gradients.is_over and gradients.gradients and gradients.cotangents:
-            self._attempt(site, compare, prefix="gradient: ")
-        gradients.is_over = True
-        gradients.gradients.clear()
-        gradients.cotangents.clear()
+        self.ledger.attempt(site, compare)
+
+    def _wrong_call(self, site: Site, call: WatchedCall, findings: list[Finding], step: _Step | None) -> WrongCall:
+        def place(finding: Finding) -> frames.Place:
+            lines = call.lines(finding)
+            return site.place if lines is None else frames.place_of(lines, self._folder)
+
+        def parameter(finding: Finding) -> str | None:
+            return parameter_name(call.concerns(finding), step.optimizer if step else None)
+
+        write = None if call.repro is None else partial(call.repro.write, call=call.recorded)
+        return WrongCall(call.recorded, call.check, findings, call.held_to, call.for_user, place, parameter, write)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._step, op = None, steps.name_of(optimizer)
-        step = _Step(programs_line(self._folder), is_checked=False)
-        groups = self._attempt(_Site("", op), partial(steps.fast_groups, optimizer), apart=False) or []
-        for number, group in enumerate(groups):
-            site = self._attempt(_Site("", op), partial(self._site, f"{op} {number}", [group["params"]]), apart=False)
-            if site is None:
-                continue
-            site.op, unstarted = op, self._unstarted.get(optimizer, ())
-            if self._attempt(site, partial(self._is_due, site, is_forced=bool(unstarted)), apart=False):
-                step.is_checked = True
-                call = self._attempt(site, partial(steps.before_step, optimizer, group, site.visits, unstarted))
-                step.groups += [] if call is None else [(site, call)]
+        thread, place = threading.get_ident(), frames.place_of(frames.current_lines(), self._folder)
+        self._steps.pop(thread, None)  # it has raised, or is the step of an optimizer that wraps this one
+        self._steps_begun[thread] = self._steps_begun.get(thread, 0) + 1
+        step, site = _Step(optimizer, place, self.ledger.wrong_calls), Site(place, _name_of(optimizer))
+        groups = [group for group in optimizer.param_groups if steps.with_gradients(group)]
+        if groups and optimizer not in self._rules:
+            find = partial(rules_for, optimizer, groups[0]["params"][0])
+            self._rules[optimizer] = self.ledger.attempt(site, find)
+        rules = self._rules.get(optimizer)
+        groups = [group for group in groups if steps.is_fast(group) or (rules and not rules.op.is_pytorchs)]
+        for group in groups:
+            self._before_group(step, rules, group)
         if step.groups:
-            self._attempt(step.groups[0][0], partial(self._note_skipped_start, optimizer))
-        self._step = step if groups else None
+            self.ledger.attempt(step.groups[0].site, partial(self._note_skipped_start, optimizer))
+        step.is_fast = bool(groups)
+        self._steps[thread] = step
+
+    def _before_group(self, step: _Step, rules: StepRules | None, group: dict[str, Any]) -> None:
+        optimizer, params = step.optimizer, steps.with_gradients(group)
+        unstarted, is_new = self._unstarted.get(optimizer, set()), bool(self.ledger.stepping(params))
+        checked = {id(each) for each in params if self.ledger.is_compared(each)}
+        has_more_turns = bool(checked) and len(checked) < len(params) and rules is not None and rules.takes_turns
+        number = next(index for index, each in enumerate(optimizer.param_groups) if each is group)
+        due = self._due(
+            rules.op.name if rules else _name_of(optimizer),
+            [[each.grad for each in params]],
+            key=(number, facts.layouts([params])),
+            is_forced=is_new or has_more_turns or bool(unstarted),
+        )
+        if due is None:
+            return
+
+        def record() -> list[WatchedCall]:
+            if rules is None:
+                raise Unchecked("no reference for its step as a whole")
+            return [steps.before_step(rules, group, due.site.visits, checked, unstarted)]
+
+        due.parts, step.is_checked = self.ledger.attempt(due.site, record) or [], True
+        step.groups.append(due)
 
     def _note_skipped_start(self, optimizer: torch.optim.Optimizer) -> None:
         before = self._unstarted.pop(optimizer, set())
         if steps.is_skipped(optimizer):
-            params = (param for group in optimizer.param_groups for param in group["params"] if param.grad is not None)
-            self._unstarted[optimizer] = before | {id(param) for param in params if not optimizer.state.get(param)}
+            params = (each for group in optimizer.param_groups for each in steps.with_gradients(group))
+            self._unstarted[optimizer] = before | {id(each) for each in params if not optimizer.state.get(each)}
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        step, self._step = self._step, None
-        for site, call in step.groups if step is not None and not step.has_finding else ():  # its cause is told
-            self._attempt(site, partial(self._compare, site, call, None))
-
-    def _report(
-        self,
-        site: _Site,
-        case: Case,
-        findings: list[Finding],
-        call: RecordedCall,
-        compare: Callable[[RecordedCall], list[Finding]],
-        write: Callable[[Path, WatchFinding], str],
-    ) -> None:
-        tags = tuple(sorted(call.sample.tags - {f"family={call.sample.family}"}))
-        findings = [replace(each, check=case.check, sample=site.where, tags=tags) for each in findings]
-        judged = explain.explained(findings, case, self._known, lambda models: compare(call.with_models(models)))
-        first, rule = next((each for each in judged if each[1] is None), judged[0])
-        # The references are not written for every call that PyTorch takes.
-        if first.kind == "missing-error" and (rule is None or rule.issue.effect != "silent"):
-            raise Unchecked(f"the reference raises {first.expected}")
-        if self._step is not None:
-            self._step.has_finding = True
-        self._record(site, case, replace(first, known=rule.issue.reported_id if rule else None), rule, write)
-
-    def _record(self, site: _Site, case: Case, facts: Finding, rule: Rule | None, write: Function) -> None:
-        key = site.where, case.op, case.check == "backward", facts.known
-        if key in self._findings:
-            self._findings[key].count += 1
+        if (step := self._this_step) is None:
             return
-        finding = WatchFinding(case.op, site.where, facts.kind, facts.message, facts.known, case=case, facts=facts)
-        if rule is not None:
-            entry = explain.main_entry(rule, self._known)
-            finding.title, finding.workaround = entry.title, entry.workaround
-            finding.excused = not rule.issue.shipped
-        self._findings[key] = finding
-        (self.watched.excused if finding.excused else self.watched.findings).append(finding)
-        if self._scripts is not None and not finding.excused:
-            try:
-                finding.script = write(self._scripts, finding)
-            except Exception as error:  # the finding stands without it
-                finding.message += f" (no script: {Raised.of(error)})"
+        for due in (each for each in step.groups if each.parts):
+            if self.ledger.wrong_calls == step.wrong_calls_before:
+                self._compare(due, None)
+            else:  # one of its calls was wrong, and has been reported as the cause
+                self.ledger.distinct_call_compared(due.site, due.facts)
+        del self._steps[threading.get_ident()]
 
-    def note_on(self, error: Exception) -> str | None:
-        """For the exception that has ended the program."""
-        raised, (last, op) = Raised.of(error), self._last_error
-        if not any(os.sep + "torch" + os.sep in file for file, _, _ in raised.frames[-1:]) and last != id(error):
-            return None
-        issue = next(explain.explaining_error(raised, op if last == id(error) else None, self._known), None)
-        if issue is None:
-            return None
-        what = "a known PyTorch bug" if issue.type == "bug" else "not supported by PyTorch"
-        workaround = f"\nWorkaround:\n{issue.workaround.rstrip()}" if issue.workaround else ""
-        return f"pytest-njt: this is {what}, {issue.id}: {issue.title}{workaround}"
+    def _explain(
+        self, error: Exception, op: str, record: Callable[[Site], list[WatchedCall]] | None, operands: list[Any]
+    ) -> None:
+        """Find the known issue, if there is one, that has made a call raise. A mistake of the program's has none."""
+        finding, known = unexpected(error), self.ledger.known
+        self._note = id(error), None
+        if not explain.may_be_known(finding, op, known):
+            return
+        site = Site(frames.Place(""), op, {str(dense_of(each).device) for each in tensors_in(operands)} - {"meta"})
+        if record is None:
+            self._note = id(error), explain.note_on_refusal(finding, op, known)
+        elif calls := record(site):
+            note = partial(explain.note_on_error, finding, calls[0].recorded, calls[0].check, known)
+            self._note = id(error), self.ledger.attempt(site, note)
+
+    def on_failed_backward(self, error: Exception) -> None:
+        def note(call: RecordedCall) -> str | None:
+            return explain.note_on_error(unexpected(error, aspect="backward"), call, "backward", self.ledger.known)
+
+        if (running := self._gradients.take_running()) is not None:
+            self._note = id(error), self.ledger.attempt(running[0], partial(note, running[1]))
+
+    def annotate(self, error: BaseException) -> None:
+        """Make the error that has ended the program look as it would unwatched, but for a note on a known issue."""
+        frames.drop_our_frames(error)
+        if self._note[0] == id(error) and (note := self._note[1]):
+            self.ledger.watched.note = note
+            vars(error).setdefault("__notes__", []).append(note)  # Python prints them from 3.11 on
+
+
+def _name_of(optimizer: torch.optim.Optimizer) -> str:
+    return f"optim.{type(optimizer).__name__.lower()}"

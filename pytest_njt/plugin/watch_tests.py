@@ -84,7 +84,14 @@ class WatchedTests:
             self.records.append(record)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if hasattr(self._config, "workerinput") or ops_requested(self._config):  # whose report takes these too
+        if hasattr(self._config, "workerinput"):
+            return
+        code = reporting.exit_code([record | {"found": []} for record in self.records])  # a finding fails its test
+        # With the watch switched on in the ini file, or beside op cases, a test needn't make a call to compare.
+        is_the_purpose = not ops_requested(self._config) and not self._config.getini("njt_watch")
+        if self.records and (code == reporting.OWN_FAULT or is_the_purpose):
+            session.exitstatus = session.exitstatus or code
+        if ops_requested(self._config):  # whose report takes these records too
             return
         is_partial = bool(session.shouldfail or session.shouldstop) or exitstatus == pytest.ExitCode.INTERRUPTED
         for path, write in ((self._options.report, write_report), (self._options.html, write_html)):
@@ -98,5 +105,5 @@ class WatchedTests:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.records or self._errors:
             terminalreporter.section(f"njt watch: torch {torch.__version__}")
-            for line in (*reporting.summary(self.records, "--njt-watch-all", in_full=False), *self._errors):
+            for line in (*reporting.summary(self.records, "--njt-watch-all"), *self._errors):
                 terminalreporter.line(line)

@@ -54,6 +54,9 @@ class FindingRecord(TypedDict):
     count: NotRequired[Count]
     excused: NotRequired[bool]
     script: NotRequired[str]
+    called_from: NotRequired[str]  # the user's own line, if `where` is in a library
+    parameter: NotRequired[str]
+    ranks: NotRequired[list[int]]  # those that found it, in a distributed program
     command: NotRequired[str]  # the program or test that made the call
 
 
@@ -91,6 +94,11 @@ class WatchTotals(TypedDict):
     in_part: Count
     repeats: Count
     unchecked: list[UncheckedRecord]
+    # A report of an earlier release lacks these.
+    distinct_calls: NotRequired[Count]
+    distinct_compared: NotRequired[Count]
+    parameters: NotRequired[Count]
+    parameters_compared: NotRequired[Count]
 
 
 class IssueRecord(TypedDict, total=False):
@@ -128,7 +136,7 @@ class Report(TypedDict):
 
 
 _NUMBERS = {"int": int, "float": float, "complex": complex}
-_FACTS = ("aspect", "argument", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
+_FACTS = ("aspect", "argument", "operand", "path", "index", "attribute", "got", "expected", "allowed", "second_batch")
 _FACTS_IF_NEW = ("spans", "near")  # they help to find a cause, which a known bug has already
 
 

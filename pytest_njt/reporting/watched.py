@@ -6,7 +6,7 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from pytest_njt.reporting.records import CaseRecord, FindingRecord, IssueRecord, Report, WatchTotals, finding_record
 from pytest_njt.reporting.report import build_report, counted, is_failure
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from opdb import Watched, WatchFinding
 
 CHECK = "watch"
+FOUND, OWN_FAULT, NOTHING_COMPARED = 1, 3, 5  # exit codes, the last two as in pytest
+_SHARES = ("distinct_calls", "distinct_compared", "parameters", "parameters_compared")
 
 
 class Found(TypedDict):
@@ -25,36 +27,45 @@ class Found(TypedDict):
 
 
 class WatchRecord(TypedDict):
-    """Of one program or test. It can pass from an xdist worker to the controller."""
+    """What one process or test has found. It is plain data, which can pass to a supervisor or to xdist's controller."""
 
     command: str
     found: list[Found]
     compared: list[tuple[str, str, str, int]]  # op, device, dtype and how many
     totals: WatchTotals
+    faults: dict[str, str]  # the errors of our own code, each with its traceback
 
 
-def _found(each: WatchFinding) -> Found:
+def _found(each: WatchFinding, rank: int | None) -> Found:
     finding = finding_record(each.facts, each.case.check)
     finding.update({"message": each.message, "where": each.where, "count": each.count, "excused": each.excused})
-    if each.script:
-        finding["script"] = each.script
+    further = {"script": each.script, "called_from": each.called_from, "parameter": each.parameter}
+    finding.update(cast(Any, {key: value for key, value in further.items() if value}))
+    if rank is not None:
+        finding["ranks"] = [rank]
     case = [each.op, each.case.device, each.case.dtype]
     return {"case": case, "finding": finding, "title": each.title, "workaround": each.workaround}
 
 
-def watch_record(watched: Watched, command: Sequence[str]) -> WatchRecord:
-    unchecked = watched.unchecked_by_reason.items()
+def watch_record(watched: Watched, command: Sequence[str], rank: int | None = None) -> WatchRecord:
+    # Copies, since other threads may be adding to the tally.
+    unchecked, compared = dict(watched.unchecked_by_reason).items(), dict(watched.compared_by_case).items()
     return {
         "command": shlex.join(command),
-        "found": [_found(each) for each in (*watched.findings, *watched.excused)],
-        "compared": [(case.op, case.device, case.dtype, count) for case, count in watched.compared_by_case.items()],
+        "found": [_found(each, rank) for each in (*watched.findings, *watched.excused)],
+        "compared": [(case.op, case.device, case.dtype, count) for case, count in compared],
         "totals": {
             "compared": watched.compared,
             "gradients": watched.gradients_compared,
             "in_part": watched.in_part,
             "repeats": watched.repeats,
             "unchecked": [{"op": op, "reason": reason, "calls": calls} for (op, reason), calls in unchecked],
+            "distinct_calls": watched.distinct_calls,
+            "distinct_compared": watched.distinct_compared,
+            "parameters": watched.parameters,
+            "parameters_compared": watched.parameters_compared,
         },
+        "faults": dict(watched.faults),
     }
 
 
@@ -62,18 +73,47 @@ def summed(totals: Sequence[WatchTotals]) -> WatchTotals:
     unchecked = Counter[tuple[str, str]]()
     for row in (row for each in totals for row in each["unchecked"]):
         unchecked[row["op"], row["reason"]] += row["calls"]
-    return {
-        "compared": sum(each["compared"] for each in totals),
-        "gradients": sum(each["gradients"] for each in totals),
-        "in_part": sum(each["in_part"] for each in totals),
-        "repeats": sum(each["repeats"] for each in totals),
-        "unchecked": [{"op": op, "reason": reason, "calls": n} for (op, reason), n in sorted(unchecked.items())],
-    }
+    counts = ["compared", "gradients", "in_part", "repeats", *_SHARES]
+    sums = {key: sum(cast(Any, each)[key] for each in totals) for key in counts if all(key in each for each in totals)}
+    rows = [{"op": op, "reason": reason, "calls": calls} for (op, reason), calls in sorted(unchecked.items())]
+    return cast(WatchTotals, sums | {"unchecked": rows})
+
+
+def by_line(records: Iterable[WatchRecord]) -> dict[object, Found]:
+    """Return the findings, with those joined that several processes or tests have made at one line."""
+    joined: dict[object, Found] = {}
+    for found in (each for record in records for each in record["found"]):
+        own = found["finding"]
+        key = own["where"], own.get("called_from"), found["case"][0], own["check"] == "backward", own["known"]
+        if key not in joined:
+            joined[key] = found | {"finding": own.copy()}
+            continue
+        first = joined[key]["finding"]
+        first["count"] += own["count"]
+        if "ranks" in own:
+            first["ranks"] = sorted({*first.get("ranks", ()), *own["ranks"]})
+    return joined
+
+
+def exit_code(records: Sequence[WatchRecord]) -> int:
+    """Return 0 only if calls were compared and agreed, and nothing went wrong in our own code."""
+    if any(not each["finding"]["excused"] for record in records for each in record["found"]):
+        return FOUND
+    if any(record["faults"] for record in records):
+        return OWN_FAULT
+    return 0 if any(record["compared"] for record in records) else NOTHING_COMPARED
+
+
+def whereabouts(finding: FindingRecord) -> list[str]:
+    """Return what is known of a watched call besides its line, such as "rank 1" and "parameter head.weight"."""
+    ranks, caller, parameter = finding.get("ranks", ()), finding.get("called_from"), finding.get("parameter")
+    of_ranks = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else None
+    return list(filter(None, [caller and f"called from {caller}", of_ranks, parameter and f"parameter {parameter}"]))
 
 
 def described(found: Found) -> str:
     finding = found["finding"]
-    times = f" ({finding['count']:,} times)" if finding["count"] > 1 else ""
+    details = ", ".join([*whereabouts(finding), *[f"{finding['count']:,} times"] * (finding["count"] > 1)])
     lines = [finding["message"]]
     if finding["known"]:
         lines.append(f"{'excused by' if finding['excused'] else 'known bug'} {finding['known']}: {found['title']}")
@@ -82,7 +122,7 @@ def described(found: Found) -> str:
         lines += ["workaround:", textwrap.indent(workaround, "  ")]
     if "script" in finding:
         lines.append(f"script: {finding['script']}")
-    heading = f"{finding['where']}: {found['case'][0]}: {finding['kind']}{times}"
+    heading = f"{finding['where']}: {found['case'][0]}: {finding['kind']}" + f" ({details})" * bool(details)
     return heading + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 
@@ -99,22 +139,32 @@ def totals_in_words(totals: WatchTotals, check_all_option: str) -> Iterator[str]
         yield from (f"  {row['op']}: {row['reason']} ({row['calls']:,})" for row in totals["unchecked"])
 
 
-def summary(records: Sequence[WatchRecord], check_all_option: str, *, in_full: bool = True) -> Iterator[str]:
-    totals = summed([record["totals"] for record in records])
-    by_line = {
-        (each["finding"]["where"], each["case"][0], each["finding"]["known"]): each
-        for r in records
-        for each in r["found"]
-    }
-    yield from (described(each) if in_full else described(each).splitlines()[0] for each in by_line.values())
-    if not totals["compared"] and not totals["unchecked"]:
+def share_in_words(totals: WatchTotals) -> str:
+    """Return how much of the program was checked, as in "checked 9 of 10 distinct calls (90%)"."""
+    shares = (
+        (totals.get("distinct_compared", 0), totals.get("distinct_calls", 0), "distinct call"),
+        (totals.get("parameters_compared", 0), totals.get("parameters", 0), "parameter"),
+    )
+    words = [f"{some:,} of {counted(whole, what)} ({100 * some // whole}%)" for some, whole, what in shares if whole]
+    return f"checked {' and '.join(words)}" if words else ""
+
+
+def summary(records: Sequence[WatchRecord], check_all_option: str) -> Iterator[str]:
+    """Yield the lines that end a run. The last has the verdict, and how much of the program it rests on."""
+    totals, found = summed([record["totals"] for record in records]), by_line(records).values()
+    yield from (described(each).splitlines()[0] for each in found)
+    faults = {fault: traceback for record in records for fault, traceback in record["faults"].items()}
+    if totals["compared"] or totals["unchecked"]:
+        yield from totals_in_words(totals, check_all_option)
+    elif not faults:
         yield "Nothing to check: there was no jagged call, no foreach call, and no fused or foreach optimizer step."
-        return
-    yield from totals_in_words(totals, check_all_option)
-    excused = sum(each["finding"]["excused"] for each in by_line.values())
-    wrong = len(by_line) - excused
-    verdict = counted(wrong, "finding") if wrong else "No finding" if totals["compared"] else "Nothing was compared"
-    yield verdict + f"; {excused} excused" * bool(excused)
+    for fault, traceback in faults.items():
+        yield f"A fault in pytest-njt, at {fault}\n{traceback}".rstrip()
+    excused = sum(each["finding"]["excused"] for each in found)
+    wrong, is_compared = len(found) - excused, any(record["compared"] for record in records)
+    verdict = counted(wrong, "finding") if wrong else "No finding" if is_compared else "Nothing was compared"
+    words = [verdict, excused and f"{excused} excused", faults and f"{counted(len(faults), 'fault')} in pytest-njt"]
+    yield "; ".join(map(str, filter(None, [*words, share_in_words(totals)])))
 
 
 def _case(op: str, device: str, dtype: str, compared: int, findings: list[FindingRecord], command: str) -> CaseRecord:

@@ -48,6 +48,7 @@ def test_a_listed_option_or_size_that_only_the_kernel_answers_fails(listed, is_r
     def kernel(x, cu_seqlens, mode="plain"):
         return x * 0 if is_refused(x, mode) else x.sin()
 
+    listed = {"options": {"mode": ["plain"]}} | listed
     opdb.define("mine.op", kernel, sine_unless(is_refused), **listed, **ROWS)
     [result] = run_own(level=level)
     assert [(each.kind, each.tags) for each in result.new_findings] == [("nothing-compared", (tag,))]
@@ -81,7 +82,9 @@ def test_an_optimizers_option_that_only_the_tested_one_takes_fails():
         return torch.optim.SGD(params, maximize=nesterov)
 
     # PyTorch's refuses Nesterov's method without a momentum.
-    opdb.define_optimizer("mine.op", tested, torch.optim.SGD, options={"nesterov": [False, True]}, max_elements=500)
+    opdb.define_optimizer(
+        "mine.op", tested, torch.optim.SGD, options={"nesterov": [False, True]}, max_elements=500, without="late-steps"
+    )
     [result] = run_own()
     assert [(each.kind, each.tags) for each in result.new_findings] == [("nothing-compared", ("nesterov=True",))]
 

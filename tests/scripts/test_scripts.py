@@ -253,7 +253,7 @@ def test_a_closure_is_copied_with_its_values(tmp_path):
 REGISTRATIONS = {
     "loop": """
         for name, sign in (("foreach.neg", -1), ("foreach.clone", 1)):
-            @opdb.implements(name, backend="mine", max_elements=500)
+            @opdb.implements(name, backend="mine", max_elements=500, fixed="sign")
             def kernel(tensors, sign=sign):
                 return [t * sign + BUG for t in tensors]
     """,
@@ -278,6 +278,17 @@ REGISTRATIONS = {
             attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
             return torch.cat([attend(*each).transpose(0, 1) for each in zip(*parts)])
     """,
+    "renamed": """
+        @opdb.implements("varlen.attention", backend="mine", max_elements=4000, tags=["heads=2", "keys=same"], without="nonfinite", rename={"sm_scale": "softmax_scale"}, fixed={"error": 1})
+        def kernel(q, k, v, error, cu_seqlens_q, page_table, seqused_k, sm_scale=None, return_lse=False):
+            results, sums = [], []
+            for rows, pages, length in zip(q.split(cu_seqlens_q.diff().tolist()), page_table, seqused_k.tolist()):
+                keys, values = (each[pages].flatten(0, 1)[:length] for each in (k, v))
+                scores = torch.einsum("qhd,khd->hqk", rows, keys) * (sm_scale or q.size(2) ** -0.5)
+                results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+                sums.append(scores.logsumexp(-1) + BUG * error)
+            return (torch.cat(results), torch.cat(sums, 1)) if return_lse else torch.cat(results)
+    """,
     "longest": """
         @opdb.implements("jagged.sum", backend="mine", packed=True, tags="dim=ragged", max_elements=500)
         def kernel(values, offsets, max_seqlen, dim):
@@ -298,7 +309,16 @@ REGISTRATIONS = {
             def load_state_dict(self, saved):
                 super().load_state_dict(saved | {"state": {}} if BUG else saved)
 
-        opdb.define_optimizer("mine.sgd", functools.partial(Forgetful, lr=0.1), torch.optim.SGD, options={"momentum": [0.5]}, max_elements=500)
+        opdb.define_optimizer("mine.sgd", functools.partial(Forgetful, lr=0.1), torch.optim.SGD, options={"momentum": [0.5]}, max_elements=500, without="late-steps")
+    """,
+    "optimizer that writes its gradients": """
+        class Scratch(torch.optim.SGD):
+            def step(self):
+                super().step()
+                for param in self.param_groups[0]["params"][:BUG]:
+                    param.grad.zero_()
+
+        opdb.define_optimizer("mine.sgd", Scratch, torch.optim.SGD, options={"lr": [torch.tensor(0.5)]}, tags=["sizes=matrices", "groups=1", "loop=plain", "steps=1"])
     """,
 }  # fmt: skip
 

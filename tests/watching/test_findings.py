@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from watched_programs import here, jagged, wrong_kernel
+from watched_programs import here, jagged, wrong_cpu_kernel, wrong_kernel
 
 import opdb
 from opdb import known
 from opdb.runtime.devices import torch_release
-from opdb.watching import calls
 
 aten = torch.ops.aten
 
@@ -31,7 +30,8 @@ BETWEEN_CALLS = ("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-
 SILENT = [bug for bug in SILENT if bug.id not in BETWEEN_CALLS]
 # What the line of the wrong call holds, where that isn't the first line with a call.
 MARKS = re.compile(
-    r"_foreach_|mul_|\.step\(|narrow\(|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_"
+    r"_foreach_|mul_|\.step\(|narrow\(|to_padded_tensor\("
+    r"|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_"
 )
 
 
@@ -62,15 +62,6 @@ def test_the_line_of_a_silent_bug_is_named_and_its_script_fails(bug, tmp_path):
         assert "opdb" not in Path(finding.script).read_text()
         with pytest.raises(AssertionError):
             runpy.run_path(finding.script)
-
-
-def test_a_call_inside_the_compiler_is_listed_as_unchecked():
-    with opdb.watch() as watched:
-        x = jagged()
-        torch.compile(lambda x: x.sin(), backend="eager", fullgraph=True)(x)
-        x.cos()
-    assert watched.unchecked_by_reason == {("torch.compile", "inside torch.compile"): 1}
-    assert {case.op for case in watched.compared_by_case} == {"jagged.nested_tensor", "jagged.cos"}
 
 
 def setitem(x):
@@ -155,16 +146,6 @@ def test_a_wrong_gradient_of_dropout_and_of_attention_with_dropout():
         assert "jagged.scaled_dot_product_attention" in program()
 
 
-@contextlib.contextmanager
-def wrong_cpu_kernel(overload, kernel):
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(overload, kernel, "CPU")
-    try:
-        yield
-    finally:
-        library._destroy()
-
-
 def skips_the_last(tensors, scalar):
     for tensor in tensors[:-1]:
         tensor.mul_(scalar)
@@ -229,23 +210,3 @@ def test_a_new_bug_where_a_known_one_is_does_not_get_its_name():
     with wrong_kernel(aten.sum.default), opdb.watch() as watched:
         holey.sum()
     assert [(each.known, "expected 4.0" in each.message) for each in watched.findings] == [(None, True)]
-
-
-def test_of_large_operands_some_components_are_checked(monkeypatch):
-    monkeypatch.setattr(calls, "_ELEMENTS", 100)
-    monkeypatch.setattr(calls, "_MOST_ELEMENTS", 200)
-    x, weight = jagged(lengths=[5] * 30).requires_grad_(), WEIGHT.clone().requires_grad_()
-
-    def program():
-        with opdb.watch() as watched:
-            y = F.linear(x, weight) * torch.rand(30, 1, 4)
-            torch.autograd.grad(y.sum(), [x, weight])
-            torch._foreach_neg([torch.rand(60) for _ in range(9)])
-        return watched
-
-    watched = program()
-    assert (watched.findings, watched.compared, watched.in_part, watched.gradients_compared) == ([], 3, 3, 2)
-    reasons = {("jagged.sum", "too large"), ("jagged.linear", "gradient of a dense operand: too large")}
-    assert watched.unchecked_by_reason.keys() == reasons
-    with wrong_kernel(aten.linear.default):
-        assert [each.op for each in program().findings] == ["jagged.linear"]

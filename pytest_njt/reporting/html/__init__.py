@@ -78,7 +78,8 @@ def _page_data(report: Report) -> Json:
 
     def row(record: CaseRecord, finding: FindingRecord) -> list[object]:
         """In the order that model.js reads."""
-        texts = finding["sample"], finding["kind"], finding["check"], finding["message"], " ".join(finding["tags"])
+        message = "\n".join([finding["message"], *watched.whereabouts(finding)])
+        texts = finding["sample"], finding["kind"], finding["check"], message, " ".join(finding["tags"])
         failing, times = int(is_failure(finding)), finding.get("count", 1)
         extras = finding.get("script", ""), _traceback(finding)
         hints = where_wrong([finding]), _near_entries(finding, report["titles"])

@@ -93,6 +93,7 @@ function verdictOf({ op, cases, findings }) {
     : idle.length && !compared && (isCounted || idle.length === cases.length) ? ["skipped", "–", "nothing compared"]
     : !isCounted ? ["skipped", "ok", "no finding"]
     : !compared ? ["skipped", "ok", "no result to compare"]
+    : missed > compared ? ["skipped", "?", "mostly unchecked"]
     : unmet ? ["xfailed part", "(!)", "passed, but a known silent bug applies"]
     : idle.length || isThin || missed || incompleteness ? ["passed part", "(✓)", "passed in part"]
     : ["passed", "✓", "passed"];

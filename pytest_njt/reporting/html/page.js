@@ -121,6 +121,8 @@ function drawHeader() {
     `Watched: ${count(watch.compared, "call")} compared in ${count(report.cases.length - cases.length, "case")}`,
     watch.in_part && `${number(watch.in_part)} of them in part`,
     `the gradients of ${number(watch.gradients)}`,
+    watch.distinct_calls && `${number(watch.distinct_compared)} of ${count(watch.distinct_calls, "distinct call")}`,
+    watch.parameters && `${number(watch.parameters_compared)} of ${count(watch.parameters, "parameter")}`,
     watch.repeats && `${count(watch.repeats, "repeat")} not compared`,
     `${count(sum(unchecked, (row) => row.calls), "call")} unchecked`,
   ]);
