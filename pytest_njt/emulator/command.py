@@ -43,6 +43,8 @@ def emulated_environment(devices: int = 1, *, strict_reads: bool = False) -> dic
         **_put_first("LD_LIBRARY_PATH", folder, emulator.parent),
         **_put_first("LD_PRELOAD", build.EMULATOR, *build.STAND_INS),  # by name, since a path here can't hold a space
         **(_put_first("C_INCLUDE_PATH", header.parent) if header else {}),  # for Triton's launcher
+        # conda's torch looks for CUDA's headers there, and the environment may not have been activated.
+        **({"CONDA_PREFIX": sys.prefix} if Path(sys.prefix, "conda-meta").is_dir() else {}),
         "PYTEST_NJT_EMULATED_DEVICES": str(devices),
         "PYTEST_NJT_EMULATED_CAPABILITY": str(torch.capability),
         "PYTEST_NJT_EMULATED_CUDA": str(1000 * major + 10 * minor),

@@ -22,18 +22,33 @@ uint32_t half_sum(uint16_t a, uint16_t b) {
     return Format::nearest(Format::widened(a) + Format::widened(b));
 }
 
+// A vector is updated item by item, but has to be aligned and in bounds as a whole.
+template <unsigned BYTES>
+void check_vector(Warp& warp, const Instruction& instruction, Mask lanes) {
+    char* places[LANES];
+    locate_lanes<BYTES>(warp, instruction, lanes, Access::write, places);
+}
+
 template <bool RETURNS>
 void atomic(Decoder& d) {
     auto type = d.take_type(),
          operation = d.take_one_of({"add", "cas", "exch", "min", "max", "and", "or", "xor", "inc", "dec"});
     Space space = d.take_space();
     ignore_ordering(d);
+    auto vector = d.take_one_of({"v2", "v4", "v8"});
+    size_t count = vector.empty() ? 1 : vector[1] - '0', bytes = count * bytes_of_type(type);
+    auto operands = d.items(RETURNS + 1), results = RETURNS ? d.items(0) : std::vector<Value>(count);
+    if (operands.size() != count || results.size() != count || (count > 1 && (bytes < 4 || bytes > 16))) d.lack();
+    Operand address = d.operand(RETURNS);
+    if (count > 1)
+        d.emit_access(bytes == 4 ? check_vector<4> : bytes == 8 ? check_vector<8> : check_vector<16>, space, address);
     auto emit = [&]<class T, class F>(T, F) {
         constexpr bool IS_WIDE = sizeof(T) == 8;
-        Slot operand = d.source(d.value(RETURNS + 1), IS_WIDE),
-             second = operation == "cas" ? d.source(d.value(RETURNS + 2), IS_WIDE) : operand;
-        d.emit_access(update<T, F>, space, d.operand(RETURNS),
-                      {d.destination(RETURNS ? d.value(0) : Value{}, IS_WIDE), operand, second});
+        for (size_t item = 0; item < count; item++, address.offset += sizeof(T)) {
+            Slot operand = d.source(operands[item], IS_WIDE),
+                 second = operation == "cas" ? d.source(d.value(RETURNS + 2), IS_WIDE) : operand;
+            d.emit_access(update<T, F>, space, address, {d.destination(results[item], IS_WIDE), operand, second});
+        }
     };
     if (operation == "add" && d.take("noftz")) {
         return d.with_type<Float16, BFloat16>(type, [&]<class Format>() {

@@ -62,6 +62,26 @@ void to_pair(Decoder& d, std::string_view to, Rounding rounding) {
     d.map([](uint32_t high, uint32_t low) { return high << 16 | low; }, {d.value(0), high, low});
 }
 
+// From two float32, or from a pair of float16.
+template <class Format>
+void to_float8_pair(Decoder& d, std::string_view from) {
+    if (!d.take("satfinite") || (from != "f32" && from != "f16x2")) d.lack();
+    Value high = from == "f32" ? d.value(1) : d.temporary(), low = from == "f32" ? d.value(2) : d.temporary();
+    if (from == "f16x2") {
+        d.map([](uint32_t pair) { return Float16::widened(pair >> 16); }, {high, d.value(1)});
+        d.map([](uint32_t pair) { return Float16::widened(pair); }, {low, d.value(1)});
+    }
+    d.map([](float high, float low) { return uint16_t(Format::nearest(high) << 8 | Format::nearest(low)); },
+          {d.value(0), high, low});
+}
+
+template <class Format>
+void from_float8_pair(Decoder& d) {
+    d.map([](uint16_t pair) {
+        return uint32_t(Float16::nearest(Format::widened(pair >> 8))) << 16 | Float16::nearest(Format::widened(pair));
+    });
+}
+
 // TensorFloat-32 is float32 without its last 13 bits.
 template <class Increment>
 void to_tf32(Decoder& d, Increment) {
@@ -92,6 +112,12 @@ void cvt(Decoder& d) {
     auto to = d.take_type(), from = d.take_type();
     auto rounding = d.take_rounding();
     if (to.ends_with("f16x2") && from == "f32" && rounding) return to_pair(d, to, *rounding);
+    if (rounding == Rounding::nearest) {
+        if (to == "e4m3x2") return to_float8_pair<E4M3>(d, from);
+        if (to == "e5m2x2") return to_float8_pair<E5M2>(d, from);
+        if (to == "f16x2" && from == "e4m3x2") return from_float8_pair<E4M3>(d);
+        if (to == "f16x2" && from == "e5m2x2") return from_float8_pair<E5M2>(d);
+    }
     if (d.operand_count() != 2) d.lack();
     if (to == "tf32" && from == "f32") {
         if (d.take("rna")) return to_tf32(d, [](uint32_t) { return 0x1000u; });

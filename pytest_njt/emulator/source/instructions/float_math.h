@@ -15,6 +15,13 @@ inline T extreme(T a, T b) {
     return canonical(KEEPS_NAN ? (a != a ? a : result) : (b != b ? a : result));
 }
 
+// The same with `.xorsign.abs`: the extreme of the magnitudes, with the sign that the product has.
+template <bool IS_MAX, bool KEEPS_NAN, class T>
+inline T extreme_magnitude(T a, T b) {
+    T magnitude = extreme<IS_MAX, KEEPS_NAN>(std::fabs(a), std::fabs(b));
+    return canonical(std::signbit(a) != std::signbit(b) ? -magnitude : magnitude);
+}
+
 // PTX's `.sat`: into [0, 1], with NaN as 0.
 template <class T>
 inline T saturated(T a) {

@@ -91,7 +91,11 @@ void reciprocal(Decoder& d, F) {
 
 template <bool IS_MAX>
 void extremes(Decoder& d) {
-    if (d.take("NaN")) binary(d, [](auto a, auto b) { return extreme<IS_MAX, true>(a, b); });
+    if (d.take("xorsign")) {
+        if (!d.take("abs")) d.lack();
+        if (d.take("NaN")) binary(d, [](auto a, auto b) { return extreme_magnitude<IS_MAX, true>(a, b); });
+        else binary(d, [](auto a, auto b) { return extreme_magnitude<IS_MAX, false>(a, b); });
+    } else if (d.take("NaN")) binary(d, [](auto a, auto b) { return extreme<IS_MAX, true>(a, b); });
     else binary(d, [](auto a, auto b) { return extreme<IS_MAX, false>(a, b); });
 }
 

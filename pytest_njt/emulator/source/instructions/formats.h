@@ -1,6 +1,7 @@
-// The two 16-bit float formats, as bits.
+// The 16-bit and 8-bit float formats, as bits.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -38,6 +39,29 @@ struct BFloat16 {
         return int32_t(bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     }
 };
+
+// `LARGEST` is the bits of the largest finite number. Of those above it, only E5M2's first is an infinity.
+template <int FRACTION_BITS, int LEAST_EXPONENT, int LARGEST>
+struct Float8 {
+    static float widened(uint8_t bits) {
+        int magnitude = bits & 0x7f, binade = std::max(magnitude >> FRACTION_BITS, 1) - 1;
+        if (magnitude > LARGEST && magnitude != 0x7c) return std::bit_cast<float>(0x7fffffff);
+        float steps = magnitude > LARGEST ? INFINITY : float(magnitude - (binade << FRACTION_BITS));
+        return std::ldexp(bits & 0x80 ? -steps : steps, binade + LEAST_EXPONENT - FRACTION_BITS);
+    }
+
+    // What is too large becomes the largest finite number, as under PTX's `.satfinite`.
+    static uint8_t nearest(float value) {
+        if (value != value) return 0x7f;
+        float magnitude = std::min(std::fabs(value), widened(LARGEST));
+        int exponent = magnitude == 0 ? LEAST_EXPONENT : std::max(std::ilogb(magnitude), LEAST_EXPONENT);
+        int steps = int(std::nearbyint(std::ldexp(magnitude, FRACTION_BITS - exponent)));
+        return (std::signbit(value) ? 0x80 : 0) | (((exponent - LEAST_EXPONENT) << FRACTION_BITS) + steps);
+    }
+};
+
+using E4M3 = Float8<3, -6, 0x7e>;
+using E5M2 = Float8<2, -14, 0x7b>;
 
 // In the order of x86's rounding control.
 enum class Rounding { nearest, down, up, toward_zero };

@@ -34,8 +34,25 @@ float fma_rounded_to_odd(float a, float b, float c) {
 
 template <bool IS_MAX>
 void extremes(Decoder& d) {
-    if (d.take("NaN")) on_halves<2>(d, [](float a, float b, float) { return extreme<IS_MAX, true>(a, b); });
+    if (d.take("xorsign")) {
+        if (!d.take("abs")) d.lack();
+        if (d.take("NaN"))
+            on_halves<2>(d, [](float a, float b, float) { return extreme_magnitude<IS_MAX, true>(a, b); });
+        else on_halves<2>(d, [](float a, float b, float) { return extreme_magnitude<IS_MAX, false>(a, b); });
+    } else if (d.take("NaN")) on_halves<2>(d, [](float a, float b, float) { return extreme<IS_MAX, true>(a, b); });
     else on_halves<2>(d, [](float a, float b, float) { return extreme<IS_MAX, false>(a, b); });
+}
+
+void tanh(Decoder& d) {
+    if (!d.take("approx")) d.lack();
+    on_halves<1>(d, [](float a, float, float) { return std::tanh(a); });
+}
+
+// Only the bfloat16 form has `.ftz`, and a subnormal bfloat16 is a subnormal float32.
+void ex2(Decoder& d) {
+    if (!d.take("approx")) d.lack();
+    if (d.take("ftz")) on_halves<1>(d, [](float a, float, float) { return flushed<true>(power_of_two(a)); });
+    else on_halves<1>(d, [](float a, float, float) { return power_of_two(a); });
 }
 
 const Definitions::Entry ENTRIES[] = {
@@ -47,6 +64,8 @@ const Definitions::Entry ENTRIES[] = {
     {"abs", [](Decoder& d) { on_halves<1>(d, [](float a, float, float) { return std::fabs(a); }); }},
     {"min", extremes<false>},
     {"max", extremes<true>},
+    {"tanh", tanh},
+    {"ex2", ex2},
 };
 const Definitions HALVES(Definitions::halves, ENTRIES);
 

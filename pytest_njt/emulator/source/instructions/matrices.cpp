@@ -8,7 +8,19 @@ namespace {
 
 struct TensorFloat32 {};
 
-// One register of every lane, as 8 lines of numbers: 8 to a line in a 16-bit format, and 4 in TensorFloat-32.
+// Sums of 32 products of these are exact in float32.
+template <class T>
+struct Integer8 {
+    static float widened(uint8_t bits) { return T(bits); }
+};
+
+// How much of K one register holds, over four lanes.
+template <class Format>
+constexpr unsigned DEPTH_OF = std::is_same_v<Format, TensorFloat32>                                ? 4
+                              : std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16> ? 8
+                                                                                                    : 16;
+
+// One register of every lane, as 8 lines of `DEPTH_OF<Format>` numbers.
 template <class Format>
 void unpack(const uint32_t* row, float* numbers) {
     if constexpr (std::is_same_v<Format, TensorFloat32>) {
@@ -16,6 +28,9 @@ void unpack(const uint32_t* row, float* numbers) {
     } else if constexpr (std::is_same_v<Format, Float16>) {
         for (unsigned part = 0; part < 8; part++)
             _mm256_store_ps(numbers + 8 * part, _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(row)[part]));
+    } else if constexpr (DEPTH_OF<Format> == 16) {
+        for (unsigned index = 0; index < 4 * LANES; index++)
+            numbers[index] = Format::widened(reinterpret_cast<const uint8_t*>(row)[index]);
     } else {
         for (unsigned index = 0; index < 2 * LANES; index++)
             numbers[index] = Format::widened(reinterpret_cast<const uint16_t*>(row)[index]);
@@ -23,15 +38,15 @@ void unpack(const uint32_t* row, float* numbers) {
 }
 
 // D (16 x 8) = A (16 x K) B (K x 8) + C. The list has 4 registers of D, 2 * STEPS of A, STEPS of B and 4 of C.
-template <class Format, unsigned STEPS>
+template <class Left, class Right, unsigned STEPS>
 void multiply_matrices(Warp& warp, const Instruction& instruction, Mask) {
-    constexpr unsigned DEPTH = std::is_same_v<Format, TensorFloat32> ? 4 : 8;  // what one register holds of K
+    constexpr unsigned DEPTH = DEPTH_OF<Left>;
     const Slot *d = instruction.list, *a = d + 4, *b = a + 2 * STEPS, *c = b + STEPS;
     alignas(32) float left[2 * STEPS][8 * DEPTH], right[STEPS][8 * DEPTH], sums[2][8][8];
     __m256 right_rows[STEPS][DEPTH];
-    for (unsigned index = 0; index < 2 * STEPS; index++) unpack<Format>(warp.row<uint32_t>(a[index]), left[index]);
+    for (unsigned index = 0; index < 2 * STEPS; index++) unpack<Left>(warp.row<uint32_t>(a[index]), left[index]);
     for (unsigned step = 0; step < STEPS; step++) {
-        unpack<Format>(warp.row<uint32_t>(b[step]), right[step]);
+        unpack<Right>(warp.row<uint32_t>(b[step]), right[step]);
         for (unsigned k = 0; k < DEPTH; k++)
             for (unsigned column = 0; column < 8; column++)
                 right_rows[step][k][column] = right[step][column * DEPTH + k];
@@ -61,29 +76,74 @@ Slot whole_warp(Decoder& d) {
     return d.source(Value::number(ALL_LANES), false);
 }
 
-template <class Format>
+template <class Left, class Right = Left>
 Handler multiplier(unsigned steps) {
-    return steps == 2 ? multiply_matrices<Format, 2> : multiply_matrices<Format, 1>;
+    return steps == 2 ? multiply_matrices<Left, Right, 2> : multiply_matrices<Left, Right, 1>;
 }
 
+// A and B may be in different ones of two 8-bit formats.
+template <class First, class Second>
+Handler mixed_multiplier(bool is_left_first, bool is_right_first, unsigned steps) {
+    if (is_left_first) return is_right_first ? multiplier<First>(steps) : multiplier<First, Second>(steps);
+    return is_right_first ? multiplier<Second, First>(steps) : multiplier<Second>(steps);
+}
+
+// Null if the types of the sums, of A and of B don't go together.
+Handler multiplier_for(std::string_view sums, std::string_view left, std::string_view right, unsigned steps) {
+    auto are_among = [&](std::string_view one, std::string_view other) {
+        return (left == one || left == other) && (right == one || right == other);
+    };
+    if (sums == "s32" && are_among("s8", "u8"))
+        return mixed_multiplier<Integer8<int8_t>, Integer8<uint8_t>>(left == "s8", right == "s8", steps);
+    if (sums != "f32" && sums != "f16") return nullptr;
+    if (are_among("e4m3", "e5m2")) return mixed_multiplier<E4M3, E5M2>(left == "e4m3", right == "e4m3", steps);
+    if (left != right) return nullptr;
+    return left == "f16"    ? multiplier<Float16>(steps)
+           : left == "bf16" ? multiplier<BFloat16>(steps)
+           : left == "tf32" ? multiplier<TensorFloat32>(steps)
+                            : nullptr;
+}
+
+// The product is always made in float32. Sums in float16 are converted on their way in and out, and integer sums are
+// added afterwards.
 void mma(Decoder& d) {
-    auto shape = d.take_one_of({"m16n8k16", "m16n8k8", "m16n8k4"});
-    auto result = d.take_type(), type = d.take_type(), other = d.take_type(), addend = d.take_type();
-    unsigned depth = shape == "m16n8k16" ? 16 : shape == "m16n8k8" ? 8 : 4, steps = depth / (type == "tf32" ? 4 : 8);
-    if (shape.empty() || !d.take("row") || !d.take("col") || result != "f32" || addend != "f32" || type != other ||
-        !steps || steps > 2)
+    auto shape = d.take_one_of({"m16n8k16", "m16n8k8", "m16n8k4", "m16n8k32"});
+    auto sums = d.take_type(), left = d.take_type(), right = d.take_type();
+    if (shape.empty() || !d.take("row") || !d.take("col") || d.take_type() != sums) d.lack();
+    size_t steps = std::stoi(std::string(shape.substr(6))) * bytes_of_type(left) / 16, held = sums == "f16" ? 2 : 4;
+    Handler run = multiplier_for(sums, left, right, steps);
+    auto results = d.items(0), a = d.items(1), b = d.items(2), addends = d.items(3);
+    if (!run || steps > 2 || results.size() != held || a.size() != 2 * steps || b.size() != steps ||
+        addends.size() != held)
         d.lack();
-    Handler run = type == "f16"    ? multiplier<Float16>(steps)
-                  : type == "bf16" ? multiplier<BFloat16>(steps)
-                  : type == "tf32" ? multiplier<TensorFloat32>(steps)
-                                   : nullptr;
-    std::vector<Slot> slots;
-    const size_t counts[] = {4, 2 * steps, steps, 4};
-    for (size_t index = 0; index < 4; index++) {
-        if (!run || d.items(index).size() != counts[index]) d.lack();
-        for (Value item : d.items(index)) slots.push_back(index ? d.source(item, false) : d.destination(item, false));
+
+    std::vector<Value> before = addends, after = results;
+    if (sums != "f32") after = {d.temporary(), d.temporary(), d.temporary(), d.temporary()};
+    if (sums == "s32") before.assign(4, Value::number(0));
+    if (sums == "f16") {
+        before = after;
+        for (unsigned index = 0; index < 4; index++)
+            d.map([](uint32_t pair, uint32_t shift) { return Float16::widened(pair >> shift); },
+                  {before[index], addends[index / 2], Value::number(index % 2 * 16)});
     }
+
+    std::vector<Slot> slots;
+    for (Value item : after) slots.push_back(d.destination(item, false));
+    for (const auto& part : {a, b, before})
+        for (Value item : part) slots.push_back(d.source(item, false));
     d.emit(run, {whole_warp(d)}, Flow::collective).list = d.keep(std::move(slots));
+
+    bool saturates = sums == "s32" && d.take("satfinite");
+    for (unsigned index = 0; sums != "f32" && index < held; index++) {
+        if (sums == "f16")
+            d.map([](float low, float high) { return uint32_t(Float16::nearest(high)) << 16 | Float16::nearest(low); },
+                  {results[index], after[2 * index], after[2 * index + 1]});
+        else
+            d.map([](float product, int32_t addend, uint32_t saturates) {
+                int64_t sum = int64_t(int32_t(product)) + addend;
+                return int32_t(saturates ? std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX) : sum);
+            }, {results[index], after[index], addends[index], Value::number(saturates)});
+    }
 }
 
 // Moves COUNT matrices of 8 x 8 halves between shared memory and registers. Each of the first lanes points to a row.

@@ -1,4 +1,6 @@
 // The stand-ins for CUDA's driver and for NVML. Code that is compiled at run time is loaded and launched through these.
+#include <dlfcn.h>
+
 #include <fstream>
 #include <iterator>
 
@@ -9,17 +11,6 @@ namespace {
 
 // A context is its device's index, plus one.
 using Context = intptr_t;
-
-struct LaunchConfiguration {
-    Dim3 grid, block;
-    unsigned shared_bytes;
-    void* stream;
-    const struct {
-        int kind;
-        alignas(8) unsigned value[16];
-    }* attributes;
-    unsigned attribute_count;
-};
 
 int load(Module** module, const void* image) {
     return guarded([&] { *module = load_module(image, false); });
@@ -84,15 +75,7 @@ EXPORT int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsi
 }
 
 EXPORT int cuLaunchKernelEx(const LaunchConfiguration* launch, Kernel* kernel, void** arguments, void**) {
-    constexpr int COOPERATIVE = 2, CLUSTER_SIZE = 4;
-    return guarded([&] {
-        for (unsigned index = 0; index < launch->attribute_count; index++) {
-            const auto& [kind, value] = launch->attributes[index];
-            if ((kind == COOPERATIVE && value[0]) || (kind == CLUSTER_SIZE && value[0] * value[1] * value[2] > 1))
-                lacks("launches whose blocks run at the same time");
-        }
-        kernel->launch(launch->grid, launch->block, launch->shared_bytes, arguments);
-    });
+    return guarded([&] { kernel->launch(*launch, arguments); });
 }
 
 EXPORT int cuPointerGetAttribute(uint64_t* value, int attribute, uint64_t pointer) {
@@ -101,6 +84,23 @@ EXPORT int cuPointerGetAttribute(uint64_t* value, int attribute, uint64_t pointe
         if (attribute != DEVICE_POINTER) lacks("the pointer attribute number ", attribute);
         if (!allocation_near(pointer)) throw Error(Status::invalid_value, "invalid argument: it is no device pointer");
         *value = pointer;
+    });
+}
+
+// The driver's private interface. NVIDIA's own runtime asks for it once, when it starts, and after that fails each
+// launch without calling the driver. So the gap has to last, or a kernel that never ran would look like a wrong one.
+EXPORT int cuGetExportTable(const void** table, const void*) {
+    *table = nullptr;
+    Dl_info caller;
+    std::string path = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "a library";
+    std::string library = path.substr(path.rfind('/') + 1);
+    // These two go on without it: the profiler records no kernels, and NVRTC keeps no cache.
+    if (library.starts_with("libcupti.so") || library.starts_with("libnvrtc.so")) return int(Status::not_supported);
+    return guarded([&] {
+        if (library.starts_with("libcudart"))
+            lacks_from_now_on(text("a function that was called in ", library, ", which is NVIDIA's own runtime"));
+        lacks_from_now_on(text("a way to run ", library,
+                               ", which has CUDA's runtime linked in: add `-cudart shared` to nvcc's flags"));
     });
 }
 

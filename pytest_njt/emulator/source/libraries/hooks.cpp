@@ -1,6 +1,7 @@
 // What the emulator exports besides CUDA's own functions: for the suite, the stubs, the tests and the benchmark.
 #include "incidents.h"
 #include "libraries/session.h"
+#include "machine/memory.h"
 #include "ptx/fatbin.h"
 
 void lacks_in_library(const std::string& what) {
@@ -18,6 +19,11 @@ EXPORT const char* njt_take_incidents() {
     thread_local std::string lines;
     guarded([] { lines = take_incidents(); });
     return lines.c_str();
+}
+
+// See `confine_reads`. The suite puts guard elements around its tensors, which would otherwise hide a short overrun.
+EXPORT int njt_confine_reads(const Extent* tensors, size_t count) {
+    return guarded([&] { confine_reads({tensors, tensors + count}); });
 }
 
 // Lets a benchmark plant bugs in kernels as they are loaded. Null ends it.

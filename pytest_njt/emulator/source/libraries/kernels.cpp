@@ -49,7 +49,8 @@ Module* load_module(const void* image, bool is_lasting) {
                  "\x7f"
                  "ELF",
                  4))
-        lacks("machine code, which is what this module is: it runs only PTX");
+        lacks("machine code, which is what this module is: it runs only PTX, "
+              "so give nvcc `-ptx` in place of `-cubin`");
     if (!is_fatbin(image)) return new Module([ptx = std::string(static_cast<const char*>(image))] { return ptx; });
     if (is_lasting) return new Module([image] { return ptx_of_fatbin(fatbin_at(image), settings().capability); });
     return new Module([ptx = ptx_of_fatbin(fatbin_at(image), settings().capability)] { return ptx; });
@@ -84,4 +85,14 @@ void Kernel::launch(Dim3 grid, Dim3 block, uint64_t dynamic_shared_bytes, void**
     const Program& decoded = program();
     if (!arguments && !decoded.signature.parameters.empty()) lacks("launches whose arguments come in one buffer");
     run_grid(decoded, short_name_, {grid, block, dynamic_shared_bytes, arguments, current_device()});
+}
+
+void Kernel::launch(const LaunchConfiguration& configuration, void** arguments) {
+    constexpr int COOPERATIVE = 2, CLUSTER_SIZE = 4;
+    for (unsigned index = 0; index < configuration.attribute_count; index++) {
+        const auto& [kind, value] = configuration.attributes[index];
+        if ((kind == COOPERATIVE && value[0]) || (kind == CLUSTER_SIZE && value[0] * value[1] * value[2] > 1))
+            lacks("launches whose blocks run at the same time");
+    }
+    launch(configuration.grid, configuration.block, configuration.shared_bytes, arguments);
 }

@@ -66,6 +66,12 @@ EXPORT int cudaStreamGetPriority(Stream* stream, int* priority) {
 EXPORT int cudaStreamSynchronize(Stream*) { return usable(); }
 EXPORT int cudaStreamQuery(Stream*) { return usable(); }
 EXPORT int cudaStreamWaitEvent(Stream*, void*, unsigned) { return 0; }
+EXPORT int cudaStreamBeginCapture(Stream*, int) {
+    return runtime_call([] {
+        lacks("stream capture, which torch.cuda.graph needs, and so do torch.compile's modes \"reduce-overhead\" and "
+              "\"max-autotune\": compile in the default mode");
+    });
+}
 EXPORT int cudaStreamIsCapturing(Stream*, int* status) { return *status = 0, 0; }
 EXPORT int cudaStreamGetCaptureInfo_v2(Stream*, int* status) { return *status = 0, 0; }
 EXPORT int cudaStreamGetCaptureInfo(Stream*, int* status) { return *status = 0, 0; }

@@ -83,6 +83,9 @@ EXPORT int __cudaPopCallConfiguration(Dim3* grid, Dim3* block, size_t* shared_by
 EXPORT int cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t shared_bytes, void*) {
     return launch(stub, grid, block, arguments, shared_bytes);
 }
+EXPORT int cudaLaunchKernelExC(const LaunchConfiguration* configuration, const void* stub, void** arguments) {
+    return runtime_call([&] { kernel_of(stub).launch(*configuration, arguments); });
+}
 // CUDA 13 launches through a handle, which here is the stub itself.
 EXPORT int __cudaGetKernel(const void** handle, const void* stub) { return *handle = stub, 0; }
 EXPORT int __cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, size_t shared_bytes, void*) {
@@ -119,6 +122,8 @@ EXPORT int cudaFuncSetAttribute(const void*, int attribute, int value) {
     });
 }
 
+EXPORT int cudaFuncSetCacheConfig(const void*, int) { return 0; }
+
 EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int threads, size_t,
                                                                   unsigned) {
     return *blocks = resident_blocks(threads), 0;
@@ -132,6 +137,19 @@ EXPORT int cudaMemcpyToSymbol(const void* symbol, const void* source, size_t byt
     return runtime_call([&] {
         char* target = address_of(symbol) + offset;
         check_range("cudaMemcpyToSymbol", target, bytes, Access::write);
+        memcpy(target, source, bytes);
+    });
+}
+EXPORT int cudaMemcpyToSymbolAsync(const void* symbol, const void* source, size_t bytes, size_t offset, int kind,
+                                   void*) {
+    return cudaMemcpyToSymbol(symbol, source, bytes, offset, kind);
+}
+
+EXPORT int cudaMemcpyFromSymbol(void* target, const void* symbol, size_t bytes, size_t offset, int) {
+    return runtime_call([&] {
+        check_usable();
+        const char* source = address_of(symbol) + offset;
+        check_range("cudaMemcpyFromSymbol", source, bytes, Access::read);
         memcpy(target, source, bytes);
     });
 }

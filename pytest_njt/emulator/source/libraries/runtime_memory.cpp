@@ -35,6 +35,7 @@ EXPORT int cudaMalloc(void** start, size_t bytes) {
         *start = allocate(bytes, current_device());
     });
 }
+EXPORT int cudaMallocAsync(void** start, size_t bytes, void*) { return cudaMalloc(start, bytes); }
 EXPORT int cudaHostAlloc(void** start, size_t bytes, unsigned) {
     return runtime_call([&] { *start = allocate(bytes, EVERY_DEVICE); });
 }
@@ -45,6 +46,7 @@ EXPORT int cudaMallocHost(void** start, size_t bytes) {
 EXPORT int cudaFree(void* start) {
     return runtime_call([&] { release(start); });
 }
+EXPORT int cudaFreeAsync(void* start, void*) { return cudaFree(start); }
 EXPORT int cudaFreeHost(void* start) {
     return runtime_call([&] { release(start); });
 }

@@ -23,6 +23,11 @@ std::optional<Error>& fault() {
     return error;
 }
 
+std::string& lasting_gap() {
+    static auto& what = *new std::string;
+    return what;
+}
+
 std::map<int, const char*>& messages() {
     static auto& by_status = *new std::map<int, const char*>{{0, "no error"}};
     return by_status;
@@ -94,7 +99,13 @@ int runtime_call(const std::function<void()>& action) {
     return status;
 }
 
+void lacks_from_now_on(const std::string& what) {
+    lasting_gap() = what;
+    lacks(what);
+}
+
 void check_usable() {
+    if (!lasting_gap().empty()) lacks(lasting_gap());
     if (fault()) throw *fault();
     if (thread_error == Status::not_supported || thread_error == Status::invalid_ptx)
         throw Error(thread_error, message_of(int(thread_error)));
@@ -109,6 +120,7 @@ int last_error(bool clear) {
 
 void forget_errors() {
     fault().reset();
+    lasting_gap().clear();
     thread_error = Status::ok;
 }
 

@@ -28,8 +28,11 @@ int guarded(const std::function<void()>& action);
 // The same, for a runtime function: its error is also the thread's last one.
 int runtime_call(const std::function<void()>& action);
 
-// Raises if a fault has made the device unusable, or if this thread has ignored a gap.
+// Raises if a fault or a lasting gap has made the device unusable, or if this thread has ignored a gap.
 void check_usable();
+
+// Raises a gap that `check_usable` raises again from now on. It is for one whose later effects would go unseen.
+[[noreturn]] void lacks_from_now_on(const std::string& what);
 
 // A gap in a library such as cuBLAS, whose statuses have no text. It is raised as an exception, which passes through
 // torch's C++ and becomes a RuntimeError.
@@ -39,12 +42,25 @@ int last_error(bool clear);
 void forget_errors();
 const char* message_of(int status);
 
+// A `CUlaunchConfig` of the driver. The runtime's `cudaLaunchConfig_t` has the same layout.
+struct LaunchConfiguration {
+    Dim3 grid, block;
+    unsigned shared_bytes;
+    void* stream;
+    const struct {
+        int kind;
+        alignas(8) unsigned value[16];
+    }* attributes;
+    unsigned attribute_count;
+};
+
 class Kernel {
 public:
     Kernel(Module& module, const char* name) : module_(module), name_(name) {}
 
     const Signature& signature() { return program().signature; }
     void launch(Dim3 grid, Dim3 block, uint64_t dynamic_shared_bytes, void** arguments);
+    void launch(const LaunchConfiguration& configuration, void** arguments);
 
     // Drops all decoded kernels, so that each is decoded again when it is next launched.
     static void forget_programs();

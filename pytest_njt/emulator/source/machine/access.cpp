@@ -32,6 +32,10 @@ std::string how_far_outside(uint64_t address, uint64_t bytes, uint64_t start, ui
                 " bytes");
 }
 
+bool is_confined(uint64_t address, Access access) {
+    return access == Access::read && !allocation_near(address)->tensors.empty();
+}
+
 // Why a global address has no span.
 std::string where_astray(const Block& block, uint64_t address) {
     const Allocation* allocation = allocation_near(address);
@@ -42,13 +46,15 @@ std::string where_astray(const Block& block, uint64_t address) {
 
 }  // namespace
 
-Span span_near(const Warp& warp, Space space, uint64_t address) {
+Span span_near(const Warp& warp, Space space, uint64_t address, Access access) {
     const Block& block = *warp.block;
     Space actual = space_of(space, address);
     if (actual == Space::global) {
         const Allocation* near = allocation_near(address);
         if (!near || (near->device != block.device && near->device != EVERY_DEVICE)) return {};
-        return {near->start, near->bytes, near->start};
+        if (access == Access::write || near->tensors.empty()) return {near->start, near->bytes, near->start};
+        auto [start, bytes] = tensor_near(*near, address);
+        return {start, bytes, start};
     }
     const Signature& signature = block.program.signature;
     uint64_t window = space == Space::generic ? window_of(actual) : 0;
@@ -67,19 +73,21 @@ char* locate(Warp& warp, Space space, uint64_t address, unsigned lane, unsigned 
     if (address % bytes)
         throw Error(Status::misaligned, text("misaligned address: ", act(block.kernel, access, bytes), "at ",
                                              address % bytes, " past a multiple of ", bytes));
-    Span span = span_near(warp, space, address);
+    Span span = span_near(warp, space, address, access);
     if (span.holds(address, bytes)) return span.at(address, lane);
 
     Space actual = space_of(space, address);
     if (actual == Space::global && !span.bytes)
         illegal(act(block.kernel, access, bytes) + where_astray(block, address));
     // An atomic on one or two bytes reads and swaps the whole word around them, which is no fault at a tensor's end.
-    if (actual == Space::global && block.program.compares_and_swaps && bytes == 4 && span.holds(address, 1))
+    if (actual == Space::global && block.program.compares_and_swaps && bytes == 4 &&
+        span_near(warp, space, address, Access::write).holds(address, 1) &&
+        span.start < address + bytes && address < span.start + span.bytes)
         return span.at(address, lane);
 
     bool is_fault = access == Access::write || stray_reads_fault;
     if (is_fault || !block.has_read_astray) {
-        const char* what = actual == Space::global   ? "an allocation"
+        const char* what = actual == Space::global   ? (is_confined(address, access) ? "a tensor" : "an allocation")
                            : actual == Space::shared ? "shared memory"
                            : actual == Space::local  ? "local memory"
                                                      : "parameters";

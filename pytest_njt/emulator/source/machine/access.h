@@ -24,7 +24,7 @@ struct Span {
 };
 
 // The span that `address` lies in or beside. It is empty if there is none.
-Span span_near(const Warp& warp, Space space, uint64_t address);
+Span span_near(const Warp& warp, Space space, uint64_t address, Access access);
 
 // Where one lane's access goes, if it doesn't fault.
 char* locate(Warp& warp, Space space, uint64_t address, unsigned lane, unsigned bytes, Access access);
@@ -38,7 +38,7 @@ template <unsigned BYTES, class Address>
 inline bool locate_lanes(Warp& warp, Space space, const Address* base, int64_t offset, Mask lanes, Access access,
                          char** places) {
     uint64_t first = Address(base[std::countr_zero(lanes)] + offset);
-    Span span = span_near(warp, space, first);
+    Span span = span_near(warp, space, first, access);
     uint64_t limit = span.bytes - BYTES;
     if (lanes == ALL_LANES && span.bytes >= BYTES) {
         uint64_t outside = 0, low_bits = 0, out_of_line = 0, in_line = first, host = span.host;

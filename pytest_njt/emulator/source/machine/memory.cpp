@@ -71,11 +71,34 @@ void release(void* start) {
         madvise(reinterpret_cast<void*>(address & -4096), allocation->bytes, MADV_DONTNEED);
     bytes_by_device[allocation->device] -= allocation->bytes;
     allocation->bytes = 0;
+    allocation->tensors.clear();
     Area& area = areas[(address - base) >> AREA_BITS];
     area.vacant.push_back(allocation - area.plots.data());
 }
 
 uint64_t allocated_bytes(int device) { return bytes_by_device[device]; }
+
+void confine_reads(std::vector<Extent> tensors) {
+    if (tensors.empty()) return;
+    auto* allocation = const_cast<Allocation*>(allocation_near(tensors[0].start));
+    if (!allocation) throw Error(Status::invalid_value, "invalid argument: a tensor lies in no allocation");
+    uint64_t vacant = allocation->start, end = allocation->start + allocation->bytes;
+    for (auto [start, bytes] : tensors) {
+        if (start < vacant || start >= end || !bytes || bytes > end - start)
+            throw Error(Status::invalid_value, "invalid argument: tensors have to lie in one allocation, in order");
+        vacant = start + bytes;
+    }
+    allocation->tensors = std::move(tensors);
+}
+
+Extent tensor_near(const Allocation& allocation, uint64_t address) {
+    auto next = std::ranges::upper_bound(allocation.tensors, address, {}, &Extent::start);
+    if (next == allocation.tensors.begin()) return *next;
+    Extent last = next[-1];
+    bool is_next_nearer =
+        next != allocation.tensors.end() && int64_t(next->start - address) < int64_t(address - last.start - last.bytes);
+    return is_next_nearer ? *next : last;
+}
 
 const Allocation* allocation_near(uint64_t address) {
     uint64_t area_index = (address - base) >> AREA_BITS;

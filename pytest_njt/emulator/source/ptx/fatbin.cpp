@@ -74,7 +74,11 @@ std::string ptx_of_fatbin(std::string_view fatbin, unsigned capability) {
             best_header = header, best_payload = payload, best_target = target;
         entries.remove_prefix(header.size() + payload.size());
     }
-    if (!best_target) lacks("this kernel: it was built with no PTX for compute_", capability, " or lower");
+    if (!best_target)
+        lacks("a way to run code that was built with no PTX for compute_", capability,
+              " or lower: add `-gencode arch=compute_", capability, ",code=compute_", capability,
+              "` to nvcc's flags, or set TORCH_CUDA_ARCH_LIST=", capability / 10, ".", capability % 10,
+              "+PTX for a torch extension");
     std::string ptx = unpacked(best_header, best_payload);
     ptx.resize(strlen(ptx.c_str()));  // without the padding
     return ptx;

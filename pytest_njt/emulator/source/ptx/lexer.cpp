@@ -150,6 +150,8 @@ unsigned bytes_of_type(std::string_view type) {
         if (bits == "16" || bits == "f16") return 2;
         if (bits == "8") return 1;
     }
+    if (type == "e4m3" || type == "e5m2") return 1;
+    if (type == "e4m3x2" || type == "e5m2x2") return 2;
     return type == "tf32" || type == "pred" ? 4 : 0;
 }
 
