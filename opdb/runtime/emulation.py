@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -21,8 +21,14 @@ class StrayRead(NamedTuple):
 
 
 @cache
+def _process() -> ctypes.CDLL:
+    """The symbols of this process, which include those of a preloaded emulator."""
+    return ctypes.CDLL(None)
+
+
+@cache
 def _incident_log() -> Callable[[], bytes] | None:
-    take = getattr(ctypes.CDLL(None), "njt_take_incidents", None) if os.name == "posix" else None
+    take = getattr(_process(), "njt_take_incidents", None) if os.name == "posix" else None
     if take is not None:
         take.restype = ctypes.c_char_p
     return take
@@ -31,6 +37,16 @@ def _incident_log() -> Callable[[], bytes] | None:
 def is_emulated(device: str) -> bool:
     """Whether a device, such as "cuda:1", is the emulator and not a GPU."""
     return device.startswith("cuda") and _incident_log() is not None
+
+
+def confine_reads(tensors: Sequence[tuple[int, int]]) -> None:
+    """Tell the emulator where the tensors of one buffer lie, so that a kernel's read of the rest is a stray read.
+
+    Each tensor is given by its address and its size in bytes, in ascending order. This lasts until the buffer is freed.
+    """
+    extents = (ctypes.c_uint64 * (2 * len(tensors)))(*(number for tensor in tensors for number in tensor))
+    if _process().njt_confine_reads(extents, ctypes.c_size_t(len(tensors))):
+        raise ValueError(f"these don't lie one after the other in one of the emulator's allocations: {tensors}")
 
 
 def take_stray_reads(device: str) -> list[StrayRead]:

@@ -12,7 +12,7 @@ import torch
 from opdb.model.recipes import Dense, Jagged, Operand, Ragged, Same, TensorList
 from opdb.model.sample import Sample
 from opdb.model.types import Result
-from opdb.runtime import torch_private
+from opdb.runtime import emulation, torch_private
 from opdb.runtime.dtypes import DTYPES
 from opdb.tensors.memory import Block, BlockCache, Draw, component_block, dense_block, jagged_block, split_block
 from reference_impls.components import Components
@@ -96,6 +96,7 @@ class Builder:
     shift: Shift | None = None  # moves each tensor that needs a gradient
     joined: bool = False  # with `read_as`: a jagged operand has one flat component, with all of its elements
     elsewhere: str = "cpu"  # where a list's `on_cpu` tensors go
+    confined: bool = False  # on the emulator, a kernel's read of a guard element is a stray read
     built: Operands = field(default_factory=Operands)
 
     def build(self) -> Operands:
@@ -142,6 +143,10 @@ class Builder:
     def _hand_out(self, key: int | str, block: Block, device: str | None = None) -> torch.Tensor:
         buffer = self._copy(block.pristine, device)
         self.built.memory.append(Memory(key, block, buffer))
+        if self.confined and emulation.is_emulated(buffer.device.type):
+            start, size = buffer.data_ptr(), buffer.element_size()
+            filled = [slot for slot in block.slots if slot.end > slot.offset]
+            emulation.confine_reads([(start + slot.offset * size, (slot.end - slot.offset) * size) for slot in filled])
         return buffer
 
     def _strided(self, key: int | str, recipe: Operand) -> Result:
