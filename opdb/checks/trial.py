@@ -43,6 +43,8 @@ class Trial(Answers):
     ) -> Builder:
         """Return a builder of operands for the op under test."""
         options: dict[str, Any] = {"needs_grad": needs_grad, "separate": separate, "shift": shift}
+        # PyTorch's eager ops aren't kept from reading guard elements, because some copy a tensor's whole storage.
+        options["confined"] = not self.op.is_pytorchs or self.sample.check_picks.get("compiler") == "inductor"
         return Builder(self.sample, self.device, written=self.may_change, elsewhere=self.elsewhere, **options)
 
     def reference_operands(

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from emulated_gpu import each
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -344,6 +345,43 @@ def test_flushing_saturating_and_tensor_float(seed):
     [stored], [values] = finite(seed, "f32", 1)
     expected = [rounded(value, "rn", 11, -126, Fraction(2047 * 2**117)) for value in values]
     assert each("cvt.rn.tf32.f32 d, a;", "f4", stored).tolist() == expected
+
+
+@pytest.mark.parametrize(("type", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)])
+def test_float8_is_widened_exactly_and_narrowed_as_torch_does_after_clamping(type, dtype):
+    def widened(bits):
+        return torch.from_numpy(bits).view(dtype).float().numpy()
+
+    def assert_narrowed(pairs, given):
+        largest = torch.finfo(dtype).max
+        expected = torch.from_numpy(given).float().clamp(-largest, largest).to(dtype).float()
+        assert_same(widened(pairs.view("u1")), expected.numpy())
+
+    every = np.arange(256, dtype="u1")
+    assert_same(each(f"cvt.rn.f16x2.{type}x2 d, a;", "u4", every.view("u2")).view("f2"), widened(every))
+    ties = (widened(every) + widened(np.roll(every, 1))) / 2
+    wide = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), *draw(0, "f4", 1)])
+    assert_narrowed(each(f"cvt.rn.satfinite.{type}x2.f32 d, a, b;", "u2", wide[1::2], wide[::2]), wide)
+    halves = wide.astype("f2")
+    assert_narrowed(each(f"cvt.rn.satfinite.{type}x2.f16x2 d, a;", "u2", halves.view("u4")), halves)
+
+
+@pytest.mark.parametrize("type", ["f32", "f16"])
+def test_extremes_of_magnitudes_have_the_sign_of_the_product(type):
+    a, b = draw(0, TYPES[type])
+    sign = np.where(np.signbit(a) != np.signbit(b), -1, 1)
+    a, b = (np.where(np.isnan(x), np.copysign(np.nan, x), x).astype(x.dtype) for x in (a, b))  # quiet, for NumPy
+    for name, function in {"min": np.fmin, "max": np.fmax, "min.NaN": np.minimum, "max.NaN": np.maximum}.items():
+        assert_same(each(f"{name}.xorsign.abs.{type} d, a, b;", a.dtype, a, b), sign * function(abs(a), abs(b)))
+
+
+def test_approximate_instructions_on_halves():
+    [a] = draw(0, "f2", 1)
+    for name, function in {"tanh": np.tanh, "ex2": np.exp2}.items():
+        got = each(f"{name}.approx.f16x2 d, a;", "u4", a.view("u4")).view("f2")
+        np.testing.assert_allclose(got, function(a.astype("f8")).astype("f2"), rtol=2**-10, atol=2**-24)
+    powers = (np.float32([3, -126, -127]).view("u4") >> 16).astype("u2")
+    assert from_bfloat16(each("ex2.approx.ftz.bf16 d, a;", "u2", powers)).tolist() == [8, 2**-126, 0]
 
 
 def test_float32_has_one_nan():

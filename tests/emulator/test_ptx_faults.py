@@ -6,7 +6,20 @@ import struct
 
 import numpy as np
 import pytest
-from emulated_gpu import DeviceError, call, incidents, kernel_in, launch, library, load, module_text, per_thread, run
+from emulated_gpu import (
+    DeviceError,
+    call,
+    download,
+    incidents,
+    kernel_in,
+    launch,
+    library,
+    load,
+    module_text,
+    per_thread,
+    run,
+    upload,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,6 +78,40 @@ def test_a_stray_read_is_reported_and_gives_nan_and_the_call_goes_on(capfd):
     message = "read_astray reads 4 bytes up to 4 past the end of an allocation of 16 bytes"
     assert incidents() == [["stray-read", "read_astray", message]] and incidents() == []
     assert message in capfd.readouterr().err
+
+
+def confine(pointer, *tensors):
+    extents = np.uint64([(pointer.value + start, size) for start, size in tensors])
+    call("njt_confine_reads", ctypes.c_void_p(extents.ctypes.data), ctypes.c_size_t(len(tensors)))
+
+
+@pytest.mark.parametrize(
+    ("start", "stray"),
+    [
+        (16, None),
+        (256, None),
+        (20, "up to 4 past the end of a tensor of 128 bytes"),
+        (12, "up to 4 before the start of a tensor of 128 bytes"),
+        (248, "up to 8 before the start of a tensor of 132 bytes"),
+        (264, "up to 4 past the end of a tensor of 132 bytes"),
+    ],
+)
+def test_reads_can_be_confined_to_the_tensors_in_an_allocation(start, stray):
+    numbers = np.arange(128, dtype="i4")
+    pointer = upload(numbers)
+    confine(pointer, (16, 128), (256, 132))
+    body = f"mad.lo.s64 %w1, %i, 4, {pointer.value + start}; ld.global.u32 %r1, [%w1];"
+    expected = [each if 4 <= each < 36 or 64 <= each < 97 else -1 for each in range(start // 4, start // 4 + 32)]
+    assert per_thread(body) == expected
+    assert [message for _, _, message in incidents()] == ([f"kernel reads 4 bytes {stray}"] if stray else [])
+    assert download(pointer, numbers).tolist() == numbers.tolist()  # a copy still reads all of it
+    call("cudaFree", pointer)
+    assert upload(numbers).value == pointer.value and -1 not in per_thread(body) and incidents() == []
+
+
+@pytest.mark.parametrize("tensors", [[(8, 8), (0, 4)], [(0, 8), (4, 8)], [(8, 9)], [(-4, 8)], [(0, 0)], [(2**46, 1)]])
+def test_tensors_that_overlap_or_leave_their_allocation_are_refused(tensors):
+    assert "invalid argument" in status_and_message(lambda: confine(upload(np.zeros(2)), *tensors))[1]
 
 
 def test_a_vector_that_straddles_the_end_keeps_what_lies_inside():
@@ -203,7 +250,8 @@ def test_a_fatbin_gives_its_newest_ptx_that_fits():
     other = TEXT.replace(b"42", b"13")
     assert run_fatbin(fatbin((1, 80, 0, other, 0), (1, 90, 0, TEXT + bytes(5), 0), (1, 130, 0, other, 0))) == [42]
     assert run_fatbin(PACKED) == run_fatbin(fatbin((1, 120, 0x8000, as_zstd(TEXT), len(TEXT)))) == [42]
-    assert "built with no PTX" in status_and_message(lambda: run_fatbin(fatbin(MACHINE_CODE)))[1]
+    advice = "add `-gencode arch=compute_120,code=compute_120`"
+    assert advice in status_and_message(lambda: run_fatbin(fatbin(MACHINE_CODE)))[1]
     assert "runs only PTX" in status_and_message(lambda: load(b"\x7fELF"))[1]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from emulated_gpu import DeviceError, each, per_thread, run
 
 LANES = range(32)
@@ -201,6 +202,9 @@ def test_votes_and_reductions(instruction, expected):
         ("atom.global.add.f32 %r1, [%p0], 0f00000001;", np.float32([0]), [0]),  # it flushes subnormals
         ("atom.global.add.f64 %w1, [%p0], 0.25;", np.float64([1]), [21]),
         ("atom.add.noftz.f16x2 %r1, [%p0], 0x40003c00;", np.float16([2040, 0]), [2048, 160]),
+        ("red.global.add.v4.f32 [%p0], {1.0, 2.0, 3.0, 4.0};", np.float32([1, 0, 0, 0]), [81, 160, 240, 320]),
+        ("red.global.add.noftz.v2.f16 [%p0+4], {0x3c00, 0x4000};", np.float16([1, 1, 1, 1]), [1, 1, 81, 161]),
+        ("red.global.add.noftz.v2.f16x2 [%p0], {0x3c00, 0x40000000};", np.float16([0] * 4), [80, 0, 0, 160]),
     ],
 )
 def test_atomics(instruction, start, end):
@@ -209,6 +213,13 @@ def test_atomics(instruction, start, end):
 
 def test_an_atomic_gives_the_value_before_it():
     assert per_thread(".shared .u32 cell; atom.shared.add.u32 %r1, [cell], 2;", threads=40) == list(range(0, 80, 2))
+
+
+def test_an_atomic_on_a_vector_gives_each_value_before_it_and_has_to_be_aligned():
+    body = "atom.global.add.v2.f32 {%r1, %r2}, [%p0+OFFSET], {1.0, 2.0}; st.global.v2.f32 [%p0], {%r1, %r2};"
+    assert run(body.replace("OFFSET", "8"), np.float32([0, 0, 5, 7]), threads=1)[0].tolist() == [5, 7, 6, 9]
+    with pytest.raises(DeviceError, match="misaligned address: kernel writes 8 bytes"):
+        run(body.replace("OFFSET", "4"), np.float32([0, 0, 5, 7]), threads=1)
 
 
 def test_an_asynchronous_copy_fills_with_zeros_what_it_is_told_not_to_read():
@@ -228,21 +239,56 @@ def tiles(matrix, width):
     ]
 
 
-@pytest.mark.parametrize(("type", "depth"), [("f16", 16), ("f16", 8), ("bf16", 16), ("tf32", 8), ("tf32", 4)])
-def test_a_matrix_product(type, depth):
-    random = np.random.default_rng(0)
-    a, b, c = (random.integers(-9, 9, shape).astype("f4") for shape in ((16, depth), (depth, 8), (16, 8)))
-    stored = {"f16": lambda x: x.astype("f2"), "bf16": lambda x: (x.view("u4") >> 16).astype("u2"), "tf32": lambda x: x}
-    parts = [tiles(stored[type](each), 4 if type == "tf32" else 8) for each in (a, b.T.copy())] + [tiles(c, 8)]
-    words = [np.hstack([np.ascontiguousarray(tile).view("u4") for tile in part]) for part in parts]
+STORED = {
+    **{"f32": "f4", "tf32": "f4", "f16": "f2", "s32": "i4", "s8": "i1", "u8": "u1"},
+    **{"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2},
+}
+
+
+def held(matrix, type, width=None):
+    """The registers in which a warp holds a matrix of a PTX type: a row for each lane."""
+    if isinstance(dtype := STORED[type], str):
+        stored = matrix.astype(dtype)
+    else:
+        stored = torch.tensor(matrix).to(dtype).contiguous().view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
+    return np.hstack([np.ascontiguousarray(tile).view("u4") for tile in tiles(stored, width or 16 // stored.itemsize)])
+
+
+def matrix_product(types, a, b, c, modifier=""):
+    """The registers of a @ b + c. `types` are those of the sums, of a and of b, as in "f32.f16.f16"."""
+    sums, left, right = types.split(".")
+    words = [held(a, left), held(b.T, right), held(c, sums, 8)]
     numbers = iter(range(1, 11))
     a_names, b_names, c_names = (", ".join(f"%r{next(numbers)}" for _ in part.T) for part in words)
     registers = np.hstack(words)
-    body = f"mad.lo.s64 %w1, %i, {registers[0].nbytes}, %p0; mad.lo.s64 %w2, %i, 16, %p1;"
+    body = f"mad.lo.s64 %w1, %i, {registers[0].nbytes}, %p0; mad.lo.s64 %w2, %i, {words[2][0].nbytes}, %p1;"
     body += "".join(f"ld.global.b32 %r{index + 1}, [%w1+{4 * index}];" for index in range(registers.shape[1]))
-    body += f"""mma.sync.aligned.m16n8k{depth}.row.col.f32.{type}.{type}.f32
-        {{{c_names}}}, {{{a_names}}}, {{{b_names}}}, {{{c_names}}}; st.global.v4.f32 [%w2], {{{c_names}}};"""
-    np.testing.assert_array_equal(run(body, registers, np.zeros((32, 4), "f4"))[1], np.hstack(tiles(a @ b + c, 8)))
+    body += f"""mma.sync.aligned.m16n8k{len(b)}.row.col{modifier}.{types}.{sums}
+        {{{c_names}}}, {{{a_names}}}, {{{b_names}}}, {{{c_names}}};
+        st.global.v{len(words[2][0])}.b32 [%w2], {{{c_names}}};"""
+    return run(body, registers, np.zeros_like(words[2]))[1]
+
+
+@pytest.mark.parametrize(
+    ("types", "depth"),
+    [
+        *[("f32.f16.f16", 16), ("f32.f16.f16", 8), ("f32.bf16.bf16", 16), ("f32.tf32.tf32", 8), ("f32.tf32.tf32", 4)],
+        *[("f16.f16.f16", 16), ("f32.e4m3.e4m3", 32), ("f32.e5m2.e5m2", 32), ("f32.e4m3.e5m2", 16)],
+        *[("f16.e5m2.e4m3", 32), ("s32.s8.s8", 32), ("s32.u8.s8", 32), ("s32.s8.u8", 16), ("s32.u8.u8", 32)],
+    ],
+)
+def test_a_matrix_product(types, depth):
+    random, (sums, left, right) = np.random.default_rng(0), types.split(".")
+    ranges = {"s8": (-128, 128), "u8": (0, 256), "s32": (-(2**30), 2**30)}
+    shapes = [(left, (16, depth)), (right, (depth, 8)), (sums, (16, 8))]
+    a, b, c = (random.integers(*ranges.get(type, (-8, 9)), shape) for type, shape in shapes)
+    np.testing.assert_array_equal(matrix_product(types, a, b, c), held(a @ b + c, sums, 8))
+
+
+@pytest.mark.parametrize(("modifier", "result"), [("", 22 - 2**31), (".satfinite", 2**31 - 1)])
+def test_an_integer_matrix_product_wraps_or_saturates(modifier, result):
+    product = matrix_product("s32.s8.s8", np.ones((16, 32)), np.ones((32, 8)), np.full((16, 8), 2**31 - 10), modifier)
+    assert set(product.view("i4").flat) == {result}
 
 
 @pytest.mark.parametrize("transposes", [False, True])
@@ -254,6 +300,6 @@ def test_matrices_move_between_shared_memory_and_registers(transposes):
         mad.lo.s64 %w2, %i, 16, %p1; st.global.v4.b32 [%w2], {{%r1, %r2, %r3, %r4}};
         stmatrix.{how}.shared.b16 [%r5+512], {{%r4, %r3, %r2, %r1}};
         ld.shared.v4.b32 {{%r1, %r2, %r3, %r4}}, [%r5+512]; st.global.v4.b32 [%w1], {{%r1, %r2, %r3, %r4}};"""
-    back, held = run(body, matrices, np.zeros((32, 8), "u2"))
-    np.testing.assert_array_equal(held, np.hstack([(x.T if transposes else x).reshape(32, 2) for x in matrices]))
+    back, loaded = run(body, matrices, np.zeros((32, 8), "u2"))
+    np.testing.assert_array_equal(loaded, np.hstack([(x.T if transposes else x).reshape(32, 2) for x in matrices]))
     np.testing.assert_array_equal(back, matrices[::-1])

@@ -73,6 +73,12 @@ def test_a_library_that_it_lacks_is_named():
     assert (done.returncode, done.stdout) == (1, "") and "the emulator lacks cuFFT" in done.stderr
 
 
+def test_stream_capture_is_refused_with_the_modes_that_need_it():
+    done = python("with torch.cuda.graph(torch.cuda.CUDAGraph()): print('captured')")
+    assert (done.returncode, done.stdout) == (1, "") and "the emulator lacks stream capture" in done.stderr
+    assert "reduce-overhead" in done.stderr
+
+
 def test_the_commands_status_is_passed_on_and_a_missing_command_is_named():
     assert emulated("sh", "-c", "exit 7").returncode == 7
     done = emulated("train.py")
