@@ -114,7 +114,7 @@ AsyncCompile.triton = planted
 def test_the_compile_check_finds_bugs_in_the_triton_kernels_that_inductor_writes(njt):
     njt.conftest(WRONG_INDUCTOR)
     selection = ["--njt-op=foreach.abs,foreach.sin", "--njt-device=cuda", "--njt-check=compile", "--njt-dtype=float32"]
-    run = njt.run(*selection, "--njt-sample=unary:compiler=inductor", subprocess=True)
+    run = njt.run(*selection, "--njt-sample=list:compiler=inductor", subprocess=True)
     found = {case["op"]: [each["aspect"] for each in case["findings"]] for case in run.cases.values()}
     assert found == {"foreach.abs": ["values"], "foreach.sin": ["stray-read"]}, run.output
     assert "triton_for_fused_0 reads 4 bytes" in run.output

@@ -74,9 +74,18 @@ def test_a_library_that_it_lacks_is_named():
 
 
 def test_stream_capture_is_refused_with_the_modes_that_need_it():
-    done = python("with torch.cuda.graph(torch.cuda.CUDAGraph()): print('captured')")
-    assert (done.returncode, done.stdout) == (1, "") and "the emulator lacks stream capture" in done.stderr
-    assert "reduce-overhead" in done.stderr
+    done = python(
+        """
+        import pytest
+        with pytest.raises(RuntimeError, match="the emulator lacks stream capture.*reduce-overhead"):
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                pass
+        # Neither the error nor a question to one of NVIDIA's own libraries leaves the device unusable.
+        assert torch.backends.cudnn.version() and torch.cuda.nccl.version()
+        assert torch.ones(2, device="cuda").sum().item() == 2
+        """
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_commands_status_is_passed_on_and_a_missing_command_is_named():

@@ -94,8 +94,10 @@ EXPORT int cuGetExportTable(const void** table, const void*) {
     Dl_info caller;
     std::string path = dladdr(__builtin_return_address(0), &caller) ? caller.dli_fname : "a library";
     std::string library = path.substr(path.rfind('/') + 1);
-    // These two go on without it: the profiler records no kernels, and NVRTC keeps no cache.
-    if (library.starts_with("libcupti.so") || library.starts_with("libnvrtc.so")) return int(Status::not_supported);
+    // NVIDIA's other libraries may ask when they are loaded or tell their version. Their real work ends in a stub.
+    for (auto other : {"libcupti", "libnvrtc", "libnvJitLink", "libcublas", "libcudnn", "libcufft", "libcurand",
+                       "libcusolver", "libcusparse", "libcudss", "libcufile", "libnccl"})
+        if (library.starts_with(other)) return int(Status::not_supported);
     return guarded([&] {
         if (library.starts_with("libcudart"))
             lacks_from_now_on(text("a function that was called in ", library, ", which is NVIDIA's own runtime"));

@@ -24,6 +24,26 @@ int record(Clock::time_point* event) {
 EXPORT int cudaGetLastError() { return last_error(true); }
 EXPORT int cudaPeekAtLastError() { return last_error(false); }
 EXPORT const char* cudaGetErrorString(int status) { return message_of(status); }
+EXPORT const char* cudaGetErrorName(Status status) {
+    switch (status) {
+        case Status::ok: return "cudaSuccess";
+        case Status::invalid_value: return "cudaErrorInvalidValue";
+        case Status::out_of_memory: return "cudaErrorMemoryAllocation";
+        case Status::invalid_configuration: return "cudaErrorInvalidConfiguration";
+        case Status::invalid_function: return "cudaErrorInvalidDeviceFunction";
+        case Status::no_device: return "cudaErrorNoDevice";
+        case Status::invalid_device: return "cudaErrorInvalidDevice";
+        case Status::invalid_ptx: return "cudaErrorInvalidPtx";
+        case Status::file_not_found: return "cudaErrorFileNotFound";
+        case Status::not_found: return "cudaErrorSymbolNotFound";
+        case Status::illegal_address: return "cudaErrorIllegalAddress";
+        case Status::assertion: return "cudaErrorAssert";
+        case Status::misaligned: return "cudaErrorMisalignedAddress";
+        case Status::launch_failure: return "cudaErrorLaunchFailure";
+        case Status::not_supported: return "cudaErrorNotSupported";
+    }
+    return "unrecognized error code";
+}
 EXPORT int cudaDriverGetVersion(int* version) { return *version = settings().cuda_version, 0; }
 EXPORT int cudaRuntimeGetVersion(int* version) { return *version = settings().cuda_version, 0; }
 
