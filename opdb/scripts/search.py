@@ -13,12 +13,12 @@ from opdb.engine import planning
 from opdb.engine.runner import run_sample
 from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues
-from opdb.model.findings import FATAL_KINDS, Finding, of_ended_process
+from opdb.model.findings import FATAL_KINDS, STRAY_READ, Finding, of_ended_process
 from opdb.model.op import Op
 from opdb.model.recipes import Jagged
 from opdb.model.results import Case, Settings
 from opdb.model.sample import Sample
-from opdb.runtime import devices, torch_private
+from opdb.runtime import devices, emulation, torch_private
 from opdb.runtime.channel import Death
 from opdb.runtime.devices import torch_release
 from opdb.runtime.errors import UsageError
@@ -118,7 +118,10 @@ class Search:
         trial = Trial(self.op, sample, self.case.device)
         # Memory that nobody wrote holds NaN under the checks, and in a script whatever was there.
         is_unwritten = finding.kind == "wrong-value" and finding.got != finding.got
-        least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" else Fidelity.SIMPLE
+        # A stray write shows in the buffer around a tensor. A stray read shows where there is no such buffer.
+        is_stray_read = finding.aspect == STRAY_READ
+        least = Fidelity.BUFFERS if finding.kind == "out-of-bounds" and not is_stray_read else Fidelity.SIMPLE
+        note = "It fails only under: pytest-njt emulate --strict-reads python SCRIPT" if is_stray_read else ""
         with devices.comparable("cpu"):
             scripts = [
                 script_of(trial, self.check, finding, fidelity, fills_empty)
@@ -127,11 +130,11 @@ class Search:
                 if fidelity >= least
             ]
         if steps is None or finding.kind == "timeout":
-            return scripts[0].text()
+            return scripts[0].text(note)
         for number, script in enumerate(scripts):
             outcome = steps.run(f"script {number}", lambda script=script: self._fails_alike(script, finding))  # type: ignore[misc]
             if outcome.kind == finding.kind if isinstance(outcome, Death) else outcome:
-                return script.text()
+                return script.text(note)
         return scripts[-1].text("This script did not fail in that way when it was written: rerun the sample instead.")
 
     def _is_integer_filler(self, finding: Finding) -> bool:
@@ -140,6 +143,7 @@ class Search:
     def _fails_alike(self, script: Script, finding: Finding) -> bool:
         with devices.comparable(self.case.device):
             torch_private.set_deterministic(script.fills_empty, warn_only=True)
+            emulation.take_stray_reads(self.case.device)  # the earlier ones are not the script's
             try:
                 script.run()
             except Exception as error:
@@ -152,4 +156,5 @@ class Search:
             finally:
                 if self.check.compiles:
                     torch.compiler.reset()
-        return False
+        readers = [each.kernel for each in emulation.take_stray_reads(self.case.device)]
+        return finding.aspect == STRAY_READ and finding.argument in readers

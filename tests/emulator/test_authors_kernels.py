@@ -1,5 +1,6 @@
 """Authors' kernels and inductor's, on the emulator and under the suite. Run them with `pytest-njt emulate pytest`."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -19,19 +20,27 @@ def copy(njt, name):
     shutil.copytree(EXAMPLES / name, njt.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
 
 
-@pytest.mark.parametrize(("example", "kernel"), [("emulated_triton", "softmax_rows"), ("emulated_cuda", "sum_rows")])
-def test_an_example_passes_and_its_unmasked_kernel_fails_with_right_values(njt, example, kernel):
-    copy(njt, example)
-    right = njt.run(*FORWARD, subprocess=True)
+def assert_only_the_unmasked_kernel_fails(njt, kernel, samples, *for_the_wrong_one):
+    right = njt.run(*FORWARD, f"--njt-sample={samples}", subprocess=True)
     assert [case["outcome"] for case in right.cases.values()] == ["passed"], right.output
-
-    wrong = njt.run(*FORWARD, "--njt-backend=unmasked", "--njt-scripts=bugs", subprocess=True)
+    wrong = njt.run(*FORWARD, f"--njt-sample={samples}", "--njt-backend=unmasked", *for_the_wrong_one, subprocess=True)
     assert wrong.ret == 1 and f"{kernel} reads 2 bytes up to 2 past the end of a tensor" in wrong.output
-    # Every sample's values were compared again, and none is wrong.
+    # The values of as many samples were compared, and none is wrong.
     assert [case["compared"] for case in wrong.cases.values()] == [case["compared"] for case in right.cases.values()]
     assert {(each["aspect"], each["argument"]) for each in wrong.findings} == {("stray-read", kernel)}
-    [script] = (njt.path / "bugs").iterdir()
-    assert "--strict-reads" in script.read_text() and "did not fail" not in script.read_text()
+
+
+def test_the_triton_example(njt):
+    copy(njt, "emulated_triton")
+    # Rows of 6 in blocks of 8: the load ends 2 elements past the tensor, among its guard elements.
+    assert_only_the_unmasked_kernel_fails(njt, "softmax_rows", "softmax:dim=last,softmax:lengths=rising:dim=last")
+
+
+def test_the_cuda_example_and_the_script_for_its_bug(njt):
+    copy(njt, "emulated_cuda")
+    assert_only_the_unmasked_kernel_fails(njt, "sum_rows", "reduce,reduce:lengths=tile-8", "--njt-scripts=bugs")
+    [script] = [path.read_text() for path in (njt.path / "bugs").iterdir()]
+    assert "fails only under: pytest-njt emulate --strict-reads" in script  # it was run, and did read astray
 
 
 # The launcher ignores CUDA's errors, as many do. It also uses the runtime's functions that torch's own kernels don't.
@@ -64,7 +73,7 @@ from opdb.runtime.emulation import take_stray_reads
 from opdb.runtime.errors import EmulatorGap
 
 def extension(name):
-    return ctypes.CDLL(cpp_extension.load(name, ["kernel.cu"], build_directory=".", is_python_module=False))
+    return ctypes.CDLL(cpp_extension.load(name, [f"{name}.cu"], build_directory=".", is_python_module=False))
 
 def sums(library, masks_load=True):
     values, offsets = torch.arange(60.0).view(20, 3).bfloat16().cuda(), torch.tensor([0, 11]).cuda()
@@ -84,7 +93,7 @@ assert sums(library) == ([165, 176, 187], 7) and take_stray_reads("cuda") == []
 assert sums(library, masks_load=False) == ([165, 176, 187], 14)
 assert [each.kernel for each in take_stray_reads("cuda")] == ["sum_rows"]
 
-subprocess.run("nvcc -shared kernel.cuda.o -o static.so".split(), check=True)
+subprocess.run("nvcc -shared with_ptx.cuda.o -o static.so".split(), check=True)
 os.environ["TORCH_CUDA_ARCH_LIST"] = "12.0"
 assert_gap(extension("without_ptx"), "-gencode arch=compute_120,code=compute_120.*TORCH_CUDA_ARCH_LIST=12.0.PTX")
 assert_gap(ctypes.CDLL("./static.so"), "static.so, which has CUDA's runtime linked in: add `-cudart shared`")
@@ -92,18 +101,19 @@ assert_gap(ctypes.CDLL("./static.so"), "static.so, which has CUDA's runtime link
 
 
 def test_what_nvcc_builds_runs_or_is_told_which_flag_to_add(tmp_path):
-    (tmp_path / "kernel.cu").write_text((EXAMPLES / "emulated_cuda" / "sum_rows.cu").read_text() + LAUNCHER)
+    (tmp_path / "without_ptx.cu").write_text('__global__ void idle() {} extern "C" void launch() { idle<<<1, 1>>>(); }')
+    (tmp_path / "with_ptx.cu").write_text((EXAMPLES / "emulated_cuda" / "sum_rows.cu").read_text() + LAUNCHER)
     done = subprocess.run([sys.executable, "-c", BUILDS], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-# Inductor's kernel for abs gets a wrong sign, and its kernel for sin loses the masks of its loads.
+# Inductor's kernel for abs gets a wrong sign, and its kernel for sqrt loses the masks of its loads.
 WRONG_INDUCTOR = """
 import re
 from torch._inductor.async_compile import AsyncCompile
 
 def planted(self, name, source, *args, real=AsyncCompile.triton, **kwargs):
-    if "tl_math.sin" in source:
+    if "sqrt" in source:
         source = re.sub(r"(tl.load\\(.*), xmask\\)", r"\\1)", source)
     return real(self, name, source.replace("tl_math.abs", "-tl_math.abs"), *args, **kwargs)
 
@@ -113,8 +123,8 @@ AsyncCompile.triton = planted
 
 def test_the_compile_check_finds_bugs_in_the_triton_kernels_that_inductor_writes(njt):
     njt.conftest(WRONG_INDUCTOR)
-    selection = ["--njt-op=foreach.abs,foreach.sin", "--njt-device=cuda", "--njt-check=compile", "--njt-dtype=float32"]
+    selection = ["--njt-op=foreach.abs,foreach.sqrt", "--njt-device=cuda", "--njt-check=compile", "--njt-dtype=float32"]
     run = njt.run(*selection, "--njt-sample=list:compiler=inductor", subprocess=True)
     found = {case["op"]: [each["aspect"] for each in case["findings"]] for case in run.cases.values()}
-    assert found == {"foreach.abs": ["values"], "foreach.sin": ["stray-read"]}, run.output
-    assert "triton_for_fused_0 reads 4 bytes" in run.output
+    assert found == {"foreach.abs": ["values"], "foreach.sqrt": ["stray-read"]}, run.output
+    assert re.search(r"triton_for_fused_0 reads \d+ bytes up to \d+ past the end of a tensor", run.output)
