@@ -13,7 +13,7 @@ import torch
 
 from opdb.runtime import emulation, torch_private
 from opdb.runtime.dtypes import DTYPES, FLOAT8
-from opdb.runtime.errors import DEVICE_FAULT, DeviceLost
+from opdb.runtime.errors import DEVICE_FAULT, DeviceLost, EmulatorGap
 from opdb.runtime.precision import full_precision
 
 
@@ -67,7 +67,10 @@ def free_memory(device: str) -> list[int]:
 @cache
 def lacks_dtype(device: str, dtype: str) -> str | None:
     try:
-        torch.zeros(1, dtype=(DTYPES | FLOAT8)[dtype]).to(device).cpu()
+        with emulation.raising_gaps(device):
+            torch.zeros(1, dtype=(DTYPES | FLOAT8)[dtype]).to(device).cpu()
+    except EmulatorGap as gap:  # an earlier call has left the emulator unusable
+        return str(gap)
     except (TypeError, NotImplementedError) as error:
         return f"{device} has no {dtype}: {error}"
     return None
