@@ -19,6 +19,11 @@ def scalar_tensor_is_a_number(right: Reference, tensors: list[Tensor], scalar: T
 
 
 @model
+def alpha_is_dropped(right: Reference, tensors: list[Tensor], others: list[Tensor], alpha: Argument = 1) -> Result:
+    return right(tensors, others)
+
+
+@model
 def scalar_is_rounded_to_half(right: Reference, tensors: list[Tensor], scalars: object) -> Result:
     each = scalars if isinstance(scalars, list) else [scalars] * len(tensors)
     rounded = [
