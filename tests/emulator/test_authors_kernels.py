@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from kernels import own_registry  # noqa: F401
 
 from opdb.runtime.emulation import is_emulated
 
@@ -21,9 +22,9 @@ def copy(njt, name):
 
 
 def assert_only_the_unmasked_kernel_fails(njt, kernel, samples, *for_the_wrong_one):
-    right = njt.run(*FORWARD, f"--njt-sample={samples}", subprocess=True)
+    right = njt.run(*FORWARD, f"--njt-sample={samples}")
     assert [case["outcome"] for case in right.cases.values()] == ["passed"], right.output
-    wrong = njt.run(*FORWARD, f"--njt-sample={samples}", "--njt-backend=unmasked", *for_the_wrong_one, subprocess=True)
+    wrong = njt.run(*FORWARD, f"--njt-sample={samples}", "--njt-backend=unmasked", *for_the_wrong_one)
     assert wrong.ret == 1 and f"{kernel} reads 2 bytes up to 2 past the end of a tensor" in wrong.output
     # The values of as many samples were compared, and none is wrong.
     assert [case["compared"] for case in wrong.cases.values()] == [case["compared"] for case in right.cases.values()]
