@@ -210,6 +210,7 @@ class Answers(ABC):
         if self.device != "cpu" and SPECIAL in sample.traits:
             others = (replace(op, reference=each, inplace_reference=None) for each in rules.other_orders)
             comparison.other_orders = [partial(replace(self, op=each).expected, self.reference_mode) for each in others]
+        comparison.may_cancel = op.is_declared and op.accuracy is Accuracy.MATMUL
         comparison.items_apart = op.is_declared and (op.several_outputs or _updates_operands(sample))
         if sample.call.packing is not None:
             comparison.lengths = sample.call.packing.results

@@ -163,6 +163,7 @@ class Comparison:
     # Where the reference has NaN any value will do, and where it has an infinity any that isn't finite.
     nan_is_undefined: bool = False
     may_overflow: bool = False  # an element that isn't finite, or is zero, will do too
+    may_cancel: bool = False  # a result that is 0 throughout may be the difference of equal terms
     is_modelled: bool = False  # the reference is the model of a bug
     # The result's items are unrelated, so a large one makes no room for errors in a small one.
     items_apart: bool = False
@@ -294,6 +295,8 @@ class Comparison:
         allowed = np.empty(len(ref))
         for item, own in group.parts().items() if self.items_apart else [(0, slice(None))]:
             allowed[own] = tolerance.allowance(ref[own], true[own], self.accuracy, precision, floor)
+            if self.may_cancel and not true[own].any():
+                allowed[own] += tolerance.cancellation_error(precision)
             if self.terms and (self.summed_items is None or item in self.summed_items):
                 allowed[own] += tolerance.running_sum_error(true[own], self.terms, precision)
         if self.further_room is not None:

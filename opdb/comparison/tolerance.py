@@ -105,6 +105,11 @@ def running_sum_error(true: NDArray, terms: int, precision: Precision) -> NDArra
     return np.abs(np.where(np.isfinite(true), true, 0)) * min(precision.eps, _ACCUMULATOR_EPS) * terms / 8
 
 
+def cancellation_error(precision: Precision) -> float:
+    """Return what may be left where terms of about 1 cancel, if a fused multiply-add has rounded only one of them."""
+    return min(precision.eps, _ACCUMULATOR_EPS)
+
+
 def acceptable(got: NDArray, ref: NDArray, true: NDArray, allowed: NDArray, precision: Precision) -> Mask:
     """Return which elements of `got` are within `allowed` of the true value.
 

@@ -4,6 +4,7 @@ Autocast, grad and inference mode, the program's modes and saved-tensor hooks, t
 belong to a thread. So a new thread has none of them, and disturbs none.
 """
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -60,8 +61,15 @@ def aside(action: Callable[[], T], used: Collection[str]) -> T:
             outcome.set_exception(error)
 
     thread = AsideThread(target=run)
-    thread.start()
-    thread.join()
+    # A large batch makes many tensors that die with the check. Collecting would only scan the program's heap again.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        thread.start()
+        thread.join()
+    finally:
+        if collects:
+            gc.enable()
     return outcome.result()
 
 

@@ -57,3 +57,13 @@ def test_integers_are_exact():
         return [(tensor.double() * scalar).long() for tensor in tensors]
 
     assert wrong_samples("foreach.mul", "int64", mul, "Scalar", "Scalar:values=big") == {"Scalar:values=big"}
+
+
+@pytest.mark.parametrize(("extra", "outcome"), [(0.0, "passed"), (1e-6, "failed")])
+def test_what_a_fused_multiply_add_leaves_of_terms_that_cancel(extra, outcome):
+    def fused(x):
+        return (0.125 * x.double() / 3 - (0.125 * x / 3).double()).float() + extra
+
+    op = opdb.define("mine.cancels", fused, lambda x: x - x, operands={"x": opdb.within("N C", -2, 2)}, result="N C")
+    [result] = opdb.run(op, "forward", devices="cpu", level="quick")
+    assert result.outcome == outcome
