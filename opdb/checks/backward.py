@@ -1,4 +1,7 @@
-"""The `backward` check: gradients under random output gradients, against the reference's."""
+"""The `backward` check, which sends the same random output gradients through the op and through its reference.
+
+It compares the gradients that come out. An output gradient is also called a cotangent.
+"""
 
 import re
 from dataclasses import replace
@@ -26,12 +29,13 @@ from opdb.model.verdicts import BothRefused, Compared, NoReference, Verdict, ref
 from opdb.runtime.dtypes import INEXACT
 from opdb.tensors.builder import Operands
 
-_DERIVATIVE = re.compile(r"\w+Backward\d*")  # as opposed to the nodes that autograd adds by itself
+_DERIVATIVE = re.compile(r"\w+Backward\d*")  # an op's autograd node, and not one such as AccumulateGrad
 # How torch says that a function was not written for autograd.
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
 # How it says that a function wrote to an operand, or to a tensor that autograd had saved.
 _OVERWRITTEN = re.compile(r"in-?place operation")
-# Of one sign, so that a sum of many stalls in half precision; and as they are after a scaled loss has overflowed.
+# Output gradients that only the corners ask for. Positive ones make a long sum stall if it is kept in half precision.
+# Infinite ones are what a backward pass gets after a scaled loss has overflowed.
 _AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
 
 
@@ -43,8 +47,8 @@ def _has_elements(result: Result) -> bool:
     return any(tensor.numel() for tensor in leaves(result))
 
 
-def _without_gradients(differentiation: Differentiation, expected: Expected, finding: Finding) -> Verdict:
-    """For an op that says that it has no gradients, or whose result autograd doesn't track."""
+def _verdict_if_no_gradients(differentiation: Differentiation, expected: Expected, finding: Finding) -> Verdict:
+    """Return the verdict on an op that says that it has no gradients, or whose result autograd doesn't track."""
     trial = differentiation.trial
     if trial.op.coverage.forward_only:
         who = trial.op.name if trial.op.backend is None else f"backend {trial.op.backend!r}"
@@ -60,25 +64,28 @@ def _without_gradients(differentiation: Differentiation, expected: Expected, fin
 
 
 def _has_no_derivative_either(trial: Trial, error: Raised, of_reference: Exception | None) -> bool:
-    """Whether the op may raise because the reference can't be differentiated, as opposed to a fault in its backward."""
+    """Whether the op's `error` is excused because differentiating the reference raised too, with `of_reference`."""
     if of_reference is None or _lacks_autograd(of_reference):
         return False
     if trial.op.is_pytorchs:
         return True
     refusal = Raised.of(of_reference).text
     if not trial.op.original.is_pytorchs and trial.variant == "functional" and _OVERWRITTEN.search(refusal):
-        return False  # that says how the reference is written, and nothing of the derivative
+        return False  # a user's reference that works in place may still stand for a differentiable function
     return error.text == refusal or not (error.is_accident or trial.op.is_declared)
 
 
-def _raised(differentiation: Differentiation, expected: Expected, error: Exception, *, in_backward: bool) -> Verdict:
+def _verdict_if_op_raised(
+    differentiation: Differentiation, expected: Expected, error: Exception, *, in_backward: bool
+) -> Verdict:
+    """Return the verdict on an op that raised, in its backward pass or else in its forward call."""
     trial = differentiation.trial
     if isinstance(error, Malformed):
         return Compared([error.finding])
     doing, aspect = ("backward ", "backward") if in_backward else ("with operands that need gradients, ", "call")
     finding = unexpected(error, doing, aspect)
     if _lacks_autograd(error):
-        return _without_gradients(differentiation, expected, finding)
+        return _verdict_if_no_gradients(differentiation, expected, finding)
     if _has_no_derivative_either(trial, Raised.of(error), expected.error):
         return BothRefused(Raised.of(error), by_design=True)
     return Compared([finding]) if in_backward else refusal_verdict(trial, finding)
@@ -87,16 +94,18 @@ def _raised(differentiation: Differentiation, expected: Expected, error: Excepti
 def _gradient_verdict(
     differentiation: Differentiation, expected: Expected, ref: Result, result: Result, operands: Operands
 ) -> Verdict:
+    """Run the op's backward pass, and compare its gradients with the reference's, or else with finite differences."""
     trial = differentiation.trial
     if not requires_grad(result):
         if expected.gradients is not None and not requires_grad(ref):
             return NoReference("the op and its reference both hold these operands constant", by_design=True)
         if trial.op.is_raw_kernel and not all(map(_has_elements, (ref, differentiation.point().operands))):
             return NoReference("a kernel may return early when there is nothing to compute")
-        return _without_gradients(differentiation, expected, UNTRACKED)
+        return _verdict_if_no_gradients(differentiation, expected, UNTRACKED)
     if expected.gradients is None:  # nothing has drawn the output gradients yet
         differentiation.output_gradients(differentiation.used(ref))
-        # A sample that is left out by design would excuse a user's whole case for comparing no gradient.
+        # For a user's op these samples don't count as left out by design. Otherwise its case would be skipped, and not
+        # fail, if it compared no gradient at all.
         is_pytorchs = trial.op.is_pytorchs
         if SPECIAL in trial.sample.traits and trial.sample.call.overflowing is None:
             return NoReference("finite differences say nothing at special values", by_design=is_pytorchs)
@@ -105,14 +114,14 @@ def _gradient_verdict(
             return NoReference("the reference has no second derivative", by_design=by_design)
     gradients, error = trial.attempt(lambda: differentiation.gradients(result, operands))
     if error is not None:
-        return _raised(differentiation, expected, error, in_backward=True)
+        return _verdict_if_op_raised(differentiation, expected, error, in_backward=True)
     if expected.gradients is None:
         return finite_differences.verdict(differentiation, gradients, ref)
     return Compared(differentiation.findings(gradients, ref, expected.gradients, result))
 
 
-def _differentiated(trial: Trial) -> Verdict:
-    """Holds the op's result, and the gradients through it, to the reference's."""
+def _compare_result_and_gradients(trial: Trial) -> Verdict:
+    """Call the op on operands that need gradients, and compare its result and gradients with the reference's."""
     needs_grad = gradient_plan(trial.sample)
     assert needs_grad is not None
     differentiation = Differentiation(trial, needs_grad)
@@ -124,7 +133,7 @@ def _differentiated(trial: Trial) -> Verdict:
     operands = trial.builder(needs_grad=needs_grad).build()
     result, error = trial.attempt(lambda: trial.call(operands))
     if error is not None:
-        return trial.report(_raised(differentiation, expected, error, in_backward=False))
+        return trial.report(_verdict_if_op_raised(differentiation, expected, error, in_backward=False))
     got, findings = trial.compare(result, ref, opinions=False)
     if got is None:
         return trial.report(Compared(findings))
@@ -139,7 +148,10 @@ def _differentiated(trial: Trial) -> Verdict:
 
 
 def _profiler_findings(trial: Trial, *, enabled: bool = True) -> list[Finding]:
-    """Profilers tie each backward node to the forward op that has its sequence number."""
+    """Return a finding if a backward node has a sequence number that no forward op has.
+
+    Profilers use that number to tie the two together. With `enabled=False`, the same passes run without the profiler.
+    """
     with profiler_legacy.profile(enabled) as forward:
         operands = trial.builder(needs_grad=gradient_plan(trial.sample)).build()
         outputs = [output for output in leaves(trial.call(operands)) if output.requires_grad]
@@ -160,7 +172,7 @@ def _profiler_findings(trial: Trial, *, enabled: bool = True) -> list[Finding]:
     ][:1]
 
 
-def _profiled(trial: Trial) -> Verdict:
+def _verdict_under_profiler(trial: Trial) -> Verdict:
     findings, error = trial.attempt(lambda: _profiler_findings(trial))
     if error is None:
         return Compared(findings)
@@ -170,15 +182,17 @@ def _profiled(trial: Trial) -> Verdict:
 
 
 def check_backward(trial: Trial) -> Verdict:
+    """Compare the op's gradients with the reference's. Some samples are then run under the profiler too."""
     if MAY_REFUSE in trial.sample.call.labels and trial.sample.check_picks.get("order") == "2":
         return NoReference("it would differentiate by the output gradient of a result that is undefined")
-    verdict = _differentiated(trial)
+    verdict = _compare_result_and_gradients(trial)
     if isinstance(verdict, Compared) and not verdict.findings and trial.sample.check_picks.get("profiled") == "True":
-        return trial.report(_profiled(trial))
+        return trial.report(_verdict_under_profiler(trial))
     return verdict
 
 
 def _axes(op: Op) -> tuple[Axis, ...]:
+    """Return the check's own axes: which operands need gradients, the output gradient's layout, and so on."""
     subsets = [f"{mode}-{position}" for mode in ("only", "not") for position in range(3)]
     axes = [
         axis("grad", "all", *subsets, "alternate", aimed("frozen-first")),
@@ -208,6 +222,9 @@ BACKWARD = Check(
 
 
 def eager_questions(op: Op, sample: Sample) -> list[Question]:
-    """For a check whose samples may need gradients: what the eager checks ask about the same call."""
+    """Return the simpler questions about a sample of `compile` or `conditions`, which get the blame for what they find.
+
+    They are the same call under `forward` or `inplace`, and under `backward` if the sample needs gradients.
+    """
     backward = counterpart(op, sample, BACKWARD) if sample.check_picks["grad"] == "all" else None
     return eager_call(op, sample) + ([] if backward is None else [(BACKWARD, backward)])

@@ -1,4 +1,8 @@
-"""The code that the `compile` check hands to Dynamo, and the inputs that it takes."""
+"""The function that the `compile` check gives to `torch.compile`, and the inputs that it takes.
+
+Some samples test operands that are made inside the graph. `taken_apart` splits those into plain tensors beforehand, and
+`program` puts them together again while it is traced.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,24 +24,30 @@ class Step(NamedTuple):
     function: Function
     args: list[Any]
     kwargs: dict[str, Any]
-    builds: bool  # some arguments are taken apart
+    builds: bool  # whether the arguments went through `taken_apart`, and have to be rebuilt
 
 
 class _Stacked(NamedTuple):
+    """A dense operand that the graph makes as the view `base[0]`."""
+
     base: torch.Tensor  # the operand, with one more dim
 
 
 def program(steps: list[Step]) -> list[torch.Tensor]:
+    """Make each call, and return the results. This is the function that is compiled."""
     results = []
     for function, args, kwargs, builds in steps:
         if builds:
-            args, kwargs = _built(args), {name: _built(value) for name, value in kwargs.items()}
+            args, kwargs = _rebuilt(args), {name: _rebuilt(value) for name, value in kwargs.items()}
         results.append(function(*args, **kwargs))
     return results
 
 
 def taken_apart(argument: Any, *, jagged: bool) -> Any:
-    """The argument with its jagged tensors, or else its dense ones, as what `program` makes views of."""
+    """Return `argument` with its tensors replaced by the pieces from which `program` rebuilds them as views.
+
+    A jagged tensor becomes its buffer and index tensors. A dense one gets one more dim, unless `jagged` is set.
+    """
     if isinstance(argument, list | tuple):
         return type(argument)([taken_apart(item, jagged=jagged) for item in argument])
     if torch_private.is_jagged(argument):
@@ -47,17 +57,18 @@ def taken_apart(argument: Any, *, jagged: bool) -> Any:
     return _Stacked(argument.unsqueeze(0)) if isinstance(argument, torch.Tensor) and not jagged else argument
 
 
-def _built(argument: Argument) -> Any:
+def _rebuilt(argument: Argument) -> Any:
     if isinstance(argument, JaggedParts):
         return torch.nested.nested_tensor_from_jagged(*argument)
     if isinstance(argument, _Stacked):
         return argument.base[0]
     if isinstance(argument, list):
-        return [_built(item) for item in argument]
-    return tuple([_built(item) for item in argument]) if isinstance(argument, tuple) else argument
+        return [_rebuilt(item) for item in argument]
+    return tuple([_rebuilt(item) for item in argument]) if isinstance(argument, tuple) else argument
 
 
 def _reversed(operand: Any) -> Result:
+    """Return a dense tensor, a jagged one or a list of tensors, flipped along the last dim."""
     if isinstance(operand, torch.Tensor) and operand.is_nested:
         jagged: Any = operand
         return torch.nested.nested_tensor_from_jagged(jagged.values().flip(-1), jagged.offsets(), jagged.lengths())
@@ -68,7 +79,11 @@ def _reversed(operand: Any) -> Result:
 
 
 def as_compiled(trial: Trial) -> Trial:
-    """The trial, with an op that computes an operand from its target where the sample asks for that."""
+    """Return the trial as the `compile` check runs it.
+
+    For a sample with `operands=from-target`, the op and its reference both replace one operand by their own target,
+    reversed, as in `x.add_(x.flip(-1))`. That catches a compiler which overwrites the target while it still reads it.
+    """
     position = like_the_target(trial.sample) if trial.sample.check_picks["operands"] == "from-target" else None
     if position is None:
         return trial

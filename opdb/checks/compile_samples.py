@@ -19,6 +19,7 @@ _VALUES = ("ties", "negative", "nan", "inf")
 
 
 def axes(op: Op) -> tuple[Axis, ...]:
+    """Return the axes that the `compile` check adds to those of the op's families."""
     return (
         variant_axis(op, "functional", "inplace", "out"),
         axis("grad", "none", *["all"] * BACKWARD.suits(op)),
@@ -30,16 +31,19 @@ def axes(op: Op) -> tuple[Axis, ...]:
 
 
 def like_the_target(sample: Sample) -> int | None:
-    """The first position after the target's where the target, reversed along its last dim, could stand."""
+    """Return the position of the first later argument that the reversed in-place target could replace, or None."""
     first, *others = sample.call.args or [None]
     if not isinstance(first, Dense | TensorList | Jagged) or sample.dtype not in INEXACT:
         return None
     if isinstance(first, Jagged) and not (first.ragged_dim == 1 and first.regular):
         return None
-    return next((position for position, other in enumerate(others, 1) if _outline(other) == _outline(first)), None)
+    return next(
+        (position for position, other in enumerate(others, 1) if _specialized_on(other) == _specialized_on(first)), None
+    )
 
 
 def accepts(sample: Sample) -> bool:
+    """Whether the sample's picks go together in a compiled call. For example, `out=` takes no gradients."""
     variant, operands, has_grad = (
         sample.check_picks["variant"],
         sample.check_picks["operands"],
@@ -56,10 +60,14 @@ def accepts(sample: Sample) -> bool:
     return is_writable(sample) and MAY_REFUSE not in sample.tags
 
 
-def _outline(argument: object, *, exact_extremes: bool = False) -> Hashable:
-    """What Dynamo may specialize on. That includes whether a size is 0 or 1."""
+def _specialized_on(argument: object, *, exact_extremes: bool = False) -> Hashable:
+    """Return the argument with only what Dynamo may specialize a graph on.
+
+    Values and ragged lengths are dropped, except for whether a size is 0 or 1. With `exact_extremes`, the cached
+    shortest and longest lengths are kept as they are.
+    """
     if isinstance(argument, list | tuple):
-        return tuple(_outline(item, exact_extremes=exact_extremes) for item in argument)
+        return tuple(_specialized_on(item, exact_extremes=exact_extremes) for item in argument)
     if isinstance(argument, Dense | TensorList):
         return replace(argument, values=Values())
     if not isinstance(argument, Jagged):
@@ -72,15 +80,18 @@ def _outline(argument: object, *, exact_extremes: bool = False) -> Hashable:
 
 
 def signature(sample: Sample) -> Hashable:
-    """Samples that agree on this differ only in data and in ragged lengths, so one graph has to serve them all."""
+    """Return a key shared by samples that differ only in values and ragged lengths. One graph must serve them."""
     call, picks = sample.call, sample.check_picks
     is_built = picks["operands"] == "built"  # the cached lengths are then Python ints
-    arguments = _outline([call.args, list(call.kwargs.items())], exact_extremes=is_built)
+    arguments = _specialized_on([call.args, list(call.kwargs.items())], exact_extremes=is_built)
     return call.overload, arguments, *(picks[name] for name in ("variant", "grad", "operands", "compiler"))
 
 
 def _other_lengths(lengths: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Other batches of the same size. Lengths of 0 and 1 stay what they are in most, as a cached one must."""
+    """Return other lengths for a batch with the same number of components.
+
+    Most of them keep lengths of 0 and 1, since Dynamo specializes on whether a cached length is one of those.
+    """
     rotated = (*lengths[1:], *lengths[:1])
     return [
         tuple(length if length < 2 else 2 * length + 1 for length in rotated),
@@ -94,7 +105,8 @@ def _other_lengths(lengths: tuple[int, ...]) -> list[tuple[int, ...]]:
     ]
 
 
-def _relengthened(chooser: Chooser, family: Family, sample: Sample) -> Iterator[Labels]:
+def _with_other_lengths(chooser: Chooser, family: Family, sample: Sample) -> Iterator[Labels]:
+    """Yield the sample's picks with other ragged lengths, where the same graph should serve those."""
     free = [(each.name, each.find(sample.picks[each.name])) for each in family.axes if each.free == "ints"]
     for name, pick in free[:1]:
         assert pick is not None
@@ -106,9 +118,12 @@ def _relengthened(chooser: Chooser, family: Family, sample: Sample) -> Iterator[
 
 
 def followers(chooser: Chooser, sample: Sample) -> list[Sample]:
-    """Samples with other lengths and other kinds of values, which must not need another graph."""
+    """Return further samples to run through the graph of `sample`, which must not make it recompile.
+
+    They have other lengths, and other kinds of values.
+    """
     family = next(each for each in chooser.families if each.name == sample.family)
-    batches = list(_relengthened(chooser, family, sample))
+    batches = list(_with_other_lengths(chooser, family, sample))
     found = []
     for batch, kind in zip_longest(batches, _VALUES):
         labels = batch or sample.picks

@@ -1,4 +1,7 @@
-"""Random output gradients: the same numbers for an op and its reference, in the layout that a sample picks."""
+"""Makes the random output gradients (cotangents) for a backward pass.
+
+The op and its reference get the same numbers, in the memory layout that the sample picks.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -16,15 +19,16 @@ from opdb.tensors.memory import GUARD, Slot, strides_for
 from opdb.tensors.reference_modes import ReferenceMode
 from opdb.tensors.values import draw, filler
 
-_POOL = 8191  # random numbers that output gradients are cut from; a prime, so that no tile size lines up with it
+# Output gradients repeat a pool of this many random numbers. It is a prime, so that no tile size lines up with it.
+_POOL = 8191
 
 
 class Sent(NamedTuple):
-    """What one backward pass is given."""
+    """The outputs and output gradients to give to one backward pass."""
 
-    outputs: list[Any]  # those that need a gradient
-    cotangents: list[Any]  # theirs
-    everything: list[Any]  # those of all inexact outputs
+    outputs: list[Any]  # the outputs that require a gradient
+    cotangents: list[Any]  # the output gradient of each of those
+    everything: list[Any]  # the output gradients of all float and complex outputs, whether they require one or not
 
 
 @cache
@@ -37,8 +41,8 @@ def _swap_ends(sizes: Shape) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def _slots(shapes: tuple[Shape, ...], layout: str, start: int) -> tuple[list[Slot], int]:
-    """Where tensors of these shapes lie in a buffer, and its length."""
+def _lay_out(shapes: tuple[Shape, ...], layout: str, start: int) -> tuple[list[Slot], int]:
+    """Return where tensors of these shapes lie in one buffer, from `start` on, and how long the buffer has to be."""
     if layout == "expanded":  # what `sum().backward()` sends
         return [Slot(shape, (0,) * len(shape), start) for shape in shapes], start + 1
     slots = []
@@ -53,31 +57,32 @@ def _slots(shapes: tuple[Shape, ...], layout: str, start: int) -> tuple[list[Slo
 
 @dataclass(slots=True)
 class Cotangents:
-    """For one backward pass: an output gradient for each dense tensor of the reference's outputs."""
+    """The output gradients of one backward pass. There is one for each dense tensor in the reference's result."""
 
     sample: Sample
     layout: str
     dtypes: list[torch.dtype]
-    slots: list[Slot]
-    length: int
-    infinite: list[torch.Tensor] | None = None  # a mask for each slot, if only one sequence is to be infinite
+    slots: list[Slot]  # where each of them lies in the buffer
+    length: int  # of that buffer, in elements
+    # If only one sequence is to get an infinite output gradient: for each slot, a mask of that sequence's elements.
+    infinite: list[torch.Tensor] | None = None
     _sent: list[tuple[torch.Tensor, bytes]] = field(default_factory=list)  # the op's buffers, and what they held
 
     @classmethod
     def like(cls, outputs: list[torch.Tensor], sample: Sample, number: int) -> "Cotangents":
-        """Each pass has a `number`, and gets other values by it."""
+        """Return output gradients for the reference's `outputs`. Each pass has its own `number` and values."""
         layout = sample.check_picks.get("cotangent", "contiguous")
-        slots, length = _slots(tuple([output.shape for output in outputs]), layout, 7 * GUARD * number)
+        slots, length = _lay_out(tuple([output.shape for output in outputs]), layout, 7 * GUARD * number)
         return cls(sample, layout, [output.dtype for output in outputs], slots, length)
 
     def _numbers(self, dtype: torch.dtype) -> NDArray:
-        """A new buffer for the slots."""
+        """Return a new buffer that holds the values of all slots."""
         pool = _pool(dtype, self.sample.seed, (0.5, 2) if self.layout == "positive" else (-2, 2))
         numbers = pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
         if self.infinite is not None:
             for slot, mask in zip(self.slots, self.infinite, strict=True):
                 slot.view(from_bits(numbers, dtype)).masked_fill_(mask.cpu(), torch.inf)
-        elif self.layout == "infinite":  # in a part only, so that it shows if they reach what they shouldn't
+        elif self.layout == "infinite":  # only some are, so that it shows if they spread to other gradients
             from_bits(numbers, dtype)[: self.length // 3 + 1 : 5] = torch.inf
         return numbers
 
@@ -88,16 +93,22 @@ class Cotangents:
         return buffer
 
     def were_changed(self) -> bool:
+        """Whether the op's backward pass has written to its output gradients, which it should only read."""
         return any(as_bits(buffer.cpu()).tobytes() != before for buffer, before in self._sent)
 
     def _jagged(self, output: torch.Tensor, components: list[Slot], *, tracked: bool) -> torch.Tensor:
+        """Return a jagged output gradient with the structure of `output`, and the values of the slots `components`.
+
+        Rows that belong to no component are usually filled with poison, so that it shows if the backward pass reads
+        them.
+        """
         parts = torch_private.jagged_parts(output)
         like, row_dim = parts.values, parts.ragged_dim - 1
         numbers = self._numbers(like.dtype)
         if self.layout == "expanded":
             whole, bits = Slot(like.shape, components[0].strides, components[0].offset), numbers
         else:
-            [whole], length = _slots((like.shape,), self.layout, 0)
+            [whole], length = _lay_out((like.shape,), self.layout, 0)
             is_clean = CLEAN_GRADIENT in self.sample.call.labels
             bits = np.zeros(length, numbers.dtype) if is_clean else filler(like.dtype, length, poison=True)
             for start, slot in zip(parts.offsets.tolist(), components, strict=False):
@@ -111,7 +122,11 @@ class Cotangents:
         return cotangent
 
     def send(self, outputs: list[torch.Tensor], mode: ReferenceMode | None = None, *, tracked: bool = False) -> Sent:
-        """For the op's outputs, or those of a run of the reference."""
+        """Return the output gradients for `outputs`, as tensors on their devices.
+
+        `mode` is None for the op's outputs, and otherwise says which run of the reference gave them. With `tracked`,
+        the output gradients require gradients themselves, for a second derivative.
+        """
         sent, start = Sent([], [], []), 0
         buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
         with torch_private.without_torch_function():

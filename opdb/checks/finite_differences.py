@@ -1,4 +1,8 @@
-"""Gradients from finite differences, for a reference that autograd can't differentiate."""
+"""Checks gradients against finite differences, for a reference that autograd can't differentiate, as one in NumPy.
+
+The reference's outputs are weighted by the output gradients and summed, which gives a scalar loss. Moving one element
+of an operand a little, in float64, then shows what that element's gradient should be.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,17 +28,21 @@ from opdb.runtime.dtypes import carries_gradients, widest
 from opdb.tensors.reference_modes import ReferenceMode
 
 _WIDE = ReferenceMode(wide=True)
-_STEP = 1e-6
-_ERROR = 1e-6  # relative: what such differences are good to
-_KINK = 1e-3  # the slopes to the left and to the right differ by more than a curve explains
-_MOST_PROBED = 48  # elements of one sample; a search adds the worst of the others
+_STEP = 1e-6  # how far an element is moved, relative to its size if that is above 1
+_ERROR = 1e-6  # the relative error that is expected of a slope
+_KINK = 1e-3  # if the left and right slopes differ by more than this share, the function has a kink there
+_MOST_PROBED = 48  # how many elements of a sample are probed, besides the worst one, which a search finds
 
 
 class _NoResult(Exception):
+    """The reference gave no float64 result that finite differences could use."""
+
     pass
 
 
 class _Slopes(NamedTuple):
+    """The one-sided slopes of the loss at each probed element."""
+
     left: NDArray
     right: NDArray
 
@@ -43,51 +51,58 @@ class _Slopes(NamedTuple):
         return (self.left + self.right) / 2
 
 
-def _inexact(differentiation: Differentiation, result: Result) -> list[torch.Tensor]:
+def _differentiable_outputs(differentiation: Differentiation, result: Result) -> list[torch.Tensor]:
     return [each for each in leaves(differentiation.used(result)) if carries_gradients(each.dtype)]
 
 
 @dataclass
 class _Loss:
-    """The float64 reference's outputs, weighted by the output gradients, around the sample's operands."""
+    """The weighted sum of the reference's float64 outputs, as a function of small steps away from the operands.
+
+    Steps, gradients and weights are flat arrays, with the elements of all tensors end to end.
+    """
 
     differentiation: Differentiation
     point: Point
     weights: NDArray
-    is_rough: bool = False  # a reference that rounds to a narrower dtype will do, as it does to see any slope at all
+    # Accept a reference that rounds to a narrower dtype. That is enough to see whether there is any slope at all.
+    allows_rounding: bool = False
 
     def __post_init__(self) -> None:
         self._steps = _STEP * np.maximum(np.abs(self.point.elements), 1)
-        self._here = self._outputs(0 * self._steps)
-        if not self.is_rough and self._rounds_to_float32():
+        self._unmoved = self._outputs(0 * self._steps)
+        if not self.allows_rounding and self._rounds_to_float32():
             raise _NoResult
 
     def _rounds_to_float32(self) -> bool:
         """Whether the reference computes in float32 and converts back, so that its slopes are several percent off."""
         moved = self._outputs(self._steps)
-        distance = np.abs(moved - self._here)
+        distance = np.abs(moved - self._unmoved)
         nudged = moved[(distance > 0) & (distance < _KINK * (np.abs(moved) + 1))]
         narrow = np.complex64 if np.iscomplexobj(nudged) else np.float32
         return bool(len(nudged) and (nudged.astype(narrow) == nudged).all())
 
     def _outputs(self, steps: NDArray) -> NDArray:
+        """Return the reference's outputs, end to end, with the operands moved by `steps`."""
         trial, needs_grad = self.differentiation.trial, self.differentiation.needs_grad
         with torch.no_grad():
             operands = trial.reference_operands(_WIDE, needs_grad=needs_grad, shift=self.point.moved_by(steps))
         for leaf in leaves(operands.leaves):
             leaf.requires_grad_(False)
         result, error = trial.attempt_reference(lambda: trial.call_reference(operands, _WIDE))
-        outputs = [] if error else _inexact(self.differentiation, result)
-        is_precise = self.is_rough or all(each.dtype == widest(each.dtype) for each in outputs)
+        outputs = [] if error else _differentiable_outputs(self.differentiation, result)
+        is_precise = self.allows_rounding or all(each.dtype == widest(each.dtype) for each in outputs)
         if sum(each.numel() for each in outputs) != len(self.weights) or not is_precise:
             raise _NoResult
         return vector(outputs)
 
     def change(self, steps: NDArray) -> float:
-        moved = np.where(np.isfinite(self._here), self._outputs(steps) - self._here, 0)
+        """Return how much the loss changes when the operands are moved by `steps`."""
+        moved = np.where(np.isfinite(self._unmoved), self._outputs(steps) - self._unmoved, 0)
         return float(np.vdot(self.weights, moved).real)
 
     def slopes(self, places: NDArray) -> _Slopes:
+        """Return the slopes at the elements `places`, by moving one at a time."""
         units = (1, 1j) if np.iscomplexobj(self.point.elements) else (1,)
 
         def slope(place: int, sign: int) -> complex:
@@ -97,7 +112,7 @@ class _Loss:
         return _Slopes(*(np.array([slope(place, sign) for place in places]) for sign in (-1, 1)))
 
     def worst(self, gradient: NDArray) -> int:
-        """The element that disagrees most with the loss, as far as halving them finds it."""
+        """Return an element at which `gradient` disagrees most with the loss, as far as a bisection can find it."""
         signs = np.random.default_rng(0).choice([-1, 1], len(gradient))
         signs = signs * (1 + 1j) if np.iscomplexobj(gradient) else signs
 
@@ -113,7 +128,7 @@ class _Loss:
         return int(places[0])
 
     def probed(self, gradient: NDArray) -> NDArray:
-        """All elements if they are few. Otherwise the tensors' ends, some at random, and the worst."""
+        """Return the elements to probe: all of a few, or else some ends of tensors, some others, and the worst."""
         if len(gradient) <= _MOST_PROBED:
             return np.arange(len(gradient))
         random = np.random.default_rng(self.differentiation.trial.sample.seed % 2**32)
@@ -123,28 +138,40 @@ class _Loss:
         return np.unique([*edges, *others, self.worst(gradient)])
 
     def allowance(self, places: NDArray, slopes: _Slopes, precision: Precision) -> NDArray:
-        """The rule for gradients. The curvature says what rounding the inputs would do."""
+        """Return the allowed error of each probed gradient.
+
+        It is the usual tolerance for gradients, plus the error of the slopes themselves, plus the effect of rounding
+        the inputs, which is estimated from the curvature.
+        """
         true, bend = slopes.middle, np.abs(slopes.right - slopes.left)
         allowed = tolerance.allowance(true, true, Accuracy.MATMUL, precision, floor=1.0)
         curvature = bend / self._steps[places] * np.abs(self.point.elements[places])
-        noise = _ERROR * (np.abs(true) + 1 + tolerance.typical_size(self._here))
+        noise = _ERROR * (np.abs(true) + 1 + tolerance.typical_size(self._unmoved))
         return allowed + tolerance.SPREAD_FACTOR * precision.step * curvature + bend + noise
 
 
 def _weights(differentiation: Differentiation, ref: Result) -> NDArray:
-    """The output gradients. The infinite ones of one sequence count as 0, which leaves the other sequences' slopes."""
+    """Return the output gradients as one flat array.
+
+    Where one sequence has infinite ones, they count as 0, so that the other sequences still have finite slopes.
+    """
     weights = vector(differentiation.output_gradients(differentiation.used(ref)).everything)
     return weights if differentiation.trial.sample.call.overflowing is None else np.where(np.isinf(weights), 0, weights)
 
 
 def _in_other_sequences(differentiation: Differentiation, gradients: Result) -> NDArray:
-    """The elements to probe beside a sequence with an infinite output gradient: first those that aren't finite."""
+    """Return the elements to probe outside the sequence with an infinite output gradient, the non-finite ones first."""
     places = np.flatnonzero(vector(differentiation.undefined(gradients)) == 0)
     return places[np.argsort(np.isfinite(vector(gradients)[places]), kind="stable")[:_MOST_PROBED]]
 
 
-def verdict(differentiation: Differentiation, gradients: Result, ref: Result, *, is_rough: bool = False) -> Verdict:
-    """Holds the op's gradients to the slopes of the float64 reference."""
+def verdict(
+    differentiation: Differentiation, gradients: Result, ref: Result, *, allows_rounding: bool = False
+) -> Verdict:
+    """Compare the op's `gradients` with the slopes of the float64 reference, whose result is `ref`.
+
+    Elements at a kink are left out. There is at most one finding for each operand, about its worst element.
+    """
     trial, point = differentiation.trial, differentiation.point()
     try:
         components = to_components(gradients, ("gradient",))
@@ -159,7 +186,7 @@ def verdict(differentiation: Differentiation, gradients: Result, ref: Result, *,
     if not len(got):
         return Compared()
     try:
-        loss = _Loss(differentiation, point, _weights(differentiation, ref), is_rough)
+        loss = _Loss(differentiation, point, _weights(differentiation, ref), allows_rounding)
         is_overflowing = trial.sample.call.overflowing is not None
         places = _in_other_sequences(differentiation, components) if is_overflowing else loss.probed(got)
         slopes = loss.slopes(places)
@@ -193,11 +220,15 @@ def has_slopes(differentiation: Differentiation) -> bool:
         return False
     operands = trial.reference_operands(trial.reference_mode, needs_grad=differentiation.needs_grad)
     zeros = map_tensors(torch.zeros_like, operands.leaves)
-    return bool(verdict(differentiation, zeros, trial.reference_result().value, is_rough=True).findings)
+    return bool(verdict(differentiation, zeros, trial.reference_result().value, allows_rounding=True).findings)
 
 
 def follows_own_result(differentiation: Differentiation, findings: list[Finding], ref_gradients: Result) -> bool:
-    """For an op with a wrong result and wrong gradients: whether they could be that result's true gradients."""
+    """Whether the wrong gradients of an op with a wrong result could be the true gradients of that result.
+
+    If so, the two are one bug. This takes a finite difference of the op itself, and sees whether that is nearer to the
+    op's gradients or to the reference's. Where it can't tell, it returns true.
+    """
     if not findings or any(each.aspect != "gradient" for each in findings):
         return False
     trial, needs_grad, point = differentiation.trial, differentiation.needs_grad, differentiation.point()
@@ -218,7 +249,9 @@ def follows_own_result(differentiation: Differentiation, findings: list[Finding]
         apart = np.nan_to_num(got - expected, nan=0, posinf=0, neginf=0)
         steps = apart / np.abs(apart).max() * torch.finfo(differentiation.coarsest(ref)).eps ** (1 / 3)
         ahead, behind = point.rounded(steps), point.rounded(-steps)
-        ends = [vector(_inexact(differentiation, to_components(call(each)[0]))) for each in (ahead, behind)]
+        ends = [
+            vector(_differentiable_outputs(differentiation, to_components(call(each)[0]))) for each in (ahead, behind)
+        ]
         own = np.vdot(_weights(differentiation, ref), ends[0] - ends[1]).real
         by_got, by_expected = (np.vdot(each, ahead - behind).real for each in (got, expected))
         return not abs(own - by_got) > abs(by_got - by_expected) / 2  # a NaN decides nothing

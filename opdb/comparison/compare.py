@@ -1,4 +1,11 @@
-"""Compares a result's values with a reference's, as cheaply as the result allows."""
+"""Compares the values of a result with those of a reference, as cheaply as the result allows.
+
+Equal bits need no tolerance. Otherwise the reference is run again in float64, for the "true" values, and each element
+has to be within its allowance of those. An element that isn't gets two more chances: it may match another right answer,
+or lie within what slightly moved ("nudged") inputs give. `tolerance` has the formulas.
+
+A result that passes is then compared with "opinions", which are independent answers such as NumPy's.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,19 +29,23 @@ from opdb.runtime import torch_private
 from opdb.runtime.dtypes import as_bits, from_bits, is_float8, is_inexact, widest
 from opdb.tensors.reference_modes import LOOPS, ReferenceMode
 
-# In the result of a bug's model: an element that may hold anything. Every float dtype has this number.
+# The model of a known bug returns this for an element that may hold anything. It is exact in float16 and bfloat16.
 ANY_VALUE = -57_344.0
 
-_NUDGES = 12
-_LEAST_TIE_BREAK = 1e-10  # a nudge of a few float64 ulps often rounds away
-_HOPELESS = 1000  # times the allowance: further nudges won't cover such an error
-_GRADIENT_TERMS = 0.25  # they are about as large as the output gradient, even where the true gradient is 0
+_NUDGES = 12  # the most runs of the reference on nudged inputs
+_LEAST_TIE_BREAK = 1e-10  # the least nudge for breaking ties, since one of a few float64 ulps often rounds away
+_HOPELESS_FACTOR = 1000  # further nudges won't excuse an error of this many times the allowance
+# The terms that a gradient sums are taken to be at least this share of the output gradient. They have rounding errors
+# even where they cancel, and the true gradient is 0.
+_GRADIENT_TERMS = 0.25
+# Running the reference through each CPU loop repeats every element 64 times, so larger results go without it.
 _MOST_ELEMENTS_IN_LANES = 150_000
-_MOST_ELEMENTS_KEPT = 50_000  # of a run of the reference, for the next group; the true values are always kept
+# A run of the reference is cached for the next `Group` only up to this size. The plain float64 run always is.
+_MOST_ELEMENTS_KEPT = 50_000
 
 
 def flat(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Their elements end to end, in a dense CPU tensor."""
+    """Return the elements of all `tensors`, end to end, in one dense CPU tensor."""
     joined = torch_private.flatten_all([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
     if joined.is_conj() or joined.is_neg():
         joined = joined.resolve_conj().resolve_neg()
@@ -62,14 +73,15 @@ def _array(tensor: torch.Tensor, dtype: torch.dtype) -> NDArray:
 
 @dataclass(slots=True)
 class Group:
-    """The tensors of a result that have one dtype and device, end to end."""
+    """Those tensors of a result that have one dtype and device, joined into one flat tensor to compare them at once."""
 
     pairs: Pairs
-    indices: Sequence[int]
+    indices: Sequence[int]  # which tensors of `pairs` are in the group
     got: torch.Tensor
     ref: torch.Tensor
-    only: NDArray[np.int64] | None = None  # the positions of the elements that are in question, if not all are
-    checked: int = 0  # how many were looked at, if not all
+    # The positions of the elements that are still in question, or None for all of them.
+    only: NDArray[np.int64] | None = None
+    checked: int = 0  # how many elements `thinned` has left, or 0 if all are compared
 
     def narrowed(self, joined: torch.Tensor) -> NDArray:
         """Return the elements in question of a tensor like `got`, in float64 if they are floats."""
@@ -89,7 +101,11 @@ class Group:
         return replace(self, only=np.concatenate(chosen), checked=sum(map(len, chosen)))
 
     def take(self, tensors: list[torch.Tensor], *, lanes: bool = False) -> NDArray:
-        """The same elements of another run of the reference, which may have joined all of its tensors already."""
+        """Return the elements in question from the `tensors` of another run of the reference.
+
+        That run may have joined all of its tensors already. `lanes` says that it repeated each element along a new last
+        dim, to reach one of the CPU's `LOOPS`.
+        """
         chosen = tensors if len(self.indices) == len(self.pairs.got) else [tensors[index] for index in self.indices]
         if lanes:
             ranks = [self.pairs.expected[index].dim() for index in self.indices]
@@ -98,7 +114,7 @@ class Group:
         return self.narrowed(joined if is_inexact(dtype) else joined.to(dtype=dtype))
 
     def parts(self) -> dict[int, Mask]:
-        """For a result that is a list: which of the elements belong to each of its items."""
+        """Return, for each item of a result that is a list, a mask of its elements among those in question."""
         items = [self.pairs.path(index)[1] for index in self.indices]
         sizes = [self.pairs.got[index].numel() for index in self.indices]
         if self.only is not None:
@@ -107,6 +123,7 @@ class Group:
         return {int(item): owners == item for item in set(items)}
 
     def finding(self, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str, lengths: Lengths) -> Finding:
+        """Return a finding about the worst of the `bad` elements, which also says where all of them lie."""
         got = self.narrowed(self.got)
         excess = np.abs(got.astype(np.complex128) - expected) / (1 if allowed is None else allowed)
         worst = int(np.argmax(np.where(bad, np.nan_to_num(excess, nan=np.inf), -1)))
@@ -122,11 +139,12 @@ class Group:
 
 
 def following(findings: Sequence[Finding]) -> list[Finding]:
-    """For what is found by looking past wrong metadata."""
+    """Return the findings marked as possible effects of wrong metadata, such as a wrong dtype, in the same sample."""
     return [replace(each, follows=True) for each in findings]
 
 
 def groups(pairs: Pairs) -> Iterator[Group]:
+    """Yield a `Group` for each dtype and device in the result."""
     types = pairs.types
     if types and types.count(types[0]) == len(types):
         yield Group(pairs, range(len(types)), flat(pairs.got), flat(pairs.expected))
@@ -138,44 +156,45 @@ def groups(pairs: Pairs) -> Iterator[Group]:
 
 @dataclass(slots=True)
 class Comparison:
-    """Holds a result of dense tensors to a reference. A result with the reference's very bits needs no float64 run."""
+    """The rules for comparing one result of dense tensors with its reference. Call `findings` to compare them."""
 
-    evaluate: Callable[[ReferenceMode], Any]  # runs the reference; None where it has no answer in that mode
+    evaluate: Callable[[ReferenceMode], Any]  # runs the reference, and returns None if it has no answer in that mode
     accuracy: Accuracy
     name: str = "result"
     pointwise: bool = False
-    ties: bool = False
+    ties: bool = False  # the op chooses among equal values, as `max` does, so a zero may have either sign
     is_gradient: bool = False
     gradient_scale: float = 1.0  # the typical size of the output gradient
-    terms: int = 0  # the most that a reduction can have had to add up
-    summed_items: Collection[int] | None = None  # with `items_apart`: the only items that are such sums
+    terms: int = 0  # the most terms that a reduction may have added up for one element
+    summed_items: Collection[int] | None = None  # with `items_apart`, only these items are such sums; None means all
     coarsest: torch.dtype | None = None  # a dtype that the computation went through, whatever the result's
-    # Independent answers, for when the reference is wrong too: who gave it -> how to get it.
+    # Independent answers, in case the reference is wrong too. Each key names a source, and its value gets the answer.
     opinions: dict[str, Callable[[], Any]] = field(default_factory=dict)
     opinions_dtype: torch.dtype | None = None  # the dtype to whose precision they agree, if not the result's
-    opinions_terms: int = 0  # they get room for the error of a running sum of so many terms
+    opinions_terms: int = 0  # an opinion may have the error of a running sum of this many terms
     # Each runs the reference with its steps in another order, which overflows elsewhere. The result may agree with any.
     other_orders: Sequence[Callable[[], Any]] = ()
     # Where the result has an item for each of some arguments, such as their gradients: the position or keyword of each.
     arguments: Sequence[int | str] = ()
-    rounding: RoundingErrors | None = None  # gets the errors of half-precision results, for the case to judge
+    # Collects the errors of half-precision results, so that the case can look for a bias over all of its samples.
+    rounding: RoundingErrors | None = None
     exact: Sequence[torch.Tensor] = ()  # the reference's flags and counts, which are never rounded
-    # Where the reference has NaN any value will do, and where it has an infinity any that isn't finite.
+    # If set, any value passes where the reference has NaN, and any non-finite one where it has an infinity.
     nan_is_undefined: bool = False
-    may_overflow: bool = False  # an element that isn't finite, or is zero, will do too
-    may_cancel: bool = False  # a result that is 0 throughout may be the difference of equal terms
-    is_modelled: bool = False  # the reference is the model of a bug
-    # The result's items are unrelated, so a large one makes no room for errors in a small one.
+    may_overflow: bool = False  # if set, an element that is infinite, NaN or zero passes too
+    may_cancel: bool = False  # if set, a result that is 0 throughout may be the difference of equal terms
+    is_modelled: bool = False  # the reference imitates a known bug, and may return `ANY_VALUE`
+    # Each item of the result gets its own allowance, so that a large item makes no room for errors in a small one.
     items_apart: bool = False
     lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
-    most_elements: int | None = None  # of more than so many, only windows are held to the tolerance
+    most_elements: int | None = None  # in a larger result, only about this many elements are compared
     outliers: float = 0.0  # with `items_apart`: the share of an item's elements that may be wrong
     # Gives a further allowance for each element, in the shape of the result, such as for errors that steps pile up.
     further_room: Callable[[], Result] | None = None
     _runs: dict[ReferenceMode, list[torch.Tensor] | None] = field(default_factory=dict)
 
     def findings(self, got: Result, ref: Result) -> list[Finding]:
-        """At most one about the values: for gradients, one for each operand."""
+        """Return how `got` differs from `ref`. There is at most one finding about values, or one for each gradient."""
         try:
             pairs = pair_up(got, ref, (self.name,))
         except Malformed as malformed:
@@ -204,17 +223,19 @@ class Comparison:
         return findings
 
     def _wrong_counts(self, pairs: Pairs) -> list[Finding]:
+        """Return a finding if a tensor that is listed in `exact` differs at all."""
         exact = set(map(id, self.exact))
         for index in (index for index, tensor in enumerate(pairs.expected) if id(tensor) in exact):
             group = Group(pairs, [index], flat([pairs.got[index]]), flat([pairs.expected[index]]))
             got, ref = (_array(each, each.dtype) for each in (group.got, group.ref))
-            if findings := self._wrong(group, got != ref, ref, None):
+            if findings := self._findings_at(group, got != ref, ref, None):
                 return findings
         return []
 
-    def _wrong(
+    def _findings_at(
         self, group: Group, bad: Mask, expected: NDArray, allowed: NDArray | None, remark: str = ""
     ) -> list[Finding]:
+        """Return the findings for the `bad` elements: one for a result, or one for each operand's gradient."""
         for own in group.parts().values() if self.outliers else ():
             bad = bad & ~own if bad[own].sum() <= self.outliers * own.sum() else bad
         if not bad.any():
@@ -228,6 +249,7 @@ class Comparison:
         ]
 
     def _run(self, group: Group, mode: ReferenceMode) -> NDArray | None:
+        """Run the reference in `mode`, and return the group's elements of its result, or None if it has none."""
         if mode in self._runs:
             tensors = self._runs[mode]
         else:
@@ -242,6 +264,7 @@ class Comparison:
         return own if self.coarsest is None else max(own, Precision.of(self.coarsest)._replace(max=own.max))
 
     def _other_right_answers(self, group: Group) -> Iterator[NDArray]:
+        """Yield what the reference gives through the CPU's other loops, and with its steps in other orders."""
         if self.pointwise and group.pairs.got[group.indices[0]].is_cpu and group.got.numel() <= _MOST_ELEMENTS_IN_LANES:
             runs = (self._run(group, ReferenceMode(loop=loop)) for loop in LOOPS)
             yield from (run for run in runs if run is not None)
@@ -252,7 +275,9 @@ class Comparison:
         got, ref = group.narrowed(group.got), group.narrowed(group.ref)
         if is_float8(dtype) and self.accuracy is not Accuracy.EXACT:
             allowed = tolerance.float8_allowance(ref, self.accuracy, Precision.of(dtype))
-            return self._wrong(group, ~tolerance.acceptable(got, ref, ref, allowed, Precision.of(dtype)), ref, allowed)
+            return self._findings_at(
+                group, ~tolerance.acceptable(got, ref, ref, allowed, Precision.of(dtype)), ref, allowed
+            )
         if is_inexact(dtype) and self.accuracy is not Accuracy.EXACT:
             findings = self._within_tolerance(group, got, ref)
             if not findings:
@@ -268,7 +293,7 @@ class Comparison:
         if bad.any():
             for other in self._other_right_answers(group):
                 bad &= differs(other)
-        return self._wrong(group, bad, ref, None)
+        return self._findings_at(group, bad, ref, None)
 
     def _note_rounding(self, group: Group, got: NDArray, ref: NDArray) -> None:
         dtype = group.got.dtype
@@ -283,11 +308,12 @@ class Comparison:
 
     def _within_tolerance(self, group: Group, got: NDArray, ref: NDArray) -> list[Finding]:
         precision = self._precision(group.got.dtype)
-        # The others are inside the rule, whatever their true values.
+        # An element that is this near to the reference passes whatever its true value is, so it needs no float64 run.
         doubtful = ~(np.abs(got - ref) < 2 * precision.step * np.abs(ref)) & (got != ref)
         if not doubtful.any():
             return []
-        if self.accuracy is not Accuracy.MATMUL:  # whose elements share their allowance
+        # In the MATMUL class each allowance depends on all elements, so none of them can be dropped.
+        if self.accuracy is not Accuracy.MATMUL:
             group, got, ref = group.within(doubtful), got[doubtful], ref[doubtful]
         true = self._run(group, ReferenceMode(wide=True))
         true = ref if true is None else true
@@ -308,13 +334,16 @@ class Comparison:
                 bad &= ~tolerance.acceptable(got, other, true, room, precision)
                 if not bad.any():
                     break
-        bad, allowed = self._with_spread(group, got, ref, true, allowed, bad)
-        return self._wrong(group, bad, true, allowed)
+        bad, allowed = self._allow_for_input_rounding(group, got, ref, true, allowed, bad)
+        return self._findings_at(group, bad, true, allowed)
 
-    def _with_spread(
+    def _allow_for_input_rounding(
         self, group: Group, got: NDArray, ref: NDArray, true: NDArray, allowed: NDArray, bad: Mask
     ) -> tuple[Mask, NDArray]:
-        """What is still bad, and what is allowed, once the effect of rounding the inputs is added."""
+        """Widen the allowance by how far the result moves when the inputs are nudged, as rounding would move them.
+
+        Return the elements that are still bad, and the new allowance.
+        """
         precision = self._precision(group.got.dtype)
         unnudged = self._run(group, ReferenceMode(wide=True)) if bad.any() else None
         if unnudged is None:
@@ -326,9 +355,9 @@ class Comparison:
         for trial in range(_NUDGES):
             if not bad.any():
                 break
-            hopeful = np.abs(got - true)[bad] < _HOPELESS * widened[bad]
+            may_yet_pass = np.abs(got - true)[bad] < _HOPELESS_FACTOR * widened[bad]
             # One hopeless element settles a result, but another operand's gradient may still be right.
-            if trial >= 4 and not (hopeful.any() if self.is_gradient else hopeful.all()):
+            if trial >= 4 and not (may_yet_pass.any() if self.is_gradient else may_yet_pass.all()):
                 break
             nudged = self._run(group, ReferenceMode("cpu", True, nudge, trial, keep_ties, break_ties))
             if nudged is None:
@@ -339,6 +368,7 @@ class Comparison:
         return bad, widened
 
     def _against_opinions(self, group: Group) -> list[Finding]:
+        """Compare a result that agrees with the reference with each independent answer, under a looser tolerance."""
         dtype = group.got.dtype
         for who, ask in self.opinions.items():
             answer = ask()
@@ -355,11 +385,11 @@ class Comparison:
                     allowed = allowed + tolerance.loose_allowance(np.array(tolerance.typical_size(opinion)), precision)
                 allowed = allowed + tolerance.running_sum_error(opinion, self.opinions_terms, precision)
                 bad = ~tolerance.acceptable(got, opinion, opinion, allowed, precision)
-                bad, allowed = self._with_spread(group, got, opinion, opinion, allowed, bad)
+                bad, allowed = self._allow_for_input_rounding(group, got, opinion, opinion, allowed, bad)
             else:
                 bad = got != opinion
             if bad.any():
-                return self._wrong(
+                return self._findings_at(
                     group, bad, opinion, allowed, f" according to {who}, and the reference is wrong as well"
                 )
         return []

@@ -1,4 +1,8 @@
-"""The samples of the `conditions` check. Few conditions have to do with sizes or values, but any with the arguments."""
+"""Chooses the samples of the `conditions` check, which calls an op under autocast, with threads and so on.
+
+Few conditions interact with sizes or values, but any may interact with the op's arguments. So these samples vary the
+arguments most. `levels.STEPS` says which of the functions below a level uses.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -21,19 +25,23 @@ from opdb.model.sample import Sample
 _FOR_THREADS = {"sizes": "3_70001_5", "lengths": "700_3_400", "shape": "wide", "cache": "both"}
 
 
-def _picks(family: Family, condition: str) -> Labels:
-    """What the condition needs of the operands."""
-    if condition == SECOND_CALL:  # as many tensors, rows and elements as in the first call, but otherwise divided
+def _needed_picks(family: Family, condition: str) -> Labels:
+    """Return the picks that the operands need for this condition to test anything."""
+    # Reverse the sizes, so that there are as many tensors, rows and elements as in the first call, but they are divided
+    # differently.
+    if condition == SECOND_CALL:
         firsts = ((each.name, each.options[0].value) for each in family.axes if each.free in ("ints", "shapes"))
         return {name: label_of(sizes[::-1]) for name, sizes in firsts}
     return {"mix": "cpu-last"} if condition == TWO_DEVICES else {}
 
 
 def _conditions(chooser: Chooser) -> list[str]:
+    """Return the labels of the conditions that apply to the case."""
     return [each.label for each in chooser.check_axes[-1].usable(chooser.dtype, chooser.check.without)]
 
 
 def _ways_to_call(chooser: Chooser, condition: str) -> list[Labels]:
+    """Return picks for each variant, with and without gradients, that the condition can be tried with."""
     variants, grads = (each.options for each in chooser.check_axes[:2])
     return [
         check_labels(variant=variant.label, grad=grad.label, condition=condition)
@@ -43,30 +51,32 @@ def _ways_to_call(chooser: Chooser, condition: str) -> list[Labels]:
     ]
 
 
-def _has_a_point(chooser: Chooser, sample: Sample | None) -> bool:
+def _is_worth_running(chooser: Chooser, sample: Sample | None) -> bool:
+    """Whether there is a sample and, if it is to spell out default arguments, whether its call omits any."""
     if sample is None or sample.check_picks["condition"] != EXPLICIT_DEFAULTS:
         return sample is not None
     return bool(left_to_default(chooser.op, sample.call))
 
 
 def once_each(chooser: Chooser) -> Iterator[Sample | None]:
-    """Each condition on the simplest call, and on the next family's where the first has none."""
+    """Yield one sample for each condition: the simplest call of the first family that has one for it."""
     for condition in _conditions(chooser):
         preferred = dict(BY_LABEL[condition].preferred)
         made = (
-            chooser.sample(family, {**_picks(family, condition), **way}, preferred)
+            chooser.sample(family, {**_needed_picks(family, condition), **way}, preferred)
             for way in _ways_to_call(chooser, condition)
             for family in chooser.families
         )
-        yield next((each for each in made if _has_a_point(chooser, each)), None)
+        yield next((each for each in made if _is_worth_running(chooser, each)), None)
 
 
 def in_every_overload(chooser: Chooser) -> Iterator[Sample | None]:
+    """Yield each family's simplest call under each condition, and a call large enough for threads to share."""
     for family in chooser.families:
         for condition in _conditions(chooser):
             for way in _ways_to_call(chooser, condition):
-                sample = chooser.sample(family, {**_picks(family, condition), **way})
-                yield sample if _has_a_point(chooser, sample) else None
+                sample = chooser.sample(family, {**_needed_picks(family, condition), **way})
+                yield sample if _is_worth_running(chooser, sample) else None
         is_cheap = not any(each.name == "lengths" and not each.lists("around-1024") for each in family.axes)
         if is_cheap and THREADS in _conditions(chooser):
             values = {"values": "heavy-ends"} if chooser.op.accuracy is Accuracy.REDUCTION else {}
@@ -74,7 +84,10 @@ def in_every_overload(chooser: Chooser) -> Iterator[Sample | None]:
 
 
 def varied(chooser: Chooser, count: int) -> Iterator[Sample | None]:
-    """With each of the arguments, and `count` further options: other ones under each condition."""
+    """Yield samples that try each condition with each argument that picks a code path, and with `count` more options.
+
+    Each condition gets different further options.
+    """
     others = list(chooser.ways())
     for number, condition in enumerate(_conditions(chooser)):
         ways = _ways_to_call(chooser, condition)
@@ -82,8 +95,11 @@ def varied(chooser: Chooser, count: int) -> Iterator[Sample | None]:
             continue
         rows = [(family, picks, row) for family in chooser.families for picks, row in chooser.argument_rows(family)]
         rotated = others[number * count % len(others) :] + others if others else []
-        # Users run without deterministic algorithms, so that meets every option.
+        # The other checks turn deterministic algorithms on, but users run without them. So that condition is tried with
+        # every option.
         rows += islice(rotated, len(others) if condition == NONDETERMINISTIC else count)
         for turn, (family, picks, row) in enumerate(rows, number):
-            sample = chooser.sample(family, {**_picks(family, condition), **picks, **ways[turn % len(ways)]}, row)
-            yield sample if _has_a_point(chooser, sample) else None
+            sample = chooser.sample(
+                family, {**_needed_picks(family, condition), **picks, **ways[turn % len(ways)]}, row
+            )
+            yield sample if _is_worth_running(chooser, sample) else None

@@ -1,6 +1,8 @@
-"""Corners: inputs that show a kind of bug only together with an op's arguments, and that covering would not meet.
+"""Corners: hand-picked inputs that are added to a case from the default level on.
 
-Each is tried on every family that has its axes, with each of the arguments that pick a code path.
+Some bugs need a particular input together with a particular argument, such as very many rows with a sum over the ragged
+dim. Covering the options in pairs would not reliably make those. So each corner is tried on every family that has its
+axes, with each of the arguments that pick a code path.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +19,8 @@ from opdb.runtime.dtypes import DTYPES
 from opdb.samples.numbers import NARROW_RANGE_KINDS
 
 _EAGER = (FORWARD, INPLACE)
-# More than 1,024 rows in two components, and more than 4,096 in all. Without the cache, PyTorch pads each to all.
+# Two components have more than 1,024 rows, and all three have more than 4,096. `_NARROW` keeps such a sample cheap:
+# unless the longest length is cached, PyTorch pads each component to the total number of rows.
 _MANY_ROWS = {"lengths": "1500_3_2700"}
 _NARROW = {"shape": "narrow", "cache": "both"}
 _POSITIVE = check_labels(cotangent="positive")
@@ -28,6 +31,7 @@ def _has_own_kernel(op: Op) -> bool:
 
 
 def takes_long_components(family: Family) -> bool:
+    """Whether the family has components of a thousand rows. One that is too costly for that lacks the option."""
     return any(each.name == "lengths" and each.lists("around-1024") for each in family.axes)
 
 
@@ -47,12 +51,14 @@ def _takes_only_lists(family: Family) -> bool:
 
 @dataclass(frozen=True)
 class Corner:
+    """One such input, and the cases that get it."""
+
     checks: tuple[Check, ...]
     picks: Labels
-    preferred: Labels = field(default_factory=dict)  # where the family has them
-    dtypes: tuple[str, ...] = ()  # none: the op's lead dtype
-    ops: Callable[[Op], bool] = lambda op: True
-    families: Callable[[Family], bool] = lambda family: True
+    preferred: Labels = field(default_factory=dict)  # further picks, used where the family has them
+    dtypes: tuple[str, ...] = ()  # if empty, only the op's lead dtype
+    ops: Callable[[Op], bool] = lambda op: True  # whether an op gets the corner
+    families: Callable[[Family], bool] = lambda family: True  # whether a family of that op gets it
 
 
 CORNERS = (
@@ -82,15 +88,15 @@ CORNERS = (
     Corner(_EAGER, {"sizes": "loop-edges"}, dtypes=tuple(DTYPES), ops=lambda op: op.routed or op.call is None),
     # Attention has a kernel for each head size, and each has code of its own for its last tile.
     *(Corner((FORWARD, BACKWARD), {"lengths": "full-tiles", "head_size": size}) for size in ("24", "64")),
-    # A step that is done in 16 bits.
+    # Values that overflow or underflow if the kernel does an intermediate step in 16 bits.
     *(Corner(_EAGER, {"values": kind}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     *(Corner(_EAGER, {"values": kind, "scalar": "small"}, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS[:2]),
     # Backward at special values.
-    Corner((BACKWARD,), {"values": "zeros"}, {"sizes": "small"}),  # its third tensor has nothing else
+    Corner((BACKWARD,), {"values": "zeros"}, {"sizes": "small"}),  # the third of these tensors is all zeros
     Corner((BACKWARD,), check_labels(cotangent="infinite")),
     Corner((FORWARD, BACKWARD), {"values": "masked", "lengths": "300_5_140"}),
     Corner((FORWARD, BACKWARD), {"values": "masked", "shape": "very-wide"}),
-    # Lists that aren't uniform.
+    # Lists whose first tensor differs from the others, in needing no gradient or in its dtype.
     Corner((BACKWARD,), check_labels(grad="frozen-first")),
     Corner((BACKWARD,), check_labels(grad="frozen-first", variant="inplace")),
     *(Corner(_EAGER, {"mix": mix}) for mix in ("wider-first", "narrower-first")),
@@ -108,6 +114,7 @@ def _has_axes(chooser: Chooser, family: Family, picks: Labels) -> bool:
 
 
 def in_corners(chooser: Chooser) -> Iterator[Sample | None]:
+    """Yield the samples of all corners that apply to the chooser's case. None stands for one that can't be made."""
     op = chooser.op
     for corner in CORNERS:
         if (

@@ -1,4 +1,4 @@
-"""Draws samples with Hypothesis, which is slow to import."""
+"""Hypothesis strategies that draw samples. Hypothesis is slow to import, so import this module only to use it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,13 +18,17 @@ Draw = Callable[[st.SearchStrategy[Any]], Any]
 
 _BIT = st.booleans()
 _SMALL = (1, 2, 3, 0, 4, 5, 6, 7)
+# Small sizes are repeated, so that they are drawn more often.
 _SIZES = (*_SMALL, *_SMALL, *_SMALL[:4], 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 127, 129)
 _ATTEMPTS = 5
 
 
 def _choose(draw: Draw, choices: Sequence[T]) -> T:
-    """Drawn bit by bit. Hypothesis mixes constants from whatever modules are loaded into the integers that it draws,
-    so with those a seed would give other samples in another worker."""
+    """Draw one of `choices`, by drawing its index bit by bit.
+
+    Hypothesis mixes constants from whatever modules are loaded into the integers that it draws. With `st.integers`, the
+    same seed would therefore give other samples in another worker.
+    """
     index = 0
     for _ in range((len(choices) - 1).bit_length()):
         index = 2 * index + draw(_BIT)
@@ -43,12 +47,12 @@ def _shape(draw: Draw) -> Shape:
 
 
 def lengths() -> st.SearchStrategy[tuple[int, ...]]:
-    """The component lengths of a jagged tensor: mostly short, some empty, some around a power of two."""
+    """Return a strategy for a jagged tensor's lengths: mostly short, some empty, some around a power of two."""
     return st.lists(_size(), min_size=1, max_size=8).map(tuple)
 
 
 def shapes() -> st.SearchStrategy[tuple[Shape, ...]]:
-    """The shapes of the tensors in a list."""
+    """Return a strategy for the shapes of the tensors in a list."""
     return st.lists(_shape(), min_size=1, max_size=5).map(tuple)
 
 
@@ -60,19 +64,20 @@ _FREE: dict[str, st.SearchStrategy[Any]] = {
 
 
 def _pick(draw: Draw, axis: Axis, dtype: str, without: frozenset[str]) -> Option:
+    """Draw an option that has none of the traits `without`. On an axis of sizes, it may be a size that isn't listed."""
     usable = axis.usable(dtype, without | {LARGE})
     if not usable:
         reject()
     if axis.free is not None and draw(_BIT):
         value = draw(_FREE[axis.free])
         return Option(label_of(value), value)
-    # Half of the picks are the simplest, or hardly a sample would get past the op's refusals.
+    # Half of the picks are the simplest option. Otherwise nearly every sample would have one that the op refuses.
     return _choose(draw, usable) if len(usable) > 1 and draw(_BIT) else usable[0]
 
 
 @st.composite
 def checked_samples(draw: Draw, op: Op, checks: Sequence[Check], dtype: str, seed: int = 0) -> tuple[Check, Sample]:
-    """One of the checks, and a sample for it."""
+    """Draw one of `checks`, and a sample of `op` that this check can run."""
     for _ in range(_ATTEMPTS):
         check = _choose(draw, checks)
         family = _choose(draw, families_for(op, check))

@@ -16,20 +16,26 @@ from opdb.runtime.errors import DeviceLost
 
 
 class _NewFinding(Exception):
+    """Tells Hypothesis that a sample has failed, so that it starts to shrink it."""
+
     pass
 
 
 class _Abandoned(BaseException):
-    """Gets past Hypothesis, which would take an `Exception` for a failure, and run more samples on a lost device."""
+    """Ends the search when the device is lost. Hypothesis would catch an `Exception`, and run more samples."""
 
 
 def fuzzed_checks(op: Op, dtype: str) -> list[Check]:
+    """Return the checks that the fuzzer draws samples for."""
     return [check for check in (FORWARD, INPLACE, BACKWARD) if check.suits(op) and dtype in check.dtypes]
 
 
 def search(op: Op, case: Case, settings: Settings, fails: Callable[[Check, Sample], bool]) -> Question | None:
-    """The smallest failing sample that could be found. `fails` is false for a known bug, so the search goes on."""
-    import hypothesis  # a third of a second, which only this check needs
+    """Return the smallest failing sample that Hypothesis finds, with its check, or None if no sample fails.
+
+    `fails` runs a check on a sample. It returns false for a known bug, so that the search goes on past it.
+    """
+    import hypothesis  # the import takes a third of a second, and only this check needs it
 
     from opdb.engine.drawing import checked_samples
 

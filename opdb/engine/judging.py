@@ -33,10 +33,10 @@ from opdb.runtime.errors import BrokenReference, EmulatorGap
 
 
 class Answer(NamedTuple):
-    """What a check made of a sample."""
+    """The verdict of a check on one sample, and which known issues explain its findings."""
 
     verdict: Verdict
-    judged: list[Judged]  # its findings, each with the rule that explains it
+    judged: list[Judged]  # each finding, with the known issue's rule that explains it or with None
 
     @property
     def without_stray_reads(self) -> list[Judged]:
@@ -51,13 +51,17 @@ def _step_key(check: Check, samples: list[Sample]) -> str:
 
 
 def _attributed(verdict: Verdict, check: Check, sample: Sample) -> Verdict:
+    """Return the verdict with the names of the check and the sample filled into its findings."""
     if not verdict.findings:
         return verdict
     return replace(verdict, findings=[check.attributed(finding, sample) for finding in verdict.findings])
 
 
-def _after(causes: Sequence[Finding], verdict: Verdict) -> Verdict:
-    """Return the verdict with a simpler check's findings first, and of its own those that are about something else."""
+def _with_causes_first(causes: Sequence[Finding], verdict: Verdict) -> Verdict:
+    """Return the verdict with a simpler check's findings, `causes`, put first.
+
+    Its own findings are kept only if they are about something else, and the simpler call gave a result at all.
+    """
     subjects = {finding.subject for finding in causes}
     has_result = not any(finding.aspect in ("call", "refusal") for finding in causes)
     further = [each for each in verdict.findings if has_result and each.subject not in subjects]
@@ -65,13 +69,14 @@ def _after(causes: Sequence[Finding], verdict: Verdict) -> Verdict:
 
 
 def _with_stray_reads(trial: Trial, verdict: Verdict) -> Verdict:
+    """Return the verdict with a finding for each kernel that the emulator saw reading outside its tensors."""
     if not trial.stray_reads:
         return verdict
     by_kernel = dict(reversed(trial.stray_reads))  # the first of each
     return replace(verdict, findings=[*verdict.findings, *(stray_read(*each) for each in sorted(by_kernel.items()))])
 
 
-def _lacked_dtype(sample: Sample, device: str) -> str | None:
+def _why_device_cannot_hold(sample: Sample, device: str) -> str | None:
     """Return why the device can't hold one of the operands, as MPS can't hold float64, or None if it can."""
     held = (each for each in sample.call.operands if not (isinstance(each, Dense) and each.on_cpu))
     names = {name for each in held for name in (each.dtypes if isinstance(each, TensorList) else [each.dtype]) if name}
@@ -86,8 +91,8 @@ def _got_to_gradients(verdict: Verdict) -> bool:
 
 def _went_wrong(verdict: Verdict) -> bool:
     """Whether it has a finding, or the reference raised what looks like a mistake in it."""
-    has_slipped = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
-    return bool(verdict.findings) or has_slipped
+    is_reference_mistaken = isinstance(verdict, NoReference) and verdict.error is not None and verdict.error.is_slip
+    return bool(verdict.findings) or is_reference_mistaken
 
 
 @dataclass
@@ -100,7 +105,7 @@ class Judge:
     rules: list[Rule]  # the known issues that apply to the case
     on_step: Callable[[str], None] | None = None  # is told the key of each step before it runs
     fatal: Mapping[str, Finding] = field(default_factory=dict)  # the steps that have ended a process, by key
-    routes: dict[str, int] = field(default_factory=dict)
+    routes: dict[str, int] = field(default_factory=dict)  # how often a foreach op was seen on each route
     answers: dict[tuple[str, Sample], Answer] = field(default_factory=dict)
     rounding: dict[tuple[str, Sample], RoundingErrors] = field(default_factory=dict)
     _verdicts: dict[tuple[str, Sample], Verdict] = field(default_factory=dict)
@@ -110,10 +115,12 @@ class Judge:
         return Trial(self.op, sample, self.device, level=self.settings.level, routes=self.routes)
 
     def ask(self, check: Check, sample: Sample) -> Answer:
+        """Return the check's answer on the sample. If a simpler check has a finding, the answer has that one."""
         key = check.name, sample
         if key not in self.answers:
-            # If a simpler check has a finding, then a trace, or the process that a known crash costs, can be saved.
-            is_costly = check.traces or (self._expects_deaths and check.compares_results and not check.looks_further)
+            # Usually the check runs first, and the simpler ones only if it goes wrong. Where it may cost a trace or a
+            # crashed process, the simpler ones run first, since a finding of theirs saves that cost.
+            is_costly = check.traces or (self._has_known_crashes and check.compares_results and not check.looks_further)
             is_suspect = is_costly or _went_wrong(self._verdict(check, sample))
             cause = self._cause(check, sample) if is_suspect else None
             if cause is None or check.looks_further:
@@ -131,7 +138,7 @@ class Judge:
         return next((each for each in check.builds_on(self.op, sample) if self.ask(*each).without_stray_reads), None)
 
     @cached_property
-    def _expects_deaths(self) -> bool:
+    def _has_known_crashes(self) -> bool:
         return any(kind in FATAL_KINDS for rule in self.rules for kind in rule.selector.kinds)
 
     def is_selected(self, check: Check, sample: Sample) -> bool:
@@ -139,6 +146,7 @@ class Judge:
         return any(rule.selector.selects_sample(check.name, sample.name, sample.tags) for rule in self.rules)
 
     def level_samples(self, check: Check, dtype: str, level: str | None = None) -> list[Sample]:
+        """Return all samples that a level plans for the check, whichever of them the user selected."""
         return planning.curated(self.op, check, dtype, level or self.settings.level, self.settings.seed)
 
     def _step(self, check: Check, samples: list[Sample]) -> Finding | None:
@@ -153,12 +161,13 @@ class Judge:
         return None
 
     def _run(self, check: Check, trial: Trial) -> Verdict:
+        """Run the check once, and turn an earlier crash, a gap in the emulator or a broken reference into a verdict."""
         verdict: Verdict
         if fatal := self._step(check, [trial.sample]):
             # An assert is how a kernel refuses what only it can see, such as an index. No other fault is a refusal.
             is_refusal = check.invalid and fatal.kind == "unexpected-error" and "device-side assert" in fatal.message
             verdict = Compared([] if is_refusal else [fatal])
-        elif self.device != "cpu" and (lack := _lacked_dtype(trial.sample, self.device)):
+        elif self.device != "cpu" and (lack := _why_device_cannot_hold(trial.sample, self.device)):
             verdict = NoReference(lack)
         else:
             try:
@@ -172,6 +181,7 @@ class Judge:
         return _attributed(verdict, check, trial.sample)
 
     def _verdict(self, check: Check, sample: Sample) -> Verdict:
+        """Return the check's own verdict, before any blame or known issue. It is computed only once."""
         key = check.name, sample
         if key not in self._verdicts:
             trial = self.trial(sample)
@@ -183,7 +193,7 @@ class Judge:
         """Match the findings with the known issues. `cause` is the simpler question that has findings too, if any."""
 
         def with_cause(run: Callable[[Check, Sample], Verdict]) -> Verdict:
-            return run(check, sample) if cause is None else _after(run(*cause).findings, run(check, sample))
+            return run(check, sample) if cause is None else _with_causes_first(run(*cause).findings, run(check, sample))
 
         def modelled(models: list[Model], check: Check, sample: Sample) -> Verdict:
             op = with_models(self.op, sample, models)
@@ -195,12 +205,14 @@ class Judge:
             lost = check.attributed(replace(verdict.untracked, message=message), sample)
             verdict = Compared([*verdict.findings, lost])
         judged = judge(verdict.findings, self.rules, lambda models: with_cause(partial(modelled, models)))
-        return Answer(verdict, [each if each[1] else self._as_corruption(each[0], check, sample) for each in judged])
+        return Answer(
+            verdict, [each if each[1] else self._as_known_corruption(each[0], check, sample) for each in judged]
+        )
 
-    def _as_corruption(self, finding: Finding, check: Check, sample: Sample) -> Judged:
-        """Match a new finding with the known bugs of the simpler checks that touch stray memory.
+    def _as_known_corruption(self, finding: Finding, check: Check, sample: Sample) -> Judged:
+        """Try to explain a new finding by a known bug that corrupts memory, whose entry names a simpler check.
 
-        Such a bug shows by chance, so it may spare the simpler call, which its entry names, and strike this one.
+        Such a bug shows by chance. So the simpler call may have come out right, while this one was hit.
         """
         rules = [rule for rule in self.rules if rule.issue.corrupts_memory]
         for simpler, simpler_sample in check.builds_on(self.op, sample) if rules else ():
@@ -210,7 +222,10 @@ class Judge:
         return finding, None
 
     def _is_differentiable(self, check: Check, sample: Sample) -> bool:
-        """Whether the sample's kernel has gradients for any other sample. It may have none, but may not lose some."""
+        """Whether the kernel that takes this sample has gradients for any sample.
+
+        A kernel may be forward only. But if it has gradients for some samples, then lacking them for another is a bug.
+        """
 
         def others() -> Iterator[Sample]:
             levels = ((sample.dtype, self.settings.level), (self.op.coverage.lead_dtype, QUICK))
@@ -229,14 +244,15 @@ class Judge:
         for sample in samples:
             if self._cause(check, sample) is None:
                 groups.setdefault(batching.group(sample), []).append(sample)
-        hopeful = []
+        likely_to_pass = []
         for group in groups.values():
-            if any(self.is_selected(check, sample) for sample in group):  # likely to fail, and split its batch
+            # This group is likely to fail, which would make a whole batch run again in halves. So it runs alone.
+            if any(self.is_selected(check, sample) for sample in group):
                 self._ask_together(check, batching, [group])
             else:
-                hopeful.append(group)
-        for start in range(0, len(hopeful), batching.size):
-            self._ask_together(check, batching, hopeful[start : start + batching.size])
+                likely_to_pass.append(group)
+        for start in range(0, len(likely_to_pass), batching.size):
+            self._ask_together(check, batching, likely_to_pass[start : start + batching.size])
 
     def _ask_together(self, check: Check, batching: Batching, groups: list[list[Sample]]) -> None:
         """Run one batch, and then each half of the groups that it left without a verdict."""
@@ -247,7 +263,7 @@ class Judge:
                     verdicts = batching.run(trials)
             except (BrokenReference, EmulatorGap):  # each sample is then asked alone, and the one to blame says so
                 return
-            if any(trial.stray_reads for trial in chain.from_iterable(trials)):  # likewise
+            if any(trial.stray_reads for trial in chain.from_iterable(trials)):  # each sample is asked alone here too
                 return
             for sample, verdict in verdicts.items():
                 self._verdicts[check.name, sample] = _attributed(verdict, check, sample)

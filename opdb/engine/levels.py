@@ -1,4 +1,8 @@
-"""What each level runs, in three tables: the dtypes, how well options are covered, and the costly checks' samples.
+"""What each level runs, in three tables.
+
+`SCHEDULES` has the dtypes of each check. `DEPTHS` says how thoroughly the eager checks cover the options of an op's
+families. `STEPS` lists the samples of the checks that cost too much for that. An op's lead dtype is the one that gets
+the most samples, and is float32 for most ops.
 
 docs/levels.md prints these tables. A level runs everything that the level below it runs.
 """
@@ -20,7 +24,8 @@ from opdb.samples.covering import Strength
 
 LEVELS = QUICK, DEFAULT, FULL = "quick", "default", "full"
 FUZZ_EXAMPLES = {QUICK: 4, DEFAULT: 10, FULL: 25}
-_TOO_COSTLY_FOR_QUICK = 50  # times as long as a usual case
+# `quick` leaves out a case that takes this many times as long as a usual one
+_TOO_COSTLY_FOR_QUICK = 50
 
 
 class Kind(Enum):
@@ -30,7 +35,7 @@ class Kind(Enum):
     USUAL = "most ops"
     FOREACH = "foreach op"
     LIGHT = "light op"  # it shares most of its code with other ops
-    POINTWISE = "pointwise jagged op"  # which is light too
+    POINTWISE = "pointwise jagged op"  # a light op that is pointwise
 
 
 def kind_of(op: Op) -> Kind:
@@ -42,26 +47,32 @@ def kind_of(op: Op) -> Kind:
 
 
 def turn(op: Op, count: int) -> int:
-    """Return which of `count` turns is the op's, where ops take turns at something. Adding an op changes no other's."""
+    """Return a number below `count` for the op, so that ops can share out work that is too costly for all to do.
+
+    The number comes from the op's name alone, so adding an op changes no other op's turn.
+    """
     return zlib.crc32(op.name.encode()) % count
 
 
 class Schedule(NamedTuple):
-    """Which cases a check has. Where a row says float32, an op's lead dtype takes its place."""
+    """The dtypes that a check runs in at each level. Where a row says float32, an op's lead dtype takes its place."""
 
     quick: Sequence[str]
     default: Sequence[str]
     full: Sequence[str]
     seconds: float  # the rough cost of a case, for balancing shards
     light_ops_from: str = QUICK  # the lowest level that runs the check for light ops
-    in_turns: Sequence[str] = ()  # further dtypes for the other ops: one of them by default, and all at `full`
+    # Further dtypes for the ops that aren't light. Each op gets one of them at `default`, and all of them at `full`.
+    in_turns: Sequence[str] = ()
 
 
 _ALL = tuple(DTYPES)
 _ONE = ("float32",)
 _FEW = ("int64", "bfloat16", "float32")
 _INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64")
-_PATH_ON_CPU = "path, on the CPU"  # which has only the slow route, so a few samples show that the route is seen
+# The CPU has only the slow route through a foreach op. So there, a few samples are enough to show that the `path` check
+# sees the route.
+_PATH_ON_CPU = "path, on the CPU"
 
 SCHEDULES = {
     "forward": Schedule(_FEW, _ALL, _ALL, 0.011),
@@ -82,8 +93,8 @@ class Depth(NamedTuple):
 
     strength: Strength
     without: tuple[str, ...] = (HUGE, RARE)  # the traits of the options that it leaves out
-    one_in: int = 1  # it runs only every so-manyth sample, and others in each dtype
-    pairs_for_one_op_in: int = 0  # ops take turns at being covered in pairs
+    one_in: int = 1  # it keeps only one sample in so many, and different ones in each dtype
+    pairs_for_one_op_in: int = 0  # if not 0, one op in so many gets `Strength.PAIRS` in place of `strength`
 
 
 _EACH, _KEY_PAIRS, _PAIRS, _EVERY_PAIR = Strength
@@ -92,10 +103,12 @@ _SMALL = (HUGE, RARE, LARGE)
 _SMALL_THIRD = Depth(_EACH, _SMALL, one_in=3)
 _AT_FULL = Depth(_EVERY_PAIR, ()), Depth(_KEY_PAIRS, (HUGE,), pairs_for_one_op_in=6)
 _USUAL = (Depth(_EACH), _SMALL_THIRD), (Depth(_PAIRS, (HUGE,)), Depth(_KEY_PAIRS)), _AT_FULL
-# A foreach op's variants run the kernel that `forward` covers in pairs, and its gradients are the dense formulas.
+# A foreach op needs fewer `inplace` and `backward` samples. Its in-place variant runs the kernel that `forward` covers
+# in pairs, and its gradients come from the dense op's formulas.
 _SAME_KERNEL = (Depth(_EACH, _SMALL), _SMALL_THIRD), (Depth(_KEY_PAIRS, (HUGE,)), Depth(_KEY_PAIRS)), _AT_FULL
 
-# For each level: the depth in the op's lead dtype, and in the others. A row that names a check comes before the rest.
+# The key is a kind of op and a check. None stands for each check that has no row of its own. A row has a pair for each
+# level: the depth in the op's lead dtype, and the depth in its other dtypes.
 DEPTHS: Mapping[tuple[Kind, str | None], Sequence[tuple[Depth, Depth]]] = {
     (Kind.USERS, None): [(Depth(_EACH),) * 2, _USUAL[1], (_AT_FULL[0], Depth(_PAIRS, (HUGE,)))],
     (Kind.USUAL, None): _USUAL,
@@ -117,14 +130,15 @@ class Step(NamedTuple):
 
     what: str
     samples: Callable[[Chooser], traced.Found]
-    usual: str | None  # for most ops and for users'; None is never
+    # Each field from here on is the lowest level for one `Kind` of op, or None for never. Users' ops count as usual.
+    usual: str | None
     foreach: str | None
     light: str | None
     pointwise: str | None
 
 
 def _dynamo_alone_in_turns(chooser: Chooser) -> traced.Found:
-    """AOTAutograd treats all pointwise ops alike, so one in four stands for the others there."""
+    """Yield the simplest call. Only one op in four takes it through AOTAutograd, which treats all of them alike."""
     yield traced.first(chooser, {"compiler": "eager"} if turn(chooser.op, 4) else {})
 
 
@@ -171,6 +185,7 @@ def schedule(check: Check) -> Schedule:
 
 
 def depth(op: Op, check: Check, dtype: str, level: str) -> Depth:
+    """Return the cell of `DEPTHS` that applies to a case."""
     kind, is_lead = kind_of(op), dtype == op.coverage.lead_dtype
     found = (DEPTHS.get((kind, _row_name(check))) or DEPTHS[kind, None])[LEVELS.index(level)][not is_lead]
     period = found.pairs_for_one_op_in
@@ -179,7 +194,7 @@ def depth(op: Op, check: Check, dtype: str, level: str) -> Depth:
 
 
 def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
-    """Return the rows of `STEPS` that a case runs. In a dtype that ops take turns at, it runs only the quick ones."""
+    """Return the rows of `STEPS` that a case runs. Outside the lead dtype, `compile` runs only the quick ones."""
     column = "usual" if kind_of(op) is Kind.USERS else kind_of(op).name.lower()
     is_in_turn = schedule(check).in_turns and dtype != op.coverage.lead_dtype
     return [each for each in STEPS[check.name] if _reaches(QUICK if is_in_turn else level, getattr(each, column))]
@@ -196,7 +211,7 @@ def has_case(op: Op, check: Check, level: str) -> bool:
 
 
 def dtypes(op: Op, check: Check, level: str, possible: Sequence[str]) -> list[str]:
-    """Return those of the `possible` dtypes that `level` runs. If it has none of them, the first stands in."""
+    """Return those of the `possible` dtypes that `level` runs. If that would be none, return the first possible one."""
     row, lead = schedule(check), op.coverage.lead_dtype
     listed, further = list(getattr(row, level)), [each for each in row.in_turns if each in possible]
     if op.coverage.dtype_blind and op.is_pytorchs:

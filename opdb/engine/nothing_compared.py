@@ -1,4 +1,8 @@
-"""A case that compared nothing is skipped, or fails where something should have worked."""
+"""Decides what becomes of a case in which no result was compared.
+
+Such a case never passes. It is skipped if the op isn't expected to work there, as for a bitwise op on floats. It fails
+if the op should have worked, as in a dtype that it lists.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,7 +18,11 @@ from opdb.model.verdicts import Compared, has_compared_results
 
 
 def compared_count(answers: dict[Question, Answer]) -> int:
-    """An op that refuses whatever has elements has shown nothing by agreeing on empty tensors."""
+    """Return how many samples had their results compared.
+
+    The count is 0 if only empty samples were compared though there were others. An op that refuses every tensor with
+    elements has shown nothing by agreeing on empty ones.
+    """
     compared = [sample for (_, sample), answer in answers.items() if has_compared_results(answer.verdict)]
     return len(compared) if _all_empty(sample for _, sample in answers) or not _all_empty(compared) else 0
 
@@ -24,6 +32,8 @@ def _all_empty(samples: Iterable[Sample]) -> bool:
 
 
 def commonest_reason(answers: Iterable[Answer]) -> str:
+    """Return the most frequent reason why these samples were not compared, in words for the report."""
+
     def reason(answer: Answer) -> str | None:
         if rule := next((rule for _, rule in answer.judged if rule is not None), None):
             return f"unsupported ({rule.issue.id}): {rule.issue.title}"
@@ -33,6 +43,7 @@ def commonest_reason(answers: Iterable[Answer]) -> str:
 
 
 def _is_explained(judge: Judge, question: Question) -> bool:
+    """Whether the sample was compared and had elements, or has a finding, or is not meant to be compared."""
     verdict, judged = judge.ask(*question)
     if isinstance(verdict, Compared) and not judged:
         return "all-empty" not in question[1].tags
@@ -46,6 +57,7 @@ def _is_unsupported(judge: Judge, question: Question) -> bool:
 
 
 def _cpu_answers(judge: Judge, sample: Sample) -> bool:
+    """Whether the sample has elements, and the reference gives a result for it on the CPU."""
     return "all-empty" not in sample.tags and Trial(judge.op, sample).reference_result().error is None
 
 
@@ -59,7 +71,11 @@ def _cpu_refuses_alike(judge: Judge, sample: Sample, error: Raised) -> bool:
 
 
 def why_it_should_work(judge: Judge, check: Check, dtype: str) -> str | None:
-    """Goes by all of the level's samples, whichever of them were selected or drawn."""
+    """Return why the case should have compared something, such as "mylib.scan lists float16", or None to skip it.
+
+    This looks at all of the level's samples, and not only at those that were selected or drawn. So a case doesn't fail
+    just because the user picked a sample that is refused.
+    """
     op = judge.op
     if judge.device == "cpu" and not op.promises(dtype):
         return None
@@ -74,7 +90,8 @@ def why_it_should_work(judge: Judge, check: Check, dtype: str) -> str | None:
             return f"the CPU answers what {judge.device} refuses"
         if errors or not op.promises(dtype):
             return None
-    # Where the result has another dtype, as the sine of an integer does, no target can hold it.
+    # If `forward` is in order, the result may just have another dtype than the input, as the sine of an integer does.
+    # The op then can't work in place.
     if check is INPLACE and FORWARD.suits(op) and why_it_should_work(judge, FORWARD, dtype) is None:
         return None
     return f"{dtype} is the lead dtype of {op.name}" if dtype == op.coverage.lead_dtype else f"{op.name} lists {dtype}"

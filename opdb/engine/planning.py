@@ -1,4 +1,4 @@
-"""Which samples a case runs."""
+"""Works out which samples a case runs, from the op's families and the tables in `levels`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,10 +20,12 @@ from opdb.samples.covering import Covering, Strength
 
 
 def families_for(op: Op, check: Check) -> list[Family]:
+    """Return the op's families of invalid calls for the `errors` check, and its other families for any other check."""
     return [family for family in op.families if family.invalid == check.invalid]
 
 
 def _fits(sample: Sample, family: Family, check: Check) -> bool:
+    """Whether the family allows the sample's variant, and the check can run the sample."""
     return (
         family.variants is None or sample.check_picks.get("variant", "functional") in family.variants
     ) and check.accepts(sample)
@@ -32,6 +34,7 @@ def _fits(sample: Sample, family: Family, check: Check) -> bool:
 def make_sample(
     family: Family, picked: Sequence[Option], check: Check, check_axes: Sequence[Axis], dtype: str, seed: int
 ) -> Sample | None:
+    """Return the sample with the `picked` options, or None if they don't go together or the check can't run it."""
     sample = family.sample(picked, dtype, seed, check_axes)
     return sample if sample is not None and _fits(sample, family, check) else None
 
@@ -74,12 +77,13 @@ def _cover(
 
 
 def _covering(op: Op, check: Check, dtype: str, seed: int, strength: Strength) -> list[Sample]:
+    """Return the samples that cover all of the op's families, without those that its kernel doesn't take."""
     by_family = (_cover(each, check, check.axes(op), dtype, seed, strength) for each in families_for(op, check))
     return [each for samples in by_family for each in samples if op.takes(each)]
 
 
 def _is_affordable(op: Op, sample: Sample, level: str) -> bool:
-    """Whether `level` has the memory and the time for a sample, where its traits allow it."""
+    """Whether `level` has the memory and the time for a sample that its `Depth` would otherwise include."""
     if level != levels.FULL:
         return not sample.call.stand_ins
     if HUGE not in sample.traits or not op.is_pytorchs or sample.call.elements < 10**7:

@@ -1,4 +1,8 @@
-"""Leaves out the samples of a case that would only repeat a refusal. They still run by name."""
+"""Skips the samples of a case that would only repeat a refusal, which saves time.
+
+If an op has no kernel for bool, then the first few bool samples show that, and the rest would raise the same error. A
+skipped sample still runs when it is asked for by name.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -11,17 +15,18 @@ from opdb.model.recipes import Dense, Jagged, TensorList, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.verdicts import BothRefused, NoReference
 
-_ENOUGH_BY_DTYPES = 3
-_ENOUGH_BY_ENTRY = 10
+_ENOUGH_BY_DTYPES = 3  # refusals in the same words, of calls with the same types of arguments
+_ENOUGH_BY_ENTRY = 10  # refusals of samples that one `unsupported` known issue selects
 
 
-def _types(argument: object) -> Hashable:
+def _argument_types(argument: object) -> Hashable:
+    """Return what an op's type checks see of an argument: its dtypes, or a number's type and sign."""
     if isinstance(argument, TensorList):
         return frozenset(argument.dtypes)
     if isinstance(argument, Dense | Jagged):
         return type(argument).__name__, argument.dtype, isinstance(argument, Dense) and not argument.shape
     if isinstance(argument, list | tuple):
-        return frozenset(map(_types, argument[:4]))
+        return frozenset(map(_argument_types, argument[:4]))
     if isinstance(argument, int | float | complex):
         return type(argument).__name__, argument.real < 0
     return repr(argument)
@@ -36,22 +41,30 @@ def _overload(sample: Sample) -> Hashable:
 
 
 def _signature(sample: Sample) -> Hashable:
-    """What decides whether there is a kernel for a call, and the dtype of its result."""
+    """Return what decides whether there is a kernel for a call, and which dtype its result has."""
     call, picks = sample.call, sample.check_picks
-    arguments = *map(_types, call.args), *((name, _types(value)) for name, value in call.kwargs.items())
+    arguments = (
+        *map(_argument_types, call.args),
+        *((name, _argument_types(value)) for name, value in call.kwargs.items()),
+    )
     return _overload(sample), picks.get("grad"), picks.get("order"), arguments
 
 
-def _is_settled(history: list[str | None], enough: int) -> bool:
+def _always_refused_alike(history: list[str | None], enough: int) -> bool:
+    """Whether `history` has at least `enough` samples, and all of them were refused in the same way."""
     return len(history) >= enough and history[0] is not None and history.count(history[0]) == len(history)
 
 
 @dataclass
 class Refusals:
-    """Samples are alike if they have the same dtypes, or if one `unsupported` entry selects them."""
+    """Remembers how a case's samples were refused, in groups of similar samples.
+
+    Samples are similar if their arguments have the same types, or if the same `unsupported` known issue selects them. A
+    single sample that is answered keeps its whole group running.
+    """
 
     check: Check
-    # How each sample was refused, with None for any other answer.
+    # Each list has an item for each sample of a group so far: how it was refused, or None if it wasn't.
     _by_dtypes: dict[Hashable, list[str | None]] = field(default_factory=lambda: defaultdict(list))
     _by_entry: dict[Selector, dict[Hashable, list[str | None]]] = field(default_factory=dict)
     _all: list[tuple[Sample, str | None]] = field(default_factory=list)
@@ -65,11 +78,12 @@ class Refusals:
 
     def _would_repeat_an_entry(self, sample: Sample) -> bool:
         return any(
-            _is_settled(histories[_overload(sample)], _ENOUGH_BY_ENTRY) and self._selects(selector, sample)
+            _always_refused_alike(histories[_overload(sample)], _ENOUGH_BY_ENTRY) and self._selects(selector, sample)
             for selector, histories in self._by_entry.items()
         )
 
     def _note(self, sample: Sample, answer: Answer, alike: list[str | None]) -> None:
+        """Add the answer to the histories. `alike` is the history of the samples with the same types."""
         verdict, judged = answer
         error = verdict.error if isinstance(verdict, BothRefused | NoReference) and not judged else None
         alike.append(None if error is None else error.text)
@@ -83,8 +97,10 @@ class Refusals:
             self._note_by_entry(selector, *self._all[-1])
 
     def ask_unless_repeated(self, sample: Sample, ask: Callable[[Sample], Answer]) -> None:
+        """Call `ask(sample)`, unless enough similar samples have all been refused."""
         alike = self._by_dtypes[_signature(sample)]
-        if not (_is_settled(alike, _ENOUGH_BY_DTYPES) or self._would_repeat_an_entry(sample)):
+        if not (_always_refused_alike(alike, _ENOUGH_BY_DTYPES) or self._would_repeat_an_entry(sample)):
             answer = ask(sample)
-            if not _is_empty(sample):  # a kernel may return before it looks at the call
+            # An empty call says nothing about the others, since a kernel may return before it checks the arguments.
+            if not _is_empty(sample):
                 self._note(sample, answer, alike)

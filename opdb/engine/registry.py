@@ -1,4 +1,4 @@
-"""Every op by name: the database's own, those that users add, and each backend's stand-ins."""
+"""Looks ops up by name: those that ship in the database, those that users add, and each backend's versions of them."""
 
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -13,15 +13,15 @@ from opdb.runtime.errors import UsageError, unknown_name
 ENTRY_POINT_GROUP = "opdb.backends"
 
 _SHIPPED = {op.name: op for op in ALL}
-_added: dict[str | None, dict[str, Op]] = {}
-_told: list[Callable[[Op], None]] = []
+_added: dict[str | None, dict[str, Op]] = {}  # by backend and then by name; a user's own ops are under None
+_listeners: list[Callable[[Op], None]] = []
 # The function that registers each backend that ships. Like an entry point, it is imported only when it is asked for.
 SHIPPED_BACKENDS = {"cuda-host": "opdb.backends.cuda_host:load"}
 
 
 @cache
 def _load_entry_points(name: str | None) -> None:
-    """Importing a backend's module is what registers it. One that isn't asked for stays unloaded."""
+    """Import the installed backend with this name, which registers its kernels. Other backends stay unloaded."""
     for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
         if entry_point.name == name:
             try:
@@ -31,11 +31,13 @@ def _load_entry_points(name: str | None) -> None:
 
 
 def backends() -> list[str]:
+    """Return the names of all backends, whether they are loaded yet or not."""
     installed = {entry_point.name for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
     return sorted(installed | SHIPPED_BACKENDS.keys() | {name for name in _added if name is not None})
 
 
 def _table(backend: str | None) -> dict[str, Op]:
+    """Return a backend's ops by name, loading it if need be. For None, return the database's and the users' ops."""
     if backend is None:
         return _SHIPPED | _added[None] if None in _added else _SHIPPED
     _load_entry_points(backend)
@@ -72,7 +74,7 @@ def register(op: Op) -> Op:
         raise UsageError(f"{op.name} needs something to call, a reference and at least one sample family")
     op = op.having(owner=User()) if op.is_pytorchs else op  # it was made from one of the database's
     _added.setdefault(op.backend, {})[op.name] = op
-    for tell in _told:
+    for tell in _listeners:
         tell(op)
     return op
 
@@ -80,19 +82,23 @@ def register(op: Op) -> Op:
 @contextmanager
 def telling(tell: Callable[[Op], None]) -> Iterator[None]:
     """Call `tell` with each op that is registered meanwhile."""
-    _told.append(tell)
+    _listeners.append(tell)
     try:
         yield
     finally:
-        _told.remove(tell)
+        _listeners.remove(tell)
 
 
 def users_ops() -> list[Op]:
+    """Return the ops that users have added, without the backends' kernels."""
     return list(_added.get(None, {}).values())
 
 
 def registered(name: str, backend: str) -> Op | None:
-    """What a backend has registered so far. It loads no entry point, so one that is loading can ask."""
+    """Return the op if the backend has registered it so far, or else None.
+
+    Unlike `get`, this loads no entry point, so a backend can call it while it is being loaded.
+    """
     return _added.get(backend, {}).get(name)
 
 

@@ -1,4 +1,4 @@
-"""From what a user asks for to the cases that answer it."""
+"""Turns a user's selection of ops, checks, devices and dtypes into the list of cases to run."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,8 +16,8 @@ from opdb.runtime import devices as device_types
 from opdb.runtime.dtypes import DTYPES, dtype_name
 from opdb.runtime.errors import UsageError, unknown_name
 
-_NEIGHBOURS = 16
-_USUAL_SAMPLES = 10  # what a check's `seconds` pay for
+_NEIGHBOURS = 16  # so many consecutive ops all run one check and dtype before they go on to the next
+_USUAL_SAMPLES = 10  # the number of samples that `Schedule.seconds` is the cost of
 
 
 def _ops(globs: Iterable[str], backend: str | None) -> list[Op]:
@@ -51,7 +51,7 @@ def _devices(names: Sequence[str]) -> list[str]:
     return names or present
 
 
-def _as_on(op: Op, device: str) -> Op:
+def _with_lead_dtype_for(op: Op, device: str) -> Op:
     """Return `op` with the dtype that gets the most samples on `device`.
 
     PyTorch's attention uses float16 on a GPU, because flash takes no float32.
@@ -66,6 +66,7 @@ def _dtypes(op: Op, check: Check, asked: Sequence[str], level: str) -> list[str]
 
 
 def _runs(check: Check, op: Op, settings: Settings, *, asked_for: bool) -> bool:
+    """Whether the op has cases of this check. One that the user `asked_for` runs even if the level leaves it out."""
     if check.draws and (settings.selects_samples or not levels.fuzz_examples(settings)):
         return False
     return check.suits(op) and (asked_for or levels.has_case(op, check, settings.level))
@@ -91,7 +92,7 @@ def select_cases(
         if _runs(check, op, settings, asked_for=bool(checks))
         for device in chosen_devices
         if op.devices is None or device_types.type_of(device) in op.devices
-        for dtype in _dtypes(_as_on(op, device), check.on(device), chosen_dtypes, settings.level)
+        for dtype in _dtypes(_with_lead_dtype_for(op, device), check.on(device), chosen_dtypes, settings.level)
     ]
     if not cases:
         asked = {"op": ops, "check": checks, "device": devices, "dtype": dtypes}
@@ -129,10 +130,11 @@ def with_samples(cases: list[Case], settings: Settings) -> list[Case]:
 def op_and_check(case: Case, settings: Settings) -> tuple[Op, Check]:
     """Return the case's op and check, as they run on its device."""
     op = registry.get(case.op, settings.backend)
-    return _as_on(op, case.device), CHECKS[case.check].on(case.device)
+    return _with_lead_dtype_for(op, case.device), CHECKS[case.check].on(case.device)
 
 
 def samples_of(case: Case, settings: Settings = Settings()) -> list[Sample]:
+    """Return the samples that a case runs. A `fuzz` case has none in advance, since it draws them."""
     if CHECKS[case.check].draws:
         return []
     op, check = op_and_check(case, settings)

@@ -1,4 +1,7 @@
-"""The samples that the `meta` and `compile` checks can get. `levels.STEPS` says which of them a level runs."""
+"""Chooses the samples of the `meta` and `compile` checks, which cost too much to cover every option.
+
+Each public function but `first` yields the samples of a row of `levels.STEPS`, which says at which level they run.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +16,11 @@ _GRADIENTS = {"grad": "all"}
 
 
 def first(chooser: Chooser, *alternatives: Labels, row: int = 0) -> Sample | None:
-    """Return a sample with the first of these picks on the check's axes that any of the op's families can make."""
+    """Return one sample, for the first of `alternatives` that any of the op's families can make, or None.
+
+    Each alternative has picks on the check's axes, such as `{"grad": "all"}`. `row` varies the picks on the family's
+    axes, and 0 gives the simplest ones.
+    """
     made = (
         chooser.sample(family, check_labels(**picks), chooser.row(family, row))
         for picks in alternatives
@@ -36,6 +43,7 @@ def first_family_on_fake(chooser: Chooser) -> Found:
 
 
 def every_family_without_data(chooser: Chooser) -> Found:
+    """Yield each family's simplest call on meta and on fake tensors, and one call on a view with symbolic sizes."""
     yield from _in_every_variant(chooser, chooser.families)
     yield from (chooser.sample(family, check_labels(tensors="fake")) for family in chooser.families)
     for family in chooser.families[:1]:
@@ -44,7 +52,7 @@ def every_family_without_data(chooser: Chooser) -> Found:
 
 
 def varied_without_data(chooser: Chooser, **counts: int) -> Found:
-    """Yield calls with ever other options: as many on meta, fake and symbolic tensors as `counts` says of each."""
+    """Yield calls with different options. `meta=10, fake=2` asks for 10 on meta tensors and 2 on fake ones."""
     variants = chooser.op.variants
     for tensors, count in counts.items():
         varied = (
@@ -59,7 +67,7 @@ def varied_without_data(chooser: Chooser, **counts: int) -> Found:
 
 
 def _essential_graphs(chooser: Chooser, compiler: str) -> Found:
-    """Yield every overload in every variant, a call with gradients, and writes that depend on their own target."""
+    """Yield each overload in each variant, a call with gradients, and in-place calls on operands made in the graph."""
     yield from _in_every_variant(chooser, chooser.families, compiler=compiler)
     yield first(chooser, {"grad": "all", "compiler": compiler}, row=1)
     yield first(chooser, {"operands": "from-target", "variant": "inplace", "compiler": compiler})
@@ -67,7 +75,7 @@ def _essential_graphs(chooser: Chooser, compiler: str) -> Found:
 
 
 def _varied_graphs(chooser: Chooser, count: int, turns: list[Labels]) -> Found:
-    """Yield `count` calls with ever other options. They get each of `turns` in turn as picks on the check's axes."""
+    """Yield `count` calls that each have different options. Their picks on the check's axes cycle through `turns`."""
     varied = (
         chooser.sample(family, {**picks, **check_labels(**turns[number % len(turns)])}, preferred)
         or chooser.sample(family, picks, preferred)
@@ -94,6 +102,7 @@ def usual_graphs(chooser: Chooser) -> Found:
 
 
 def graphs_that_build_and_write(chooser: Chooser) -> Found:
+    """Yield a call whose operands are made inside the graph, and an in-place call with gradients."""
     yield first(chooser, {"operands": "built", **_GRADIENTS}, {"operands": "built"})
     yield first(chooser, {"variant": "inplace", **_GRADIENTS})
 

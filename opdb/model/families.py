@@ -23,15 +23,18 @@ from opdb.runtime.dtypes import DTYPES
 FRAGILE = "fragile"
 # The option gives unusual numbers, such as NaN, on which gradients and other libraries' answers mean little.
 SPECIAL = "special"
-# The option is on a key axis, but its pairs aren't worth trying in every dtype.
+# The option is on a key axis, but is left out of the key pairs. It is paired only where a case covers all pairs.
 MINOR = "minor"
-# Below the full level, the option gets one sample and no pairs. That sample has the simplest picks on the key axes.
+# The option gets one sample, with the simplest picks on the key axes if those go with it. It is paired with other
+# options only where a case covers "every pair", which some do at the full level in the op's lead dtype.
 ONCE = "once"
-# The option is treated as ONCE at every level, and is too costly for the checks that do more than one eager call.
+# The option is costly. It gets one sample as with ONCE, but is never paired. The quick level leaves it out of many
+# cases ("S" in docs/levels.md). The fuzzer never draws it, and checks such as `backward` don't cover it.
 LARGE = "large"
-# Together with FRAGILE, ONCE or LARGE: below the full level, the option is tried in one dtype only.
+# Together with FRAGILE, ONCE or LARGE: the quick level never tries the option, and the default level at most in the
+# op's lead dtype. The full level tries it in all dtypes, but for pointwise jagged ops ("L" in docs/levels.md).
 RARE = "rare"
-# Together with LARGE: the option is tried only at the full level, and there in one dtype.
+# Together with LARGE: the option is tried only at the full level, and there only in the op's lead dtype ("XL").
 HUGE = "huge"
 # Together with ONCE or LARGE: the option gets one extra sample, with the simplest pick on every other axis. Adding such
 # an option therefore changes none of the other samples.

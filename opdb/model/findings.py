@@ -20,14 +20,14 @@ KINDS = (
     "crash",
     "timeout",
 )
-FATAL_KINDS = ("crash", "timeout")
-# The op went untested, so these are no known issue's to excuse.
+FATAL_KINDS = ("crash", "timeout")  # these end the process that runs the case
+# These kinds mean that the op went untested, so no known issue can excuse them.
 UNTESTED_KINDS = ("broken-reference", "nothing-compared")
 
 # The aspect of a read outside a tensor, which only the emulator sees. Its `argument` is the kernel's name.
 STRAY_READ = "stray-read"
-ERROR_ASPECTS = ("call", "backward")  # what raised
-UNREPEATED = "unrepeated"  # the aspect of a crash that a fresh process didn't have
+ERROR_ASPECTS = ("call", "backward")  # whether the forward call or the backward pass raised
+UNREPEATED = "unrepeated"  # the aspect of a crash that didn't happen again in a fresh process
 # What is wrong, more finely than the kind says it.
 ASPECTS = (
     *("values", "gradient", "bias", "truncation"),
@@ -40,13 +40,13 @@ ASPECTS = (
 
 
 class Span(NamedTuple):
-    """How far the wrong elements of a result reach, counted in one unit."""
+    """Where the wrong elements of a result lie along one unit, such as rows 64 to 70 of components of 71 rows."""
 
     unit: str  # "tensor" of a list, "component" or packed "sequence"; within one, "element", "row" or "column"
     first: int  # the lowest position that has a wrong element
     last: int  # the highest
-    from_end: int  # all are among the last so many
-    size: int  # the most positions that there are, in a list or tensor that has a wrong element
+    from_end: int  # all wrong elements are among this many last positions
+    size: int  # the number of positions in the largest list or tensor that has a wrong element
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,12 @@ class Finding:
 
     @property
     def subject(self) -> tuple[str, str, int | str | None]:
-        """What findings share if they differ only in where and by how much."""
+        """What the finding is about. Two findings with the same subject differ only in where and by how much."""
         return self.kind, self.aspect, self.argument
 
 
 def describe(path: Path) -> str:
+    """Return a path in words, such as "result component[2]"."""
     return "".join(f"[{step}]" if isinstance(step, int) else f" {step}" for step in path).strip()
 
 
@@ -132,6 +133,7 @@ def describe_argument(argument: int | str) -> str:
 def wrong_element(
     path: Path, index: tuple[int, ...], got: Number, expected: Number, allowed: float | None, remark: str
 ) -> Finding:
+    """Return the finding for a wrong value at `index` of the tensor at `path`. `remark` ends its message."""
     room = "exactly" if allowed is None else f"allowed error {allowed:.3g}"
     message = f"{describe(path)} at index {index}: got {got!r}, expected {expected!r} ({room}); {remark}"
     aspect = "gradient" if path[0] == "gradient" else "values"
@@ -141,7 +143,10 @@ def wrong_element(
 
 
 def wrong_metadata(aspect: str, path: Path, problem: str, got: Fact = None, expected: Fact = None) -> Finding:
-    """`problem` goes on from the tensor's name, and may hold `{got}` and `{expected}`."""
+    """Return the finding for a wrong shape, dtype or the like of the tensor at `path`.
+
+    The message is the tensor's name and then `problem`, such as "has strides {got}, expected {expected}".
+    """
     message = f"{describe(path)} {problem.format(got=got, expected=expected)}"
     return Finding("wrong-metadata", message, aspect=aspect, path=path, got=got, expected=expected)
 
@@ -151,6 +156,7 @@ def stray_read(kernel: str, message: str) -> Finding:
 
 
 def unexpected(error: BaseException, doing: str = "", aspect: str = "call") -> Finding:
+    """Return the finding for an op that raised `error`. `doing` starts its message, as in "backward "."""
     raised = Raised.of(error)
     return Finding("unexpected-error", f"{doing}raised {raised}", aspect=aspect, error=raised)
 

@@ -1,4 +1,8 @@
-"""Recipes: descriptions of one call that hold no tensor."""
+"""Recipes, which describe the operands of one call without holding any tensor.
+
+For example, `call(Jagged(Ragged((3, 0, 5)), (4,)), dim=1)` describes a jagged tensor with components of 3, 0 and 5 rows
+of 4 elements, and a keyword. `opdb.tensors.builder` makes the tensors, for the op and for its reference.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +19,12 @@ Shape = tuple[int, ...]
 class Values:
     """What an operand is filled with."""
 
-    kind: str | None = None  # one of values.KINDS; None follows the sample
+    kind: str | None = None  # one of `opdb.tensors.values.KINDS`; None means the sample's kind
     domain: tuple[float, float] | None = None  # the range of its ordinary values, both ends included
     divisor: bool = False  # keep out the integers that trap in a division: 0, and -1 under the smallest integer
-    literal: tuple[Any, ...] | None = None  # these very elements, flat, repeated as often as needed
-    segments: tuple[int, ...] | None = None  # the elements of each sequence, in a tensor that holds several
-    every_third: int | None = None  # an integer for every third element from the second on, such as an ignored index
+    literal: tuple[Any, ...] | None = None  # the exact elements to use, flat, repeated as often as needed
+    segments: tuple[int, ...] | None = None  # if the tensor holds several sequences, how many elements each has
+    every_third: int | None = None  # an integer to put at elements 1, 4, 7 and so on, such as an ignored index
 
 
 ORDINARY = Values("ordinary")
@@ -31,11 +35,11 @@ class Dense:
     """A strided tensor."""
 
     shape: Shape
-    dtype: str | None = None  # None follows the sample
+    dtype: str | None = None  # the name of a dtype; None means the sample's
     layout: str = "contiguous"  # or transposed, strided, expanded, channels-last, conjugate, negative
-    offset: int = 0  # elements past an aligned address
+    offset: int = 0  # how many elements past an aligned address it starts
     values: Values = Values()
-    on_cpu: bool = False  # whatever the case's device
+    on_cpu: bool = False  # it stays on the CPU, whatever the case's device is
     differentiable: bool = True
 
 
@@ -50,7 +54,7 @@ class TensorList:
     values: Values = Values()
     on_cpu: tuple[bool, ...] = (False,)
     differentiable: bool = True
-    first_twice: bool = False  # the last element is the first one again
+    first_twice: bool = False  # the list's last item is the same tensor as its first
 
     def __iter__(self) -> Iterator[Dense]:
         repeating = cycle(self.dtypes), cycle(self.layouts), cycle(self.offsets), cycle(self.on_cpu)
@@ -60,14 +64,18 @@ class TensorList:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Where the components lie in a buffer. Operands of one call with equal structures share their index tensors."""
+    """Where the components of a jagged tensor lie in its buffer.
+
+    Operands of one call with equal `Ragged`s share their offsets and lengths tensors, and so their ragged size.
+    """
 
     lengths: tuple[int, ...]
-    gaps: tuple[int, ...] | None = None  # unused rows after each component; not None means a `lengths` tensor
+    # The number of unused rows after each component. Unless it is None, the tensor gets a `lengths` tensor.
+    gaps: tuple[int, ...] | None = None
     start: int = 0  # unused rows before the first component
     index_dtype: str = "int64"
-    cache: str = "none"  # which extreme lengths are cached: none, both, min or max
-    twin: int = 0  # tells apart structures that are equal but must not share tensors
+    cache: str = "none"  # which of the shortest and the longest length are cached: none, both, min or max
+    twin: int = 0  # different numbers keep structures that are otherwise equal from sharing their tensors
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
@@ -93,7 +101,7 @@ class Jagged:
         return len(self.regular) + 2
 
     def shape_with(self, length: int) -> Shape:
-        """The shape of a component, or of the buffer, with so many rows."""
+        """Return the shape of a component, or of the buffer, that has `length` rows."""
         split = self.ragged_dim - 1
         return (*self.regular[:split], length, *self.regular[split:])
 
@@ -109,7 +117,7 @@ def _shapes(lengths: tuple[int, ...], regular: Shape, split: int) -> tuple[Shape
 
 @dataclass(frozen=True)
 class Same:
-    """The very object that an earlier positional argument is."""
+    """An argument that is the same object as an earlier positional one, as in `add(x, x)`."""
 
     position: int
 
@@ -118,12 +126,14 @@ Operand = Dense | TensorList | Jagged
 
 
 def operands_in(argument: object) -> list[Operand]:
+    """Return the tensor recipes in an argument, which may be nested in lists and tuples."""
     if isinstance(argument, Operand):
         return [argument]
     return [each for item in argument for each in operands_in(item)] if isinstance(argument, list | tuple) else []
 
 
 def shapes_of(operand: Operand) -> tuple[Shape, ...]:
+    """Return the shape of a dense tensor, or those of a list's tensors or a jagged tensor's components."""
     return (operand.shape,) if isinstance(operand, Dense) else operand.shapes
 
 
@@ -151,7 +161,9 @@ class Writes:
     """
 
     compared: tuple[int | str, ...]
-    constants: int  # so many of the last of those get no gradient, and none flows back from their new values
+    # This many of the last `compared` arguments are constants. They get no gradient, and none flows back from their new
+    # values.
+    constants: int
     scratch: tuple[int | str, ...]  # these may hold anything afterwards
     results: int  # how many tensors the call returns
     returns_list: bool
@@ -159,21 +171,23 @@ class Writes:
 
 @dataclass(frozen=True)
 class Call:
-    """Arguments: recipes, Python values, and lists or tuples of both."""
+    """The arguments of one call. Each is a recipe, a Python value, or a list or tuple of those."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    overload: str = ""  # ATen's name for it, where the call has to spell it out
+    overload: str = ""  # the name of the ATen overload, if the call has to spell it out
     labels: tuple[str, ...] = ()  # tags that can't be read off the operands
-    # Where it needs much memory, it runs only at the full level. Every level runs it with each of these picks changed.
+    # For a call that needs so much memory that it runs only at the full level. Each dict has picks to change, such as
+    # `{"cache": "both"}`, and gives a lighter sample that runs without that limit.
     stand_ins: tuple[dict[str, str], ...] = ()
-    joined: int = 0  # so many of the first arguments are views of one tensor, side by side in its dim 1
-    # Under `cotangent=infinite`: the only sequence whose output gradient is infinite. Without it, scattered ones are.
+    joined: int = 0  # this many of the first arguments are slices of one tensor, side by side in its dim 1
+    # With `cotangent=infinite`, only this sequence gets an infinite output gradient. If None, scattered elements do.
     overflowing: OneSequence | None = None
     packing: Packing | None = None  # lets a finding say in which sequences the wrong elements lie
     writes: Writes | None = None
     names: Mapping[int | str, str] = field(default_factory=dict)  # what its author calls each argument, for findings
-    # How many times larger than the output gradient the terms of a gradient are. They round even where they cancel.
+    # How many times larger than the output gradient the terms of a gradient are. The tolerance grows with this, since
+    # the terms have rounding errors even where they cancel.
     gradient_scale: float = 1.0
 
     @cached_property
@@ -187,15 +201,18 @@ class Call:
 
 
 def by_argument(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
-    """With each one's position or keyword."""
+    """Return a pair for each argument: its position or keyword, and its value."""
     return [*enumerate(args), *kwargs.items()]
 
 
 def call(*args: Any, **kwargs: Any) -> Call:
+    """Return the `Call` with these arguments, as in `call(Dense((2, 3)), dim=1)`."""
     return Call(args, kwargs)
 
 
 # Labels that the checks act on.
 MAY_REFUSE = "may-refuse"  # part of the result is undefined, so raising is as right as answering
-CLEAN_GRADIENT = "clean-gradient"  # its output gradient has zeros, not poison, in the rows of no component
-CONVENTION = "convention"  # PyTorch refuses it by choice: another implementation may answer
+# The output gradient has zeros, and not poison such as NaN, in the rows that belong to no component.
+CLEAN_GRADIENT = "clean-gradient"
+# PyTorch chooses to refuse the call, but another implementation may answer it
+CONVENTION = "convention"

@@ -1,4 +1,9 @@
-"""How programs spell the database's ops: from a torch function and its arguments to a call of a reference."""
+"""Maps the torch functions that a watched program calls to the database's ops.
+
+A program can spell one op in many ways: `x + y`, `x.add_(y)` and `torch.add(x, other=y)` are all `jagged.add`.
+`spelling_of` finds the op for a function's name. Most private functions here are binders: each has the signature of a
+torch function, and returns its arguments as the op's reference takes them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,15 +29,19 @@ LIST_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
 
 @dataclass(frozen=True)
 class Bound:
-    """Arguments as a reference takes them, but with the program's own tensors."""
+    """A call's arguments, arranged as the op's reference takes them. The tensors are still the program's own."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    divisible: bool = True  # each component, or each item of the lists, has its own part of the result
-    op: str | Op | None = None  # where the arguments make it another op than its name says
-    # Further keywords, where the reference has to follow a choice that shows in the result.
+    # Whether each component, or each item of the lists, gives its own part of the result. If so, a large call can be
+    # checked on just some of them.
+    divisible: bool = True
+    op: str | Op | None = None  # set if the arguments make it another op, as `max(x, y)` is `maximum`
+    # Given the op's result, returns further keywords for the reference. It is for a choice that the op is free to make,
+    # such as how wide to pad.
     following: Callable[[Any], dict[str, Any]] | None = None
-    # By position or keyword: the dim of an operand that runs along the result's last dim, whose slices are independent.
+    # For each operand, by position or keyword, the dim that matches the result's last dim, such as dim 0 of a linear
+    # layer's weight. Slices along it are independent, so a large call can be checked on just some of them.
     features: Mapping[int | str, int] = field(default_factory=dict)
     # Only for a user's declared kernel, whose reference returns its result and then these tensors, which it updates.
     written: list[torch.Tensor] | None = None
@@ -40,6 +49,7 @@ class Bound:
 
 
 def _bound(*args: Any, divisible: bool = True, **kwargs: Any) -> Bound:
+    """Return a `Bound` without the keywords that are None, so that the reference uses its own defaults for them."""
     return Bound(args, {name: value for name, value in kwargs.items() if value is not None}, divisible)
 
 
@@ -47,30 +57,35 @@ def _as_given(*args: Any, **kwargs: Any) -> Bound:
     return Bound(args, kwargs)
 
 
-def _whole(*args: Any, **kwargs: Any) -> Bound:
+def _indivisible(*args: Any, **kwargs: Any) -> Bound:
     return Bound(args, kwargs, divisible=False)
 
 
 @dataclass(frozen=True)
 class Spelling:
+    """How to check the calls of one torch function."""
+
     op: str
-    bind: Callable[..., Bound] = _as_given  # has the torch function's signature
-    lift: Callable[[Function], Function] | None = None  # makes the reference of the called function's dense form
-    pick: Function | None = None  # the part of the reference's result that this function gives
+    bind: Callable[..., Bound] = _as_given  # takes the arguments of the torch function
+    # If set, the reference is `lift(function)`, which applies the program's own function to dense components.
+    lift: Callable[[Function], Function] | None = None
+    pick: Function | None = None  # takes from the reference's result the part that this function returns
     quadratic: bool = False  # its cost grows with the square of a component's length
-    takes_lists: bool = False
+    takes_lists: bool = False  # it is a foreach, fused or AMP op
 
 
 def _require(condition: object, what: str) -> None:
+    """Leave the call unchecked unless `condition` holds. `what` completes the reason "no reference ..."."""
     if not condition:
         raise Unchecked(f"no reference {what}")
 
 
-def _within(x: Any, *dims: int) -> bool:
+def _avoids_batch_dim(x: Any, *dims: int) -> bool:
     return all(dim % x.dim() for dim in dims)
 
 
 def _sizes(sizes: Sequence[Any], ragged: object) -> list[Any]:
+    """Return sizes, given as one sequence or one by one, as a list. `ragged` replaces each one that isn't an int."""
     listed = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
     return [size if isinstance(size, int) else ragged for size in listed]
 
@@ -79,11 +94,13 @@ def _reduction(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     _require(not numpy_names and (dims or not keepdim), "for these arguments")
-    divisible = bool(dims) and _within(input, *dims)
+    divisible = bool(dims) and _avoids_batch_dim(input, *dims)
     return _bound(input, dim=dim if dims else None, keepdim=keepdim or None, dtype=dtype, divisible=divisible)
 
 
-def _extreme(pointwise_op: str) -> Callable[..., Bound]:
+def _max_or_min(pointwise_op: str) -> Callable[..., Bound]:
+    """Return the binder of `max` or `min`. That is `pointwise_op` if it gets two tensors, and else a reduction."""
+
     def bind(input: Any, *args: Any, **kwargs: Any) -> Bound:
         other = kwargs.get("other", args[0] if args else None)
         if isinstance(other, torch.Tensor):
@@ -107,6 +124,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
 
 
 def _is_packed(x: Any) -> bool:
+    """Whether the components of a jagged tensor fill its buffer, with no unused rows."""
     parts = torch_private.jagged_parts(x)
     span = parts.offsets[[0, -1]].tolist()
     return parts.lengths is None and span == [0, parts.values.shape[parts.ragged_dim - 1]]
@@ -175,9 +193,9 @@ def _joined(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) ->
     return _bound(list(tensors), dim, divisible=dim != 0 and all(map(torch_private.is_jagged, tensors)))
 
 
-def _cut(input: Any, *args: Any, dim: int = 0, **size: Any) -> Bound:
+def _split(input: Any, *args: Any, dim: int = 0, **size: Any) -> Bound:
     size_or_count, dim = (*args, *size.values(), dim)[:2]
-    return _bound(input, size_or_count, dim, divisible=_within(input, dim))
+    return _bound(input, size_or_count, dim, divisible=_avoids_batch_dim(input, dim))
 
 
 def _along_dim(input: Any, dim: int, *args: Any, **kwargs: Any) -> Bound:
@@ -199,7 +217,7 @@ def _to_padded(input: Any, padding: float, output_size: Any = None) -> Bound:
         return _bound(input, padding, list(output_size), divisible=False)
 
     def width(result: torch.Tensor) -> dict[str, Any]:
-        """Any that holds every row will do: PyTorch takes a bound that it has at hand."""
+        """Have the reference pad as wide as the op did, since any width that holds every row is right."""
         parts = torch_private.jagged_parts(input)
         longest = int((parts.offsets.diff() if parts.lengths is None else parts.lengths).max())
         size = [len(result), *parts.values.shape]
@@ -240,7 +258,7 @@ def _copy(target: Any, src: Any = None, non_blocking: bool = False, other: Any =
 
 
 def _converted(x: Any, *args: Any, **kwargs: Any) -> Bound:
-    """Another tensor stands for its dtype and device."""
+    """Bind the arguments of `to` or `type_as`. A tensor among them is replaced by its device and dtype."""
     _require(torch_private.is_jagged(x), "for a dense tensor")
     if args and isinstance(args[0], torch.Tensor):
         return _bound(x, args[0].device, args[0].dtype)
@@ -269,20 +287,21 @@ _LIST_ORDER = ("self", "tensors", "tensor1", "tensors1", "tensor2", "other", "ex
 
 
 def _lists(*args: Any, **kwargs: Any) -> Bound:
+    """Bind the arguments of an op on lists. Operands that were given by keyword are moved to their positions."""
     named = [kwargs.pop(name) for name in (*_LIST_ORDER, "weight", "weights") if name in kwargs]
     listed = tuple(list(each) if isinstance(each, tuple) else each for each in (*args, *named))
     return Bound(listed, kwargs)
 
 
-def _extra(name: str, reference: Function | None, like: str, **fields: Any) -> None:
-    """An op that only programs spell, and that is compared as one of the database's is."""
+def _add_watch_only_op(name: str, reference: Function | None, like: str, **fields: Any) -> None:
+    """Add an op that is checked only in watched programs. It is compared by the rules of the database's op `like`."""
     _OPS[f"jagged.{name}"] = _OPS[f"jagged.{like}"].having(name=f"jagged.{name}", reference=reference, **fields)
 
 
-_extra("getitem", jagged_indexing.getitem, "select")
-_extra("setitem", None, "copy", inplace_reference=jagged_indexing.setitem)
-_extra("values", lambda x: x.buffer(), "values")  # with the rows of no component
-_extra("softmin", jagged_reductions.softmin, "softmax")
+_add_watch_only_op("getitem", jagged_indexing.getitem, "select")
+_add_watch_only_op("setitem", None, "copy", inplace_reference=jagged_indexing.setitem)
+_add_watch_only_op("values", lambda x: x.buffer(), "values")  # a program gets the unused rows too
+_add_watch_only_op("softmin", jagged_reductions.softmin, "softmax")
 
 _ALIASES = {
     **{
@@ -302,11 +321,13 @@ _ALIASES = {
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cpu", "cuda")
 
 
-def _each(op: str, bind: Callable[..., Bound], *names: str, **fields: Any) -> dict[str, Spelling]:
+def _one_op(op: str, bind: Callable[..., Bound], *names: str, **fields: Any) -> dict[str, Spelling]:
+    """Return a spelling of the jagged `op` for each of the function `names`, or else for the op's own name."""
     return dict.fromkeys(names or (op,), Spelling(f"jagged.{op}", bind, **fields))
 
 
-def _alike(bind: Callable[..., Bound], *ops: str, **fields: Any) -> dict[str, Spelling]:
+def _ops_bound_by(bind: Callable[..., Bound], *ops: str, **fields: Any) -> dict[str, Spelling]:
+    """Return a spelling for each of the jagged `ops`, under its own name. All of them have the same binder."""
     return {op: Spelling(f"jagged.{op}", bind, **fields) for op in ops}
 
 
@@ -316,53 +337,55 @@ _JAGGED: dict[str, Spelling] = {
         for name, op in _OPS.items()
         if name.startswith("jagged.") and op.pointwise
     },
-    **_alike(_reduction, "sum", "mean", "prod", "all", "any", "amax", "amin", "argmax", "argmin"),
-    **_each("max", _extreme("jagged.maximum")),
-    **_each("min", _extreme("jagged.minimum")),
-    **_alike(_softmax, "softmax", "log_softmax", "softmin"),
-    **_each("layer_norm", _layer_norm),
-    **_each("rms_norm", _rms_norm),
-    **_each("native_layer_norm", _native_layer_norm),
-    **_each("linear", _linear),
-    **_each("matmul", _matmul),
-    **_each("matmul", lambda other, input: _bound(input, other), "rmatmul"),
-    **_each("bmm", lambda input, mat2: _bound(input, mat2)),
-    **_each("scaled_dot_product_attention", _attention, quadratic=True),
-    **_each("embedding", _embedding),
-    **_each("embedding_bag", _embedding_bag),
-    **_alike(_whole, "convolution", "conv2d", "conv_transpose2d", "index_put", "unbind", "equal", "is_same_size"),
-    **_alike(_dropout, "dropout", "native_dropout"),
-    **_alike(_as_given, "native_dropout_backward", "masked_select", "broadcast_tensors", "expand_as", "detach"),
-    **_each("cat", _joined, "cat", "concat", "concatenate"),
-    **_each("stack", _joined),
-    **_alike(_cut, "chunk", "split", "split_with_sizes"),
-    **_alike(_along_dim, "select", "narrow", "slice", "squeeze", "unsqueeze", "unflatten"),
-    **_each("transpose", _as_given, "transpose", "swapaxes", "swapdims"),
-    **_each("permute", lambda input, *order, dims=None: _bound(input, dims or _sizes(order, None))),
-    **_each("flatten", lambda input, start_dim=0, end_dim=-1: _bound(input, start_dim, end_dim)),
-    **_alike(_shaped, "view", "unsafe_view", "reshape", "expand", "broadcast_to"),
-    **_each("reshape", _shaped_as, "view_as", "reshape_as"),
-    **_each("values", _values, "values", "nested_get_values"),
-    **_each("size", _whole, "numel", pick=itemgetter(1)),
-    **_each("to_padded_tensor", _to_padded, "to_padded_tensor", "nested_to_padded_tensor"),
-    **_each("getitem", _getitem),
-    **_each("setitem", _setitem),
-    **_each("where", _as_given, lift=pointwise),
-    **_each("copy", _copy),
-    **_each("to", _converted, "to", "type_as"),
-    **_each("to", _as_given, *_CASTS, lift=each),
-    **_each("clone", lambda input, *_, **__: _bound(input), "clone", "contiguous", "deepcopy", "pin_memory"),
-    **_alike(_as_given, "fill", "zero", "zeros_like", "ones_like", "full_like", lift=each),
-    **_alike(_as_given, "empty_like", "rand_like", "randn_like", "randint_like", lift=each),
-    **_alike(_whole, "new_zeros", "new_ones", "new_empty", lift=of_first),
+    **_ops_bound_by(_reduction, "sum", "mean", "prod", "all", "any", "amax", "amin", "argmax", "argmin"),
+    **_one_op("max", _max_or_min("jagged.maximum")),
+    **_one_op("min", _max_or_min("jagged.minimum")),
+    **_ops_bound_by(_softmax, "softmax", "log_softmax", "softmin"),
+    **_one_op("layer_norm", _layer_norm),
+    **_one_op("rms_norm", _rms_norm),
+    **_one_op("native_layer_norm", _native_layer_norm),
+    **_one_op("linear", _linear),
+    **_one_op("matmul", _matmul),
+    **_one_op("matmul", lambda other, input: _bound(input, other), "rmatmul"),
+    **_one_op("bmm", lambda input, mat2: _bound(input, mat2)),
+    **_one_op("scaled_dot_product_attention", _attention, quadratic=True),
+    **_one_op("embedding", _embedding),
+    **_one_op("embedding_bag", _embedding_bag),
+    **_ops_bound_by(
+        _indivisible, "convolution", "conv2d", "conv_transpose2d", "index_put", "unbind", "equal", "is_same_size"
+    ),
+    **_ops_bound_by(_dropout, "dropout", "native_dropout"),
+    **_ops_bound_by(_as_given, "native_dropout_backward", "masked_select", "broadcast_tensors", "expand_as", "detach"),
+    **_one_op("cat", _joined, "cat", "concat", "concatenate"),
+    **_one_op("stack", _joined),
+    **_ops_bound_by(_split, "chunk", "split", "split_with_sizes"),
+    **_ops_bound_by(_along_dim, "select", "narrow", "slice", "squeeze", "unsqueeze", "unflatten"),
+    **_one_op("transpose", _as_given, "transpose", "swapaxes", "swapdims"),
+    **_one_op("permute", lambda input, *order, dims=None: _bound(input, dims or _sizes(order, None))),
+    **_one_op("flatten", lambda input, start_dim=0, end_dim=-1: _bound(input, start_dim, end_dim)),
+    **_ops_bound_by(_shaped, "view", "unsafe_view", "reshape", "expand", "broadcast_to"),
+    **_one_op("reshape", _shaped_as, "view_as", "reshape_as"),
+    **_one_op("values", _values, "values", "nested_get_values"),
+    **_one_op("size", _indivisible, "numel", pick=itemgetter(1)),
+    **_one_op("to_padded_tensor", _to_padded, "to_padded_tensor", "nested_to_padded_tensor"),
+    **_one_op("getitem", _getitem),
+    **_one_op("setitem", _setitem),
+    **_one_op("where", _as_given, lift=pointwise),
+    **_one_op("copy", _copy),
+    **_one_op("to", _converted, "to", "type_as"),
+    **_one_op("to", _as_given, *_CASTS, lift=each),
+    **_one_op("clone", lambda input, *_, **__: _bound(input), "clone", "contiguous", "deepcopy", "pin_memory"),
+    **_ops_bound_by(_as_given, "fill", "zero", "zeros_like", "ones_like", "full_like", lift=each),
+    **_ops_bound_by(_as_given, "empty_like", "rand_like", "randn_like", "randint_like", lift=each),
+    **_ops_bound_by(_indivisible, "new_zeros", "new_ones", "new_empty", lift=of_first),
 }
-# The functions of `torch.nested`, which take dense tensors and which no mode hears of.
+# The functions of `torch.nested`. They take dense tensors, and a torch function mode doesn't see their calls.
 CONSTRUCTORS = {
     "nested_tensor": Spelling("jagged.nested_tensor", _from_list),
     "as_nested_tensor": Spelling("jagged.as_nested_tensor", _from_list),
     "nested_tensor_from_jagged": Spelling("jagged.nested_tensor_from_jagged", _from_buffer),
     "narrow": Spelling("jagged.nested_narrow", _narrowed),
-    "masked_select": Spelling("jagged.nested_masked_select", _whole),
+    "masked_select": Spelling("jagged.nested_masked_select", _indivisible),
 }
 _LISTS = {"amp_foreach_non_finite_check_and_unscale": Spelling("amp.unscale", _lists, takes_lists=True)} | {
     name.replace(".", "_"): Spelling(name, _lists, takes_lists=True)
@@ -377,7 +400,10 @@ def op_named(name: str) -> Op | None:
 
 @cache
 def spelling_of(name: str) -> tuple[Spelling | None, bool]:
-    """For a function's name, such as `__iadd__` or `mul_.Tensor`. Also says whether the name means in place."""
+    """Return the spelling for a function's name, or None if it has none, and whether the name means in place.
+
+    The name may be that of a method, an operator or an overload, such as `add_`, `__iadd__` or `mul_.Tensor`.
+    """
     name = name.partition(".")[0]
     bare, is_operator = name.strip("_").removeprefix("special_"), name.startswith("__")
     in_place = name == "__setitem__" if is_operator else name.endswith("_")
