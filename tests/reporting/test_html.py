@@ -404,6 +404,11 @@ def test_a_watched_program_shows_its_lines_and_what_went_unchecked(open_page):
         assert words in page.inner_text(".finding")
 
 
+def test_an_op_whose_watched_calls_mostly_went_unchecked_gets_no_tick(open_page):
+    page = open_page(watch_report(program(right=["jagged.sin", "jagged.cos"], unchecked=["jagged.sin"] * 2)))
+    assert marks(page) == {"jagged.cos": "passed ✓ 1", "jagged.sin": "skipped ? 1"}
+
+
 def test_a_report_of_the_first_release_draws_and_claims_no_count(open_page):
     page = open_page(read_report(Path(__file__).parents[1] / "data" / "report-format-1.json"), "#q=_foreach_neg_")
     assert marks(page) == {"foreach.neg": "failed ✗1 ?"}

@@ -106,6 +106,20 @@ def test_a_damaged_report_is_refused(tmp_path, damage, message):
     assert len(str(caught.value)) < len(str(tmp_path)) + 200
 
 
+def test_a_report_may_leave_out_the_keys_that_hold_nothing(tmp_path):
+    whole = report(result("a", finding()))
+    write_report(tmp_path / "r.json", whole)
+    bare = json.loads((tmp_path / "r.json").read_text())
+    for key in ("level", "backend", "shard", "partial", "selection", "rerun_args", "titles"):
+        del bare[key]
+    for key in ("stale", "fixed", "routes", "skipped"):
+        del bare["cases"][0][key]
+    for key in ("check", "tags", "known"):
+        del bare["cases"][0]["findings"][0][key]
+    (tmp_path / "r.json").write_text(json.dumps(bare))
+    assert read_report(tmp_path / "r.json") == whole
+
+
 def test_the_keys_of_a_later_release_are_kept(tmp_path):
     later = json.loads(STORED.read_text())
     for record in (later, later["selection"], later["cases"][0], later["cases"][0]["findings"][0]):
