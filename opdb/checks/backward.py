@@ -34,8 +34,8 @@ _DERIVATIVE = re.compile(r"\w+Backward\d*")  # an op's autograd node, and not on
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
 # How it says that a function wrote to an operand, or to a tensor that autograd had saved.
 _OVERWRITTEN = re.compile(r"in-?place operation")
-# Output gradients that only the corners ask for. Positive ones make a long sum stall if it is kept in half precision.
-# Infinite ones are what a backward pass gets after a scaled loss has overflowed.
+# Output gradients that only the hand-picked samples of `engine/corners.py` use. Positive ones make a long sum stall if
+# it is kept in half precision. Infinite ones are what a backward pass gets after a scaled loss has overflowed.
 _AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
 
 
@@ -56,7 +56,8 @@ def _verdict_if_no_gradients(differentiation: Differentiation, expected: Expecte
         return NoReference(why, by_design=True, untracked=finding)
     if trial.op.backend is not None:
         return Compared([finding])
-    # A user's reference may be written in NumPy, and have slopes that autograd knows nothing of.
+    # A user's reference may be written in NumPy. It then has no gradient in autograd, though finite differences show
+    # that its result depends on the operands.
     if expected.gradients is None and (trial.op.is_pytorchs or not finite_differences.has_slopes(differentiation)):
         return NoReference("neither the op nor its reference has a gradient", by_design=True)
     advice = "" if trial.op.is_pytorchs else "; if it is forward only, give opdb.define checks= without backward"
@@ -139,6 +140,7 @@ def _compare_result_and_gradients(trial: Trial) -> Verdict:
         return trial.report(Compared(findings))
     verdict = _gradient_verdict(differentiation, expected, ref, result, operands)
     own = list(verdict.findings)
+    # A wrong result may explain the wrong gradients, so those are marked as its possible effects.
     if any(each.kind == "wrong-metadata" for each in findings):
         own = following(own)
     elif findings and finite_differences.follows_own_result(differentiation, own, expected.gradients):

@@ -68,7 +68,10 @@ def operands_for(trial: Trial, like: Result, *, separate: bool = False) -> Opera
 
 
 def _collapsed(cycle: tuple[Any, ...], default: object) -> tuple[Any, ...]:
-    """Return a `TensorList` field with one item if all of its items are equal, and with `default` if it has none."""
+    """Shorten a field of a `TensorList` recipe, whose items are repeated over the tensors of the list.
+
+    If all items are equal, one is enough. If there is none, the field gets `default`.
+    """
     return cycle if len(set(cycle)) > 1 else cycle[:1] or (default,)
 
 
@@ -92,7 +95,8 @@ def _layout_findings(trial: Trial, result: Result, ref: Result, operands: Operan
         if not trial.sample.tags.isdisjoint(("strided", "expanded")):
             return  # only the strides of dense operands are promised to carry over
         for index, (got, expected) in enumerate(zip(leaves(result), leaves(ref), strict=True)):
-            # A dense op with a scalar in front gives a contiguous result, where a fast route keeps the list's strides.
+            # For a call such as `pow(2, tensors)`, the reference gives contiguous results, while the fast path keeps
+            # the strides of the tensors. Both are right.
             scalar_first = not isinstance(operands.args[0], list)
             if got.stride() != expected.stride() and got.numel() and not scalar_first:
                 strides = zip(got.shape, got.stride(), expected.stride(), strict=True)

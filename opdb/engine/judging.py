@@ -3,6 +3,9 @@
 There is one rule of blame. When a sample goes wrong, the simpler checks are asked about the same call, and if one of
 them has a finding, that stands in for the check's own. So a wrong forward result needs one known issue, and not one
 more each for `backward`, `compile` and `conditions`.
+
+A question is a check together with a sample. A step is one run of a check, on a sample or a batch of them. The process
+that supervises the case is told of each step, so that it knows which one crashed or hung.
 """
 
 import hashlib
@@ -72,7 +75,7 @@ def _with_stray_reads(trial: Trial, verdict: Verdict) -> Verdict:
     """Return the verdict with a finding for each kernel that the emulator saw reading outside its tensors."""
     if not trial.stray_reads:
         return verdict
-    by_kernel = dict(reversed(trial.stray_reads))  # the first of each
+    by_kernel = dict(reversed(trial.stray_reads))  # keeps each kernel's first stray read
     return replace(verdict, findings=[*verdict.findings, *(stray_read(*each) for each in sorted(by_kernel.items()))])
 
 
@@ -105,7 +108,7 @@ class Judge:
     rules: list[Rule]  # the known issues that apply to the case
     on_step: Callable[[str], None] | None = None  # is told the key of each step before it runs
     fatal: Mapping[str, Finding] = field(default_factory=dict)  # the steps that have ended a process, by key
-    routes: dict[str, int] = field(default_factory=dict)  # how often a foreach op was seen on each route
+    routes: dict[str, int] = field(default_factory=dict)  # how often a foreach op took its fast and its slow path
     answers: dict[tuple[str, Sample], Answer] = field(default_factory=dict)
     rounding: dict[tuple[str, Sample], RoundingErrors] = field(default_factory=dict)
     _verdicts: dict[tuple[str, Sample], Verdict] = field(default_factory=dict)
@@ -196,6 +199,7 @@ class Judge:
             return run(check, sample) if cause is None else _with_causes_first(run(*cause).findings, run(check, sample))
 
         def modelled(models: list[Model], check: Check, sample: Sample) -> Verdict:
+            """Run the check again, with the models of known bugs in place of the reference."""
             op = with_models(self.op, sample, models)
             return self._run(check, Trial(op, sample, self.device, self.settings.level, modelled=True))
 

@@ -154,9 +154,10 @@ class _CaseRun:
             self.result.findings.append(self._with_known_issue(finding, explaining_rule(finding, self.judge.rules)))
 
     def _find_unanswered_options(self, samples: list[Sample]) -> None:
-        """Fail for each listed option or size that the op answers, but its reference never does.
+        """Add a finding for each value in `define`'s `options` or `sizes` that the op takes and its reference doesn't.
 
-        The other options' samples would make the case pass, whatever the op gives for this one.
+        No result is compared for such a value. The samples with other values would make the case pass, whatever the op
+        gives for this one.
         """
         judge, check = self.judge, self.check
 
@@ -167,7 +168,7 @@ class _CaseRun:
             return "all-empty" not in sample.tags and isinstance(judge.ask(check, sample).verdict, Compared)
 
         compared = {tag for sample in samples if is_compared(sample) for tag in listed_picks(sample)}
-        if not compared:  # `conclude` speaks of the case as a whole
+        if not compared:  # if nothing at all was compared, `conclude` reports that
             return
         refusals: dict[str, Raised] = {}
         for sample in samples:
@@ -196,7 +197,7 @@ class _CaseRun:
         return isinstance(verdict, BothRefused) and verdict.error.is_missing_kernel
 
     def _lacks_right_answer(self, sample: Sample) -> bool:
-        """Whether a sample of a valid family has no result to be right about, as when the reference refuses it."""
+        """Whether a sample that was meant to be valid has no right result, as when the reference refuses it."""
         verdict = self.judge.ask(self.check, sample).verdict
         if isinstance(verdict, Compared):
             is_refused = any(each.kind == "missing-error" for each in verdict.findings)
@@ -205,10 +206,10 @@ class _CaseRun:
         return is_refused and not self.check.invalid
 
     def _find_stale_entries(self, samples: list[Sample]) -> None:
-        """Find the strict bug entries that select samples of this case, though the bug shows in none of them.
+        """Find the known bugs whose entries select samples of this case, though the bug shows in none of them.
 
-        Such an entry is stale, and fails the case, if it lists this release and device. Otherwise it is only noted as
-        fixed.
+        If the entry lists this release and device, it is stale and fails the case. Otherwise it is only noted as fixed.
+        An entry with `strict = false` is passed over, since its bug shows only by chance.
         """
         check, result = self.check, self.result
         by_issue: dict[str, list[Rule]] = {}

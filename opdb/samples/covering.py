@@ -1,7 +1,11 @@
 """Pairwise testing: chooses a few samples that between them have every option, or every pair of options.
 
-A row has one pick on each axis, and becomes one sample. A goal is one pick, or two that have to meet in a row. A pick
-is sturdy if it is none of `FRAGILE`, `ONCE` and `LARGE`. Only sturdy picks fill the rest of a goal's row.
+An axis is one choice, such as the layout, and a pick is one of its options. A row has one pick on each axis, and
+becomes one sample. A goal is one pick, or two that have to meet in a row.
+
+A pick is sturdy unless it is often refused (`FRAGILE`), meant for one sample (`ONCE`) or costly (`LARGE`). Only sturdy
+picks fill the rest of a goal's row, so that the row does test its goal. Key axes are those that tend to choose a code
+path, and their pairs are covered first.
 """
 
 import random

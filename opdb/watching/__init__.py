@@ -1,4 +1,9 @@
-"""Checks a program's own jagged and foreach calls as they happen."""
+"""Checks a program's own jagged and foreach calls as they happen.
+
+`intercept` catches each call, and `watcher` decides whether to check it. `calls` copies its operands beforehand, and
+compares its result afterwards. `steps` and `graphs` do the same for an optimizer's step and a compiled graph, and
+`collecting` for gradients. `ledger` counts the calls and records the findings.
+"""
 
 import os
 from collections.abc import Iterable
@@ -41,10 +46,11 @@ class watch:
         known: KnownIssues | Iterable[FilePath] | FilePath = (),
         scripts: FilePath | None = None,
     ) -> None:
-        from opdb.watching.ledger import Ledger  # few runs need these
+        from opdb.watching.ledger import Ledger  # imported late, to keep `import opdb` fast
         from opdb.watching.watcher import Watcher
 
-        # A mistake in the user's files is told at once. The shipped ones are read at the first check.
+        # The user's files are read now, so that a mistake in them raises here. Without any, the shipped files are read
+        # only at the first check.
         loaded = known if isinstance(known, KnownIssues) else known_issues.load(known) if known else None
         ledger = Ledger(lambda: loaded or known_issues.load(), None if scripts is None else Path(scripts).absolute())
         self._watcher = Watcher(ledger, check_all=check_all, folder=os.getcwd())

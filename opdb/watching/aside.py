@@ -1,7 +1,7 @@
-"""Runs our own work where the program can't notice it.
+"""Runs the watch's own work in a new thread, where the watched program can't notice it.
 
-Autocast, grad and inference mode, the program's modes and saved-tensor hooks, the profiler and autograd's numbering all
-belong to a thread. So a new thread has none of them, and disturbs none.
+Autocast, grad and inference mode, torch function modes, saved-tensor hooks, the profiler and autograd's sequence
+numbers all belong to a thread. So a new thread has none of the program's settings, and disturbs none.
 """
 
 import gc
@@ -28,7 +28,7 @@ class AsideThread(threading.Thread):
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Ignore warnings. After `catch_warnings`, Python would show those of the program a second time."""
+    """Ignore warnings. `catch_warnings` would make Python forget which of the program's warnings it has shown."""
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_ALL)
     try:
@@ -39,7 +39,10 @@ def _without_warnings() -> Iterator[None]:
 
 
 def aside(action: Callable[[], T], used: Collection[str]) -> T:
-    """Run `action` in a new thread, and wait for it. The program may be on any stream of the `used` devices."""
+    """Run `action` in a new thread, wait for it, and return its result.
+
+    The `used` devices are synchronized before and after, because the program may be working on any of their streams.
+    """
     outcome: Future[T] = Future()
 
     def synchronized() -> T:
@@ -52,7 +55,8 @@ def aside(action: Callable[[], T], used: Collection[str]) -> T:
                 devices.synchronize(device)
 
     def run() -> None:
-        # The device's own autograd thread may be the one that is waiting for us.
+        # Backward passes have to run in this thread, because the device's autograd thread may be the caller, which is
+        # waiting for this one.
         alone = torch.autograd.set_multithreading_enabled(False)
         try:
             with alone, _without_warnings(), np.errstate(all="ignore"), torch.autograd.set_detect_anomaly(False):
@@ -61,7 +65,8 @@ def aside(action: Callable[[], T], used: Collection[str]) -> T:
             outcome.set_exception(error)
 
     thread = AsideThread(target=run)
-    # A large batch makes many tensors that die with the check. Collecting would only scan the program's heap again.
+    # The garbage collector is paused. A check makes many short-lived tensors, which would only make it scan the
+    # program's heap again and again.
     collects = gc.isenabled()
     gc.disable()
     try:
@@ -74,6 +79,7 @@ def aside(action: Callable[[], T], used: Collection[str]) -> T:
 
 
 def random_state(used: Collection[str]) -> list[tuple[Any, torch.Tensor]]:
+    """Return each random generator of the CPU and of the `used` devices, with its present state."""
     return [(each, each.get_state()) for device in {"cpu", *used} for each in devices.generators(device)]
 
 

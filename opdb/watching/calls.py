@@ -1,4 +1,4 @@
-"""One watched call, or one part of it: what is copied before it, and what is compared after it."""
+"""Checks one call of a watched program: copies its operands before the call, and compares its result afterwards."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,10 @@ def _span(tensor: torch.Tensor) -> tuple[str, int, int]:
 
 
 def require_apart(targets: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> None:
-    """Raise if a target overlaps another operand. The copies don't, so a reference can't say what comes of that."""
+    """Raise `Unchecked` if a tensor that the call writes overlaps another operand in memory.
+
+    The reference works on copies, which don't overlap, so it can't say what such a call should give.
+    """
     written = set(map(id, targets))
     tensors = [*targets, *{id(each): each for each in others if id(each) not in written}.values()]
     spans = sorted((*_span(each), id(each) in written) for each in tensors if dense_of(each).numel())
@@ -53,7 +56,10 @@ def at(value: Any, path: Path) -> Any:
 
 
 def located(finding: Finding, part: Part, cut: Any) -> Finding:
-    """Return a finding in a part of a call with the place of its wrong element in the program's own tensors."""
+    """Return the finding with its index translated from the checked part to the program's whole tensor.
+
+    `cut` is the tensor of the part that has the wrong element.
+    """
     if finding.index is None or finding.kind != "wrong-value" or cut is None:
         return finding
     path, index = part.locate(finding.path, finding.index, cut)
@@ -67,24 +73,28 @@ def located(finding: Finding, part: Part, cut: Any) -> Finding:
 
 @dataclass
 class WatchedCall:
-    """Holds the program's own tensors, so it lives no longer than the call."""
+    """A call that is being checked, or one part of a large call.
+
+    It holds the program's own tensors, so it must not outlive the call. `recorded` has the copies, which may.
+    """
 
     recorded: RecordedCall
     copier: Copier
     bound: Bound  # with the program's own tensors
     repro: Repro | None
     targets: Any = None  # what the call writes
-    is_for_gradients: bool = False  # another part stands for the result
+    is_for_gradients: bool = False  # only this part's gradients are compared, and not its result
     got: Any = field(default=None, init=False)  # the part of the result, with jagged tensors as components
     changed: torch.Tensor | None = field(default=None, init=False)  # an operand that it should only have read
 
     @property
     def check(self) -> str:
+        """The name of the check that its findings are reported under."""
         return "forward" if self.targets is None else "inplace"
 
     @property
     def updated(self) -> list[torch.Tensor]:
-        """The tensors that it writes, of which some may be parameters."""
+        """The tensors that the call writes, of which some may be parameters."""
         return list(tensors_in([self.targets, self.bound.written]))
 
     @property
@@ -94,17 +104,19 @@ class WatchedCall:
         return any(isinstance(each, torch.nn.Parameter) and each.is_cpu and each.is_shared() for each in tensors)
 
     def outputs(self, result: Any) -> Any:
-        """Return what is held to the reference, as the program has it."""
+        """Return the program's tensors that are to be compared: the call's result, or what it has written."""
         if self.bound.written is not None:
             return [result, *self.bound.written]
         return self.targets if self.targets is not None else self.copier.part.items(shards.local(result))
 
     def compare(self, result: Any) -> list[Finding]:
+        """Compare the call's result with the reference's, and return the findings."""
         outputs = self.outputs(result)
         for tensor in tensors_in(outputs):
             require_data(tensor)
         try:
-            got = to_components(outputs, check_cache=False)  # a program may give a mere bound for a length
+            # The cached lengths aren't checked, because a program may pass an upper bound as `max_seqlen`.
+            got = to_components(outputs, check_cache=False)
         except Malformed as malformed:
             return [malformed.finding]
         self.got = mapped(self.copier.part.result, got)
@@ -113,19 +125,20 @@ class WatchedCall:
         return self.held_to(self.recorded)
 
     def held_to(self, recorded: RecordedCall) -> list[Finding]:
-        """Return how the result differs from what `recorded` gives, which may be the model of a bug."""
+        """Return how the result differs from that of `recorded`, whose reference may be the model of a known bug."""
         ref, error = recorded.reference_result()
         if error is not None:
             message = f"gave a result, but the reference raises {Raised.of(error)}"
             return [Finding("missing-error", message, aspect="refusal", expected=str(Raised.of(error)))]
-        if self.bound.written is not None and ref[0] is None:  # its declaration leaves open what it returns
+        if self.bound.written is not None and ref[0] is None:  # a user's kernel with no declared result
             self.got[0] = None
         changes = list(self.side_effects())
-        if changes and recorded.borrowed:  # the reference may have read what the call has spoilt
+        if changes and recorded.borrowed:  # the reference may have read the changed operand, which wasn't copied
             return changes
         return [*recorded.findings(self.got, ref), *changes]
 
     def side_effects(self) -> Iterator[Finding]:
+        """Yield a finding for each argument that the call changed though it shouldn't, or wrote outside of."""
         written = set(map(id, tensors_in([self.targets, self.bound.written, self.bound.scratch])))
         for argument, value in by_argument(self.bound.args, self.bound.kwargs):
             for tensor in tensors_in(value):
@@ -139,7 +152,10 @@ class WatchedCall:
                     yield Finding("out-of-bounds", message, aspect="unused-rows", argument=argument)
 
     def _has_written_holes(self, tensor: torch.Tensor, before: JaggedCopy) -> bool:
-        """Whether it changed rows between the components, where a dense tensor of the program's has those rows."""
+        """Whether the call changed the rows between a jagged tensor's components.
+
+        That only matters if the jagged tensor is a view of a dense one, through which the program can see those rows.
+        """
         base = torch_private.view_base(tensor)
         if base is None or base.is_nested or not any(count > 0 for count in before.unused_lengths):
             return False
@@ -147,7 +163,7 @@ class WatchedCall:
         return not same_bytes(*(torch.cat(before.unused(each), before.ragged_dim - 1) for each in (now, before.values)))
 
     def for_user(self, finding: Finding) -> Finding:
-        """Return the finding in terms of the program's own tensors, and not of their part."""
+        """Return the finding with its index in the program's whole tensor, and not in the checked part."""
         return located(finding, self.copier.part, at(self.got, finding.path))
 
     def concerns(self, finding: Finding) -> list[torch.Tensor]:
@@ -172,7 +188,10 @@ def before_call(
     turn: int,
     autocast: torch.dtype | None,
 ) -> list[WatchedCall]:
-    """Copy what is needed to check a call that is about to be made, and return one `WatchedCall` for each part."""
+    """Copy what is needed to check a call that is about to be made, and return one `WatchedCall` for each part.
+
+    `turn` counts the calls from the same site. It moves the checked part of a large call, so that repeats cover more.
+    """
     out, given = kwargs.get("out"), {name: value for name, value in kwargs.items() if name != "out"}
     for tensor in tensors_in([args, kwargs]):
         require_data(tensor)

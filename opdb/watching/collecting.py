@@ -1,6 +1,6 @@
-"""Collects the gradients that the program's own backward pass sends through a watched call.
+"""Collects and checks the gradients that the program's own backward pass sends through a watched call.
 
-Hooks on the call's autograd nodes only listen, so the graph stays as it is.
+It uses hooks on the call's autograd nodes. They only read, so the program's graph and gradients stay as they are.
 """
 
 import weakref
@@ -52,14 +52,17 @@ def sources_of(arguments: Any) -> dict[int, Source]:
 
 @dataclass
 class Wiring:
-    """What passes through one autograd node of the call."""
+    """Which gradients of the call's outputs one autograd node receives, and which of its operands' it sends on."""
 
     outputs: dict[int, int] = field(default_factory=dict)  # which output's gradient it gets, by slot
     operands: dict[int, int] = field(default_factory=dict)  # the id of the operand that it sends to, by slot
 
 
 def wire(outputs: Sequence[torch.Tensor], sources: dict[int, Source], first_number: int) -> dict[Any, Wiring]:
-    """Walk the graph from the outputs to the operands. No node of the call has a number below `first_number`."""
+    """Walk the autograd graph from a call's outputs to its operands, and return the nodes that touch either.
+
+    `first_number` is the sequence number that autograd had reached before the call. Nodes below it are not the call's.
+    """
 
     def operand_at(node: Any, slot: int) -> int | None:
         found = next((key for key, source in sources.items() if source.is_at(node, slot)), None)
@@ -88,7 +91,11 @@ def wire(outputs: Sequence[torch.Tensor], sources: dict[int, Source], first_numb
 
 
 class GradientCollector:
-    """Copies the gradients of one part of a call. The graph keeps it alive, so it keeps no tensor that has a graph."""
+    """Copies the gradients that pass through one part of a call, and compares them with the reference's.
+
+    The autograd graph keeps the collector alive through its hooks. So the collector must hold no tensor that has a
+    graph, since that would be a reference cycle.
+    """
 
     def __init__(self, call: WatchedCall, sources: dict[int, Source], nodes: int) -> None:
         self.call, self.part, self.repro = call.recorded, call.copier.part, call.repro
@@ -108,7 +115,10 @@ class GradientCollector:
         self._borrowed = [(each, call.copier.borrowed[id(each)], _version(each)) for each in borrowed]
 
     def take(self, wiring: Wiring, sent: Sequence[Any], received: Sequence[Any]) -> bool:
-        """Copy what one node has `received` for the call's outputs and has `sent` to its operands. Return true."""
+        """Copy what one node has `received` for the call's outputs and has `sent` to its operands.
+
+        It always returns True, so that the caller can tell success from the None of a failed `Ledger.attempt`.
+        """
         self.waiting -= 1
         for slot, output in wiring.outputs.items():
             if received[slot] is not None:
@@ -123,7 +133,7 @@ class GradientCollector:
         return True
 
     def _note_unused_rows(self, cotangent: torch.Tensor) -> None:
-        """Tag what the output gradient holds between its components, for the models of the bugs that read it."""
+        """Tag the call by what the output gradient holds between its components, since some known bugs read that."""
         if not torch_private.is_jagged(cotangent):
             return
         copy = JaggedCopy.viewing(cotangent)
@@ -132,7 +142,7 @@ class GradientCollector:
             self._tags.update(["cotangent=expanded"] * bool((copy.values == copy.values.flatten()[0]).all()))
 
     def tracking_call(self) -> RecordedCall:
-        """Return the call with those operands tracked that have got a gradient."""
+        """Return the recorded call, set to differentiate by the operands that the backward pass gave a gradient."""
         if not all(is_intact(copy, before) and _version(copy) == version for copy, before, version in self._borrowed):
             raise Unchecked("a large operand was changed before the backward pass")
         return self.call.tracking(set(self.gradients), self._tags)
@@ -171,10 +181,12 @@ class GradientListener:
     def listen(
         self, site: Site, parts: list[WatchedCall], result: Any, sources: dict[int, Source], first_number: int
     ) -> None:
+        """Put hooks on the autograd nodes that a call has just made for its `result`."""
+
         def hook(call: WatchedCall) -> None:
             wiring = wire(list(tensors_in(call.outputs(result))), sources, first_number)
             collector = aside(partial(GradientCollector, call, sources, len(wiring)), site.devices)
-            held = [collector]  # which lets go of its copies once they are compared, though the graph lives on
+            held = [collector]  # emptied after the comparison, to free the copies while the graph lives on
             for node, own in wiring.items() if collector.tracked else ():
                 node.register_prehook(partial(self._before_node, site, held))
                 node.register_hook(partial(self._after_node, site, held, own))
@@ -183,7 +195,7 @@ class GradientListener:
             self._ledger.attempt(site, partial(hook, call), apart=False, prefix=_OF_GRADIENT)
 
     def take_running(self) -> tuple[Site, RecordedCall] | None:
-        """Return the call whose backward has begun and not ended, and so has raised."""
+        """After a backward pass has raised, return the call in whose node it did so, or None if that wasn't hooked."""
         running, self._running = self._running, None
         if running is None:
             return None
@@ -208,7 +220,8 @@ class GradientListener:
     def _compare(self, site: Site, held: list[GradientCollector]) -> None:
         def compare(collector: GradientCollector) -> None:
             call, wrong_calls = collector.tracking_call(), self._ledger.wrong_calls
-            # In a graph, an op that is wrong by itself has been reported by then, and is the cause.
+            # Running a compiled graph's reference checks each of its ops too. If that has reported one, then that op is
+            # the cause, and the graph isn't reported as well.
             if (findings := collector.compare(call)) and self._ledger.wrong_calls == wrong_calls:
                 repro, answers = collector.repro, collector.answers(call)
                 write = None if repro is None else partial(repro.write, call=call, gradients=answers)

@@ -1,4 +1,4 @@
-"""A program's tensors as the watch holds them: dense tensors as they are, and jagged ones as a buffer with offsets."""
+"""Helpers that inspect and copy a watched program's tensors. A jagged one is held as a buffer with offsets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -80,7 +80,7 @@ def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(eq=False)
 class JaggedCopy:
-    """A jagged tensor's buffer and structure, which no code under test has to read."""
+    """A jagged tensor as a dense buffer and plain lists, so that reading it runs none of the jagged ops under test."""
 
     values: torch.Tensor
     offsets: list[int]
@@ -92,7 +92,7 @@ class JaggedCopy:
 
     @classmethod
     def viewing(cls, tensor: torch.Tensor) -> "JaggedCopy":
-        """Return one that still shares the tensor's buffer."""
+        """Return a `JaggedCopy` of `tensor` that shares its buffer, and so copies no element yet."""
         parts, (offsets, lengths) = torch_private.jagged_parts(tensor), spans_of(tensor)
         if not lengths:
             raise Unchecked("no reference for a batch of no components")
@@ -110,7 +110,7 @@ class JaggedCopy:
         return replace(self, values=values, offsets=offsets, lengths=lengths)
 
     def pieces(self, values: torch.Tensor) -> list[torch.Tensor]:
-        """Return the components of a buffer like its own."""
+        """Split `values`, which is laid out like this tensor's buffer, into the components."""
         rows = self.ragged_dim - 1
         if not any(self.unused_lengths):
             return list(values.split_with_sizes(self.lengths, rows))
@@ -123,7 +123,7 @@ class JaggedCopy:
         return list(map(sub, starts, [0, *map(add, self.offsets, self.lengths)]))
 
     def unused(self, values: torch.Tensor) -> list[torch.Tensor]:
-        """Return those rows of a buffer like its own."""
+        """Return the rows of `values` that belong to no component: those before each one, and after the last."""
         rows = self.ragged_dim - 1
         if not any(self.unused_lengths):
             return [values.narrow(rows, 0, 0)] * len(self.unused_lengths)
@@ -143,7 +143,7 @@ class JaggedCopy:
         return Jagged(ragged, regular, self.ragged_dim, layout, dtype_of(self), view=self.is_view)
 
     def stored(self, components: Sequence[torch.Tensor], values: torch.Tensor) -> Stored:
-        """Return the components of `values`, a buffer like its own, as a reference or the model of a bug takes them."""
+        """Wrap the components of the buffer `values` for a reference, with the unused rows that some bugs read."""
         stored = Stored(components, self.ragged_dim)
         stored.recipe, stored.unused = self.recipe, self.unused(values)
         return stored

@@ -12,12 +12,17 @@ from opdb.watching.copies import JaggedCopy, dense_of, tensors_in
 from opdb.watching.facts import are_finite
 from opdb.watching.parts import Part, SomeComponents, SomeFeatures, SomeItems, Windows
 
-_MOST_SCORES = 1 << 28  # of attention in one part; the reference holds them all, where a flash kernel holds few
+_MOST_SCORES = 1 << 28  # attention scores in one part; unlike a flash kernel, the reference holds them all
 
-Planned = tuple[Part, bool]  # and whether it is only there for some gradients
+Planned = tuple[Part, bool]  # a part, and whether only its gradients are compared
 
 
 def parts_of(op: Op, bound: Bound, spelling: Spelling, turn: int) -> list[Planned]:
+    """Return the parts in which to check a call. `turn` counts the site's calls, and varies the choice.
+
+    A large jagged call is checked on some of its sequences. A weight's gradient is a sum over all sequences, so it gets
+    a second part: all sequences, but only some output features if the op allows that.
+    """
     tensors = list(tensors_in([bound.args, bound.kwargs]))
     if spelling.takes_lists:
         return [(each, False) for each in _of_lists(op, bound, turn)]
@@ -50,7 +55,10 @@ def parts_of(op: Op, bound: Bound, spelling: Spelling, turn: int) -> list[Planne
 
 
 def _costs(jagged: list[JaggedCopy], width: int, *, is_attention: bool) -> list[int]:
-    """Return about how many elements each component takes, in the operand where it takes most or in the result."""
+    """Estimate for each sequence how many elements it has in the largest operand, or in a result of this `width`.
+
+    The list is empty unless there are jagged operands, and all have the same number of sequences.
+    """
     if len({len(each.lengths) for each in jagged}) != 1:
         return []
     costs = [0] * len(jagged[0].lengths)
@@ -63,7 +71,10 @@ def _costs(jagged: list[JaggedCopy], width: int, *, is_attention: bool) -> list[
 
 
 def _unusual(jagged: list[JaggedCopy]) -> list[int]:
-    """Return the first component of each operand that is empty, that has a hole after it, and that isn't finite."""
+    """Return the components that are most likely to show a bug.
+
+    For each operand, those are its first empty one, its first with a hole after it, and its first with NaN or infinity.
+    """
     found = []
     for each, is_finite in zip(jagged, are_finite([each.values for each in jagged]), strict=True):
         kinds = [[not length for length in each.lengths], list(map(bool, each.unused_lengths[1:]))]
@@ -73,6 +84,7 @@ def _unusual(jagged: list[JaggedCopy]) -> list[int]:
 
 
 def _of_lists(op: Op, bound: Bound, turn: int) -> list[Part]:
+    """Return the parts of a foreach or fused call: windows of elements if it is pointwise, or else runs of tensors."""
     lists = [each for each in bound.args if isinstance(each, list) and each and torch.is_tensor(each[0])]
     if not lists or len(set(map(len, lists))) > 1:  # such as a fused step's lists, of which some are empty
         lists = [each for each in lists if len(each) == len(lists[0])]
@@ -82,7 +94,7 @@ def _of_lists(op: Op, bound: Bound, turn: int) -> list[Part]:
     rows = shards.local(rows)
     if op.pointwise or op.call is None:
         part = Windows.of(rows, turn) if rows else Part()
-        if type(part) is Windows:  # the gradient of a tensor that stands for a number is a sum over all elements
+        if type(part) is Windows:  # a 0-dim operand's gradient sums all elements, so windows can't check it
             part.differentiated = {id(each) for row in rows for each in row}
         return [part]
     batches = list(parts.batches_of([row[0].numel() for row in rows], 16 * parts.ELEMENTS))

@@ -1,7 +1,8 @@
-"""Which known issue explains what a watched call got wrong.
+"""Finds the known issue that explains a wrong result or an error in a watched call.
 
-A watched call has the tags that can be read off its tensors, but none of a sample's picks. An entry that asks for one
-has to show in some other way that it is the one: by its model, or by the text of its exception.
+Known-issue entries select samples by their tags. A watched call has only the tags that can be read off its tensors,
+such as "holes", and none that name a sample's options, such as "dim=ragged". An entry that asks for such a tag can
+still match by other evidence: its model of the bug gives the same result, or its exception has the same text.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,21 +19,24 @@ from opdb.model.verdicts import Compared, NoReference, Verdict
 from opdb.runtime.devices import torch_release
 from opdb.watching.recorded import WATCHED, RecordedCall
 
-_READ_OFF = STRUCTURE_TAGS | {WATCHED, "dense-needs-grad", "complex", "fused", "first-step-skipped"}
-# A watched call is eager, and differentiated once.
+_OBSERVABLE_TAGS = STRUCTURE_TAGS | {WATCHED, "dense-needs-grad", "complex", "fused", "first-step-skipped"}
+# The axes on which it is known what a watched call has: for example, it is eager, and differentiated once.
 _SETTLED_AXES = ("variant", "needs-grad", "ndim", "order", "compiler", "operands", "tensors", "condition")
-# Picks that only make a bug more likely to show.
+# The axes whose options only make a bug more likely to show, so that a call can have the bug without them.
 _INCIDENTAL_AXES = ("family", "cotangent", "lengths", "wrong")
 
 
-def _can_be_told(tag: str) -> bool:
-    return tag in _READ_OFF or tag.removeprefix("check_").partition("=")[0] in _SETTLED_AXES
+def _is_observable(tag: str) -> bool:
+    """Whether one can tell from a watched call if it has this tag."""
+    return tag in _OBSERVABLE_TAGS or tag.removeprefix("check_").partition("=")[0] in _SETTLED_AXES
 
 
 def _for_watching(selector: Selector) -> Selector:
+    """Return the selector without the tags that no watched call can have, where the entry can do without them."""
+
     def is_needed(either: str) -> bool:
         tags = alternatives(either)
-        if all(map(_can_be_told, tags)) or not selector.is_pinned or WATCHED in selector.tags:
+        if all(map(_is_observable, tags)) or not selector.is_pinned or WATCHED in selector.tags:
             return True
         has_evidence = selector.behaves_like or (selector.raises and all(each.pattern for each in selector.raises))
         return not has_evidence and not all(tag.partition("=")[0] in _INCIDENTAL_AXES for tag in tags)
@@ -48,16 +52,17 @@ def as_watched(findings: Sequence[Finding], call: RecordedCall, check: str, wher
 
 
 def _rules(call: RecordedCall, case: Case, known: KnownIssues) -> list[Rule]:
+    """Return the known issues' rules that apply to a call, adapted to watching and in the order to try them."""
     rules = [
         replace(each, selector=_for_watching(each.selector))
         for each in known.rules(case, torch_release(), call.op.owner)
     ]
-    # Of two shipped entries with one model, the one that names the op is the nearer.
+    # If two shipped entries fit, the one that names the op is more specific than one with a glob, so it goes first.
     return sorted(rules, key=lambda rule: rule.issue.shipped and case.op not in rule.selector.ops)
 
 
 def is_suspect(call: RecordedCall, check: str, known: KnownIssues) -> bool:
-    """Whether the entry of a known silent bug selects the call, though it may take other values to show."""
+    """Whether a known silent bug could affect this call. Its result may be right now, and wrong with other values."""
     rules = (each for each in _rules(call, call.case(check), known) if each.issue.effect == "silent")
     return any(each.selector.selects_sample(check, "", call.sample.tags) for each in rules)
 
@@ -69,7 +74,10 @@ def explained(
     known: KnownIssues,
     compare: Callable[[RecordedCall], list[Finding]],
 ) -> list[Judged]:
-    """Match findings with the known bugs. `compare` holds the program's result to another reference: a bug's model."""
+    """Pair each finding with the known bug that explains it, or with None.
+
+    `compare` compares the program's result again, with the model of a bug in place of the reference.
+    """
 
     def ask_again(models: list[Model]) -> Verdict:
         try:
@@ -80,17 +88,18 @@ def explained(
         return Compared([replace(each, check=first.check, sample=first.sample, tags=first.tags) for each in left])
 
     judged = judge(findings, [rule for rule in _rules(call, case, known) if rule.issue.type == "bug"], ask_again)
-    # What no model fits is told as it differs from the right answer.
+    # If no bug explains anything, report how the result differs from the right answer, and not from some bug's model.
     if all(rule is None for _, rule in judged):
         return [(finding, None) for finding in findings]
     return judged
 
 
 def main_entry(rule: Rule, known: KnownIssues) -> KnownIssue:
+    """Return the entry that a rule's findings are reported under, which is another one if its own is a duplicate."""
     return next(issue for issue in known.issues if issue.id == rule.issue.reported_id)
 
 
-def _expecting(finding: Finding, op: str, known: KnownIssues) -> Iterator[KnownIssue]:
+def _entries_with_same_error(finding: Finding, op: str, known: KnownIssues) -> Iterator[KnownIssue]:
     """Yield the entries for this op that expect the very text of the finding's error."""
     assert finding.error is not None
     for issue in (each for each in known.issues if each.backend is None):
@@ -100,7 +109,8 @@ def _expecting(finding: Finding, op: str, known: KnownIssues) -> Iterator[KnownI
 
 
 def may_be_known(finding: Finding, op: str, known: KnownIssues) -> bool:
-    return any(_expecting(finding, op, known))
+    """Whether any entry expects the text of the finding's error. This is cheap, and rules out most errors."""
+    return any(_entries_with_same_error(finding, op, known))
 
 
 def _note(issue: KnownIssue, known: KnownIssues) -> str:
@@ -111,8 +121,12 @@ def _note(issue: KnownIssue, known: KnownIssues) -> str:
 
 
 def note_on_refusal(finding: Finding, op: str, known: KnownIssues) -> str | None:
-    """For an op without a reference: only a deliberate refusal says by its words alone what the cause is."""
-    refusals = (each for each in _expecting(finding, op, known) if each.type == "unsupported")
+    """Return a note on the known issue that has made an op without a reference raise, or None.
+
+    Without a reference, the call may just be invalid. So only the entries of type "unsupported" that name the op count,
+    because the text of a deliberate refusal is enough to tell its cause.
+    """
+    refusals = (each for each in _entries_with_same_error(finding, op, known) if each.type == "unsupported")
     return next((_note(each, known) for each in refusals if any(op in own.ops for own in each.selectors)), None)
 
 
@@ -120,6 +134,9 @@ def note_on_error(finding: Finding, call: RecordedCall, check: str, known: Known
     """Return a note on the known issue that has made a call raise, if the reference takes that call."""
     if call.reference_result().error is not None:
         return None
-    [finding], issues = as_watched([finding], call, check, ""), list(_expecting(finding, call.op.name, known))
+    [finding], issues = (
+        as_watched([finding], call, check, ""),
+        list(_entries_with_same_error(finding, call.op.name, known)),
+    )
     rules = (each for each in _rules(call, call.case(check), known) if each.issue in issues)
     return next((_note(each.issue, known) for each in rules if each.covers(finding)), None)

@@ -44,10 +44,10 @@ def are_finite(tensors: Sequence[torch.Tensor]) -> list[bool]:
 
 
 def of_data(operands: Sequence[Any], *, reads_values: bool) -> Hashable:
-    """Return what may make a call go wrong though earlier ones from its line were right.
+    """Return a summary of the operands' data. A call with a new summary is checked, even if its line has been.
 
-    That is the size of the largest operand within a factor of four, whether any holds a NaN or an infinity, and the
-    tags of each jagged one, such as "holes" and "empty-component".
+    The summary has the size of the largest operand within a factor of four, whether any operand holds a NaN or an
+    infinity (if `reads_values`), and the tags of each jagged one, such as "holes" and "empty-component".
     """
     tensors = [each for each in tensors_in(operands) if lack_of_data(each) is None]
     jagged = (JaggedCopy.viewing(each).recipe for each in tensors if torch_private.is_jagged(each))

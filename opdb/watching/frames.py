@@ -1,4 +1,4 @@
-"""The program's own lines: which one made a call, and keeping ours out of its warnings and tracebacks."""
+"""Finds the line of the program that made a call, and keeps the watch's frames out of warnings and tracebacks."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ _IN_A_TRACE = re.compile(r'File "(.*)", line (\d+)')
 _HANDING_OVER = torch.overrides.handle_torch_function.__code__
 _RELAY = (lambda relayed, args, kwargs: relayed(*args, **kwargs)).__code__
 _relays: dict[Line, Relay] = {}
-_replayed = threading.local()  # `lines`: those of the node of a compiled graph that this thread is running again
+_replayed = threading.local()  # its `lines` are the source lines of the graph node that this thread is replaying
 
 
 class Place(NamedTuple):
@@ -52,12 +52,12 @@ def current_lines() -> Iterator[Line]:
 
 
 def pretend_to_be_at(lines: list[Line]) -> None:
-    """Have this thread's calls filed under these lines from now on."""
+    """Make `current_lines` yield these lines in this thread, so that a replayed graph's ops get their source lines."""
     _replayed.lines = lines
 
 
 def place_of(lines: Iterable[Line], folder: str) -> Place:
-    """Return the place that these lines stand for. A file within `folder` is named from there."""
+    """Return the place to report for a stack of lines, given innermost first. Paths are made relative to `folder`."""
     where = last = ""
     for file, number in lines:
         last = f"{file.removeprefix(folder + os.sep)}:{number}"
@@ -70,7 +70,10 @@ def place_of(lines: Iterable[Line], folder: str) -> Place:
 
 
 def relay_from(frame: FrameType) -> Relay:
-    """Return a function that makes a call as if from that frame's line, where Python then files its warnings."""
+    """Return a function `relay(function, args, kwargs)` that makes a call as if from the line that `frame` is at.
+
+    Python attributes a warning to the line of the caller. Without a relay, torch's warnings would point at the watch.
+    """
     if frame.f_code is _HANDING_OVER and frame.f_back is not None:
         frame = frame.f_back.f_back or frame
     code = frame.f_code
@@ -86,14 +89,14 @@ def _is_ours(code: CodeType) -> bool:
 
 
 def drop_our_frames(error: BaseException) -> None:
-    """Leave the traceback as it would be in an unwatched program."""
+    """Remove the watch's frames from an error's traceback, so that it reads as it would in an unwatched program."""
     kept, step = [], error.__traceback__
     is_within = False
     while step is not None:
         if not _is_ours(step.tb_frame.f_code):
             kept.append(step)
         elif not is_within and len(kept) > 2 and kept[-1].tb_frame.f_code is _HANDING_OVER:
-            del kept[-2:]  # a function that has handed itself over to the mode runs again below
+            del kept[-2:]  # drop the hand-over to the mode; the same function appears again further down
         is_within, step = _is_ours(step.tb_frame.f_code), step.tb_next
     for outer, inner in zip(kept, [*kept[1:], None], strict=False):
         outer.tb_next = inner

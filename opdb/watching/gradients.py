@@ -1,4 +1,4 @@
-"""The right gradients of a watched call, under the output gradients that the program's own backward pass sent it."""
+"""Computes the right gradients of a watched call, for the output gradients that the program's backward pass sent."""
 
 from dataclasses import dataclass
 from operator import methodcaller
@@ -26,14 +26,16 @@ OVERFLOWED = "its gradient has overflowed"
 
 
 def _as_tracked(operand: int, tensor: int) -> bool:
-    """A `RecordedCall` knows by itself which of its operands need a gradient."""
+    """Say yes for every tensor, because a `RecordedCall` has its own list of the operands that need gradients."""
     return True
 
 
 @dataclass(kw_only=True)
 class RecordedGradients(GradientAnswers):
+    """The backward check's comparison, with the program's output gradients in place of random ones."""
+
     trial: RecordedCall
-    cotangents: dict[int, Any]  # by the number of the output; that of a jagged one is its components
+    cotangents: dict[int, Any]  # the output gradients, by output; a jagged one is its components
     needs_grad: NeedsGrad = _as_tracked
 
     def output_gradients(
@@ -67,7 +69,7 @@ class RecordedGradients(GradientAnswers):
         return super().coarsest([ref, list(self.cotangents.values()), list(map(dense_of, self.trial.copies))])
 
     def comparison(self, ref: Result) -> Comparison:
-        """Each operand gets an allowance of its own, since a weight's gradient is far larger than a row's."""
+        """Return a comparison with a tolerance for each operand, as a weight's gradient is far larger than a row's."""
         comparison, cotangents = super().comparison(ref), leaves(list(self.cotangents.values()))
         comparison.items_apart, comparison.nan_is_undefined = True, not self.trial.modelled
         squares = sum(float(each.cpu().norm(dtype=widest(each.dtype))) ** 2 for each in cotangents)
@@ -87,12 +89,14 @@ class RecordedGradients(GradientAnswers):
             raise Unchecked("no reference for its gradient")
         if self.coarsest(None) == torch.float16 and not all(are_finite(leaves(got))) and self._overflows(ref):
             raise Unchecked(OVERFLOWED)
-        # A parameter's gradient is a long sum, which the dense op may keep in half precision too.
+        # A parameter's gradient is a long sum, which the reference may also keep in half precision, and so get wrong.
+        # For those operands, the gradient in float64 is used instead.
         long_sums = [index for index, each in enumerate(got) if torch.is_tensor(each) and each.element_size() == 2]
         if long_sums and not self.trial.op.pointwise and (true := self.expected(WIDE)):
             ref = [true[index].to(got[index]) if index in long_sums else each for index, each in enumerate(ref)]
         if self.trial.op.judging.replay is not None:
-            # An input of 0 hides its choice from the result, but not from the gradient.
+            # A random op such as dropout is replayed with the elements that it kept. Where the input is 0 the result
+            # doesn't show which those are, but the gradient does.
             choices = next(tensors_in(result))
             choices = map_tensors(lambda kept, gradient: (kept != 0) | (gradient != 0), choices, got[0])
             result = choices if isinstance(result, Components) else [choices, *result[1:]]

@@ -1,6 +1,7 @@
-"""One run of a compiled graph, held to an eager run of the same graph on copies of its inputs.
+"""Checks one run of a compiled graph against an eager run of the same graph on copies of its inputs.
 
-The eager run is watched too. So it checks the graph's ops at their own lines, and its result checks the compiler.
+The eager run is watched too. So each op of the graph is compared with its reference, and reported at its own line. A
+difference between the two runs is then the compiler's fault.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,22 +31,23 @@ from reference_impls.components import Components
 
 COMPILED = Op("torch.compile", Graph.run, None, (), Accuracy.MATMUL, owner=PyTorch())
 RANDOM = "the compiler's own result: it draws other random numbers"
-# A rounding error can tip a ReLU or an argmax the other way, which changes a few elements by any amount.
+# The share of elements that may differ. A rounding error can tip a ReLU or an argmax the other way, which changes a few
+# elements by any amount.
 _OUTLIERS = 0.01
 
 
 @dataclass(kw_only=True)
 class RecordedGraph(RecordedCall):
-    """Its arguments are the graph's inputs, and its keywords the tensors that the graph holds."""
+    """A recorded run of a graph. `args` are the graph's inputs, and `kwargs` the tensors that the graph holds."""
 
     graph: Graph
     caller: list[frames.Line]
     is_grad_enabled: bool
-    listening: Callable[[], AbstractContextManager[object]]  # the watch hears the calls that are made in this context
+    listening: Callable[[], AbstractContextManager[object]]  # a context in which the watch checks calls
     index_tensors: dict[int, list[Any]]  # by the id of a jagged copy: the program's offsets and lengths
-    originals: dict[int, torch.Tensor]  # by the id of a dense copy of integers, which may be such offsets
+    originals: dict[int, torch.Tensor]  # by the id of an integer tensor's copy: the original, which may be such offsets
     updated: Sequence[int] | None = None  # which of the input tensors are compared too; None is all of them
-    is_random: bool = False  # set by a run
+    is_random: bool = False  # whether a run of the graph has drawn random numbers
 
     @property
     def widens(self) -> bool:
@@ -96,6 +98,7 @@ class RecordedGraph(RecordedCall):
 
 
 def _differentiable_components(tensor: Any) -> Any:
+    """Split a jagged tensor into components that autograd still tracks. Return any other value as it is."""
     if not torch_private.is_jagged(tensor):
         return tensor
     structure = JaggedCopy.viewing(tensor)
@@ -104,6 +107,8 @@ def _differentiable_components(tensor: Any) -> Any:
 
 @dataclass
 class WatchedGraph(WatchedCall):
+    """A run of a compiled graph that is being checked."""
+
     recorded: RecordedGraph
 
     @property
@@ -143,6 +148,7 @@ class WatchedGraph(WatchedCall):
         return replace(finding, message=f"the compiled graph differs from an eager run: {message}")
 
     def _target(self, finding: Finding) -> torch.Tensor | None:
+        """Return the written input that a finding is about, or None if it is about an output."""
         number = int(finding.path[1]) - (len(self.got) - len(self.targets))
         return self.targets[number] if number >= 0 else None
 
@@ -155,7 +161,7 @@ class WatchedGraph(WatchedCall):
 
 
 def before_graph(graph: Graph, inputs: Sequence[Any], turn: int, **settings: Any) -> list[WatchedCall]:
-    """Copy the inputs of a graph that is about to run. `settings` are the program's, as `RecordedGraph` has them."""
+    """Copy the inputs of a graph that is about to run. `settings` are further fields for its `RecordedGraph`."""
     tensors = list(tensors_in([inputs, graph.held]))
     if graph.obstacle is not None:
         raise Unchecked(graph.obstacle)
@@ -171,7 +177,8 @@ def before_graph(graph: Graph, inputs: Sequence[Any], turn: int, **settings: Any
             index_tensors[id(copy)] = list(torch_private.jagged_parts(tensor)[1:3])
         elif not dense_of(copy).is_floating_point() and not copy.is_complex():
             originals[id(copy)] = tensor
-    # Between a model's inputs and its outputs, rounding errors grow too much to tell a small fault from them.
+    # Rounding errors grow on their way through a model, and would look like small faults. So a graph that isn't
+    # elementwise gets at least float16's tolerance.
     floor = None if graph.is_elementwise else torch.float16
     coarsest = max(filter(None, (graph.coarsest, floor)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
     fields = {"graph": graph, "index_tensors": index_tensors, "originals": originals, **settings}

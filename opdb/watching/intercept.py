@@ -1,4 +1,9 @@
-"""Hears of a program's jagged calls, foreach calls, optimizer steps and compiled graphs, in each of its threads."""
+"""Intercepts a program's jagged calls, foreach calls, optimizer steps and compiled graphs, in each of its threads.
+
+Most calls arrive through a torch function mode, the `Listener`. What no mode sees, such as the `torch.nested`
+constructors, is patched while a watch is on. While a compiled function runs, the listeners are suspended, since Dynamo
+would otherwise trace them. They are then told of its graphs and its graph breaks.
+"""
 
 import functools
 import sys
@@ -19,12 +24,14 @@ from opdb.watching.aside import AsideThread
 from opdb.watching.frames import Relay, drop_our_frames, relay_from
 from opdb.watching.replay import Graph
 
-# They compute nothing: attributes, autograd's bookkeeping, and what `offsets()` and the constructors are made of.
+# Functions that compute nothing, and so aren't checked: attributes, autograd's bookkeeping, and the internals of
+# `offsets()` and the constructors.
 _NO_OPS = frozenset(
     ("__get__", "__set__", "size", "dim", "stride", "is_contiguous", "__repr__", "__reduce_ex__", "__setstate__")
 ) | {"backward", "grad", "requires_grad_", "detach_", "share_memory_", "_nested_view_from_jagged"}
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-# Under any mode they leave their fast path, whose results differ in the last bits.
+# Under any torch function mode, these layers leave their fast path, which would change the last bits of the program's
+# results. So the listeners are taken off for them.
 _WITH_A_FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 
 
@@ -42,6 +49,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         raise NotImplementedError
 
     def on_unseen_graph(self) -> None:
+        """Note that a compiled function may have run a graph that was compiled before the watch began."""
         raise NotImplementedError
 
     def on_failed_backward(self, error: Exception) -> None:
@@ -75,12 +83,12 @@ class Listener(torch.overrides.TorchFunctionMode):
 
 
 class _Thread(threading.local):
-    stepped_back: tuple[Listener, ...] = ()  # the listeners that are off the stack while a compiled function runs
+    suspended_listeners: tuple[Listener, ...] = ()  # those that are off the stack while a compiled function runs
     graphs: int = 0  # how many of the graphs that can be checked have run
 
 
 _this_thread = _Thread()
-_in_backward: list[Listener] = []  # those whose program is in a backward pass, which runs without any mode
+_in_backward: list[Listener] = []  # the listeners in a backward pass, during which torch turns all modes off
 
 
 def _listeners() -> list[Listener]:
@@ -101,6 +109,7 @@ def heard_by(listeners: Sequence[Listener]) -> Iterator[None]:
 
 @contextmanager
 def _without(listeners: list[Listener]) -> Iterator[None]:
+    """Take the listeners off this thread's stack of modes, and put them back afterwards."""
     modes = torch_hooks.function_modes()
     torch_hooks.set_function_modes([mode for mode in modes if mode not in listeners])
     try:
@@ -110,8 +119,8 @@ def _without(listeners: list[Listener]) -> Iterator[None]:
         torch_hooks.set_function_modes([*others, *modes])
 
 
-def _heard_function(real: Function, is_wanted: Callable[..., bool] = lambda *args, **kwargs: True) -> Function:
-    """Wrap a Python function that no mode hears of, so that the listeners do."""
+def _intercepted_function(real: Function, is_wanted: Callable[..., bool] = lambda *args, **kwargs: True) -> Function:
+    """Wrap a Python function that torch function modes don't see, so that its calls go to the listeners."""
 
     @functools.wraps(real)
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -126,13 +135,17 @@ def _heard_function(real: Function, is_wanted: Callable[..., bool] = lambda *arg
     return function
 
 
-def _heard_constructor(real: Function) -> Function:
+def _intercepted_constructor(real: Function) -> Function:
+    """Wrap a `torch.nested` constructor. If it takes a layout, only its jagged calls go to the listeners."""
     if "layout" not in real.__code__.co_varnames[: real.__code__.co_argcount]:
-        return _heard_function(real)
-    return _heard_function(real, lambda *args, **kwargs: any(x is torch.jagged for x in (*args, *kwargs.values())))
+        return _intercepted_function(real)
+    return _intercepted_function(
+        real, lambda *args, **kwargs: any(x is torch.jagged for x in (*args, *kwargs.values()))
+    )
 
 
 def _call_layer(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a transformer layer without the listeners if it might take its fast path."""
     if layer.training or any(map(torch_private.is_jagged, (*args, *kwargs.values()))):
         return torch.nn.Module.__call__(layer, *args, **kwargs)
     with _without(_listeners()):
@@ -140,6 +153,8 @@ def _call_layer(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Tell the listeners of an optimizer's step, as a pre-hook. With a closure, tell them once that has run."""
+
     def tell() -> None:
         for listener in _listeners():
             listener.before_step(optimizer)
@@ -150,7 +165,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return tell()
 
     def then_tell() -> Any:
-        """The gradients are not there before the closure has run."""
+        """Run the closure first, because it computes the gradients that the step uses."""
         loss = closure()
         tell()
         return loss
@@ -163,7 +178,7 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
         listener.after_step(optimizer)
 
 
-def _heard_start(real: Function) -> Function:
+def _intercepted_start(real: Function) -> Function:
     """Wrap `Thread.start`, so that a new thread gets the listeners of the one that starts it."""
 
     @functools.wraps(real)
@@ -193,33 +208,41 @@ def _in_custom_backward() -> Any:
 
 
 @contextmanager
-def _stepped_back(listeners: Sequence[Listener]) -> Iterator[None]:
-    before, _this_thread.stepped_back = _this_thread.stepped_back, tuple(listeners)
+def _suspended(listeners: Sequence[Listener]) -> Iterator[None]:
+    """Set the listeners that are told of this thread's graphs and graph breaks."""
+    before, _this_thread.suspended_listeners = _this_thread.suspended_listeners, tuple(listeners)
     try:
         yield
     finally:
-        _this_thread.stepped_back = before
+        _this_thread.suspended_listeners = before
 
 
-def _to_stepped_back(tell: Callable[[Listener, Callable[[], Any]], Any], call: Callable[[], Any]) -> Any:
-    """Make a call within a compiled function, and have each listener that has stepped back hear of it alone."""
-    for listener in _this_thread.stepped_back:
+def _tell_suspended(tell: Callable[[Listener, Callable[[], Any]], Any], call: Callable[[], Any]) -> Any:
+    """Make a call within a compiled function, through each suspended listener in turn.
+
+    `tell(listener, call)` hands the call to one listener. No listener is told of the calls that are nested in it.
+    """
+    for listener in _this_thread.suspended_listeners:
         call = functools.partial(tell, listener, call)
-    with _stepped_back(()):
+    with _suspended(()):
         return call()
 
 
 def _at_graph_break(real: Relay, function: Function, args: Any, kwargs: Any) -> Any:
+    """Pass a jagged op that runs eagerly within a compiled function to the suspended listeners."""
     if getattr(function, "__name__", "") in _NO_OPS:
         return real(function, args, kwargs)
-    return _to_stepped_back(
+    return _tell_suspended(
         lambda listener, call: listener.on_call(lambda *_: call(), function, args, kwargs),
         lambda: real(function, args, kwargs),
     )
 
 
 class _Patches:
-    """What is changed in torch while any thread is watched."""
+    """The patches to torch and `threading` that are in place while any thread is watched.
+
+    Some are always on. Others are on only while a compiled function runs, or only while none does.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -228,6 +251,7 @@ class _Patches:
 
     @contextmanager
     def changed(self, watches: int = 0, compiled_calls: int = 0) -> Iterator[None]:
+        """Add to the counts of watches and of running compiled functions for a while, and patch accordingly."""
         self._count(watches, compiled_calls)
         try:
             yield
@@ -247,15 +271,17 @@ class _Patches:
                     self._applied.pop(apply).close()
 
     def _always(self, stack: ExitStack) -> None:
-        stack.enter_context(mock.patch.object(threading.Thread, "start", _heard_start(threading.Thread.start)))
+        stack.enter_context(mock.patch.object(threading.Thread, "start", _intercepted_start(threading.Thread.start)))
         stack.enter_context(torch_hooks.around_custom_backward(_in_custom_backward))
-        stack.enter_context(torch_hooks.hearing_of_compiled_calls(self._step_back))
-        stack.enter_context(torch_hooks.wrapping_compiled_graphs(self._heard_graph))
-        stack.enter_context(own_kernels.wrapped_in(_heard_function))
+        stack.enter_context(torch_hooks.hearing_of_compiled_calls(self._suspend_listeners))
+        stack.enter_context(torch_hooks.wrapping_compiled_graphs(self._intercepted_graph))
+        stack.enter_context(own_kernels.wrapped_in(_intercepted_function))
 
     def _outside_compiled(self, stack: ExitStack) -> None:
         for name in CONSTRUCTORS:
-            stack.enter_context(mock.patch.object(torch.nested, name, _heard_constructor(getattr(torch.nested, name))))
+            stack.enter_context(
+                mock.patch.object(torch.nested, name, _intercepted_constructor(getattr(torch.nested, name)))
+            )
         for layer in _WITH_A_FAST_PATH:
             stack.enter_context(mock.patch.object(layer, "__call__", _call_layer))
         stack.enter_context(register_optimizer_step_pre_hook(_before_step))
@@ -264,8 +290,11 @@ class _Patches:
     def _inside_compiled(self, stack: ExitStack) -> None:
         stack.enter_context(torch_hooks.hearing_of_graph_breaks(_at_graph_break))
 
-    def _step_back(self) -> Callable[[], None]:
-        """Get out of a compiled function's way. Dynamo would trace our mode and patches, and make another graph."""
+    def _suspend_listeners(self) -> Callable[[], None]:
+        """Remove the listeners and patches as a compiled function starts, and return a function that restores them.
+
+        Dynamo would otherwise trace them, and compile another graph than the unwatched program gets.
+        """
         stack, listeners, graphs = ExitStack(), _listeners(), _this_thread.graphs
 
         def tell_of_unseen_graphs() -> None:
@@ -275,11 +304,12 @@ class _Patches:
 
         stack.callback(tell_of_unseen_graphs)
         stack.enter_context(_without(listeners))
-        stack.enter_context(_stepped_back([*_this_thread.stepped_back, *listeners]))
+        stack.enter_context(_suspended([*_this_thread.suspended_listeners, *listeners]))
         stack.enter_context(self.changed(compiled_calls=1))
         return stack.close
 
-    def _heard_graph(self, module: torch.fx.GraphModule, compile: Callable[[], Function]) -> Function:
+    def _intercepted_graph(self, module: torch.fx.GraphModule, compile: Callable[[], Function]) -> Function:
+        """Compile a graph, and wrap it so that the listeners are told of each run, if it has ops that they check."""
         graph = Graph.of(module)  # before the backend changes it
         compiled = compile()
         self._graphs_seen += 1
@@ -287,7 +317,7 @@ class _Patches:
         def run(*inputs: Any) -> Any:
             _this_thread.graphs += 1
             assert graph is not None
-            return _to_stepped_back(lambda each, call: each.on_graph(graph, call, inputs), lambda: compiled(*inputs))
+            return _tell_suspended(lambda each, call: each.on_graph(graph, call, inputs), lambda: compiled(*inputs))
 
         return compiled if graph is None else run
 
@@ -297,7 +327,7 @@ _patches = _Patches()
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Have `listener` hear of this thread's calls, and of those of the threads that it starts."""
+    """Pass this thread's calls to `listener`, and those of the threads that it starts meanwhile."""
     torch_hooks.load_compiler_rules()
     with heard_by([listener]), _patches.changed(watches=1):
         yield

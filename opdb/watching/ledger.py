@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass
 class WrongCall:
-    """A call whose result or gradients differ from the reference's, with the means to say more of it."""
+    """A call whose result or gradients differ from the reference's, with the functions that describe its findings."""
 
     call: RecordedCall
     check: str
@@ -41,6 +41,8 @@ class WrongCall:
 
 @dataclass
 class Ledger:
+    """Counts a watch's calls and records its findings in `watched`, which is what the user sees."""
+
     load_known: Callable[[], KnownIssues]
     scripts: Path | None
     on_change: Callable[[Watched], None] = lambda watched: None  # is called after each check
@@ -54,7 +56,11 @@ class Ledger:
         return self.load_known()
 
     def attempt(self, site: Site, action: Callable[[], T], *, apart: bool = True, prefix: str = "") -> T | None:
-        """Do some of our own work. Whatever goes wrong in it leaves the call unchecked, and the program alone."""
+        """Run `action`, which is the watch's own work, and return its result, or None if it raised.
+
+        No error reaches the program: the call is counted as unchecked instead, with `prefix` before the reason. With
+        `apart`, the action runs in a thread of its own.
+        """
         try:
             if apart:
                 return aside(action, site.devices)
@@ -74,6 +80,7 @@ class Ledger:
         return None
 
     def unchecked(self, op: str, reason: str) -> None:
+        """Count a call that could not be checked."""
         self.watched.unchecked_by_reason[op, reason] += 1
         if self.watched.unchecked_by_reason[op, reason] == 1:
             self.on_change(self.watched)
@@ -91,6 +98,7 @@ class Ledger:
             self.unchecked(site.op, site.unchecked)
 
     def compared(self, case: Case, site: Site | None = None, facts: Hashable = None, *, in_part: bool = False) -> None:
+        """Count a call that was compared. `in_part` says that it was too large to compare whole."""
         self.watched.compared_by_case[case] += 1
         self.watched.in_part += in_part
         if site is not None:
@@ -102,7 +110,7 @@ class Ledger:
         site.distinct[facts] = True
 
     def stepping(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Note that a fast step is about to update these parameters, and return those that it never has before."""
+        """Note that a fused or foreach step is about to update these parameters, and return those that are new."""
         new = [each for each in parameters if each not in self._parameters]
         self._parameters.update((each, False) for each in new)
         self.watched.parameters += len(new)
@@ -112,22 +120,26 @@ class Ledger:
         return bool(self._parameters.get(parameter))
 
     def updates_compared(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Note that an update of these tensors was compared. Those that are no parameters are ignored."""
         for tensor in (each for each in tensors if self._parameters.get(each) is False):
             self._parameters[tensor] = True
             self.watched.parameters_compared += 1
 
     def report(self, site: Site, wrong: WrongCall) -> None:
+        """Record a wrong call under one finding: its first that no known issue explains, or else its first."""
         call, case = wrong.call, wrong.call.case(wrong.check)
         findings = explain.as_watched(wrong.findings, call, case.check, site.place.where)
         judged = explain.explained(findings, call, case, self.known, wrong.compare)
         first, rule = next((each for each in judged if each[1] is None), judged[0])
-        # The references are not written for every call that PyTorch takes.
+        # The references don't take every call that PyTorch takes. So a call that only the reference refuses counts as
+        # unchecked, unless it is a known silent bug.
         if first.kind == "missing-error" and (rule is None or rule.issue.effect != "silent"):
             raise Unchecked(f"the reference raises {first.expected}")
         self.wrong_calls += 1
         self._record(case, replace(first, known=rule.issue.reported_id if rule else None), rule, wrong)
 
     def _record(self, case: Case, facts: Finding, rule: Rule | None, wrong: WrongCall) -> None:
+        """Add a finding and write its script. If the same line has had that finding before, only count it."""
         place = wrong.place(facts)
         finding = WatchFinding(case.op, place.where, facts.kind, facts.message, facts.known, case=case, facts=facts)
         earlier = self._findings.setdefault((place, case.op, case.check == "backward", facts.known), finding)

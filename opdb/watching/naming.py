@@ -10,11 +10,12 @@ from opdb.watching.copies import dense_of, tensors_in
 
 
 def _owns(parameter: torch.Tensor, state: Any, wanted: set[int]) -> bool:
+    """Whether the parameter, its gradient or its optimizer `state` is among the tensors whose ids are `wanted`."""
     return any(id(dense_of(each)) in wanted for each in tensors_in([parameter, parameter.grad, state]))
 
 
 def _name_in_a_model(wanted: set[int]) -> str | None:
-    """Search all live modules, which takes a moment. The longest name is the one in the outermost module."""
+    """Search all live modules for the parameter, which is slow, and return its name in the outermost one."""
     modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
     built = (each for each in modules if "_modules" in vars(each))
     names = (name for module in built for name, each in module.named_parameters() if _owns(each, None, wanted))

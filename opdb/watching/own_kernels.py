@@ -12,7 +12,7 @@ from opdb.model.op import DeclaredKernel, Function, Op
 from opdb.ops.spellings import Bound, Spelling
 from opdb.runtime import torch_hooks
 
-_by_function: dict[object, Op] = {}  # an operator such as `torch.ops.mylib.scan` is there by its name
+_by_function: dict[object, Op] = {}  # by function, or by name for an operator such as `torch.ops.mylib.scan`
 
 
 def declared_optimizers() -> list[Op]:
@@ -34,6 +34,7 @@ def _with_written(kernel: DeclaredKernel, *args: Any, **kwargs: Any) -> list[Any
 
 
 def spelling_of(function: Function) -> Spelling | None:
+    """Return how to check the calls of a user's kernel, or None if `function` isn't one."""
     if not _by_function or (op := _by_function.get(_key(function))) is None:
         return None
     if (kernel := op.arguments.kernel) is None:
@@ -48,7 +49,7 @@ def spelling_of(function: Function) -> Spelling | None:
 
 
 def _rebind(old: object, new: object) -> None:
-    """Have every module that knows `old` under some name know `new` in its place, however it was imported."""
+    """Replace `old` with `new` in the globals of every module, so that `from x import kernel` is covered too."""
     for module in list(sys.modules.values()):
         names = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
         names.update({name: new for name, value in list(names.items()) if value is old})
@@ -56,7 +57,7 @@ def _rebind(old: object, new: object) -> None:
 
 @contextmanager
 def wrapped_in(wrap: Callable[[Function], Function]) -> Iterator[None]:
-    """Put `wrap(kernel)` in the place of each user's kernel, now and when one is defined."""
+    """Replace each of the user's kernels with `wrap(kernel)`, those that are defined meanwhile too."""
 
     def add(op: Op) -> None:
         function = op.arguments.kernel.function if op.arguments.kernel else op.call

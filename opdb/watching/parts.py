@@ -1,4 +1,7 @@
-"""The parts in which a call is checked when it is too large to check whole, and the copies of its operands."""
+"""The parts in which a call is checked when it is too large to check whole, and the copying of their operands.
+
+A part is some tensors of a list, some elements, some sequences or some output features. `dividing` chooses among them.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,8 +21,9 @@ from opdb.watching.facts import are_finite
 from reference_impls.components import Components
 
 ELEMENTS = 1 << 18  # about so many elements of each operand are checked at a time
-_MOST_COMPONENTS = 64  # in a part of a batch, which is checked whole up to 16 times as many
+_MOST_COMPONENTS = 64  # sequences in a part; a small batch with up to 16 times as many is checked whole
 _FEWEST_FEATURES = 8
+# Operands whose strides differ are copied whole up to this size, because some bugs depend on those strides.
 _MOST_WITH_ITS_STRIDES = 1 << 24  # elements
 
 Index = tuple[int, ...]
@@ -27,7 +31,7 @@ Index = tuple[int, ...]
 
 @dataclass
 class Part:
-    """All of a call. Each subclass stands for some of it, and cuts that out of operands, results and gradients."""
+    """The whole of a call, and the base class of its parts, which cut themselves out of operands and results."""
 
     # The ids of the program's tensors whose gradients this part is for; None is all.
     differentiated: Collection[int] | None = field(default=None, kw_only=True)
@@ -83,14 +87,18 @@ def batches_of(sizes: Sequence[int], most: int) -> Iterator[list[int]]:
 
 @dataclass
 class Windows(Part):
-    """Some elements of every large tensor, for an op that treats each element by itself."""
+    """Some runs of elements in every large tensor, for an op that treats each element by itself."""
 
-    positions: Mapping[torch.Size, torch.Tensor]  # by the shape of the tensor, counted as if it were contiguous
+    positions: Mapping[torch.Size, torch.Tensor]  # by a tensor's shape: the row-major indices to check
     _shapes: dict[int, tuple[torch.Tensor, torch.Size]] = field(default_factory=dict)  # by the id of a cut
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[torch.Tensor]], turn: int) -> Part:
-        """Return the part of a call in which each of the `rows` has the tensors whose elements meet."""
+        """Choose the windows, or return a whole `Part` if the call is small.
+
+        Each of the `rows` has the tensors that are combined element by element, such as a parameter and its gradient.
+        The windows include the first NaN or infinity of each tensor.
+        """
         if sum(row[0].numel() for row in rows) <= ELEMENTS:
             return Part()
         most = max(ELEMENTS // len(rows), 8 * BLOCK)
@@ -99,7 +107,8 @@ class Windows(Part):
         for tensor, is_finite in zip(large, are_finite(large), strict=True):
             including[tensor.shape] += [] if is_finite else [int(tensor.isfinite().flatten().byte().argmin())]
         for row in rows:
-            # A window can't broadcast, and the model of a bug that mixes up strides needs those strides.
+            # Tensors that broadcast are checked whole, since their windows wouldn't line up. So are those with
+            # different strides, which the model of a bug that mixes up strides needs.
             shapes, strides = ({key(each) for each in row if each.dim()} for key in (torch.Tensor.size, _strides))
             if len(shapes) > 1 or (len(strides) > 1 and row[0].numel() <= _MOST_WITH_ITS_STRIDES):
                 including = {shape: own for shape, own in including.items() if shape not in shapes}
@@ -139,6 +148,7 @@ class SomeComponents(Part):
     batched_rank: int  # the number of dims of a dense operand that has a row for each sequence, or -1
 
     def is_batched(self, operand: Any) -> bool:
+        """Whether each sequence has its own share of this operand, as it doesn't of a weight."""
         if isinstance(operand, JaggedCopy) or torch_private.is_jagged(operand):
             return True
         return operand.dim() == self.batched_rank and len(operand) == self.count
@@ -164,7 +174,10 @@ class SomeComponents(Part):
 
 
 def choose_components(costs: Sequence[int], turn: int, unusual: Iterable[int]) -> list[int] | None:
-    """Return the components to check, or None for all. The `unusual` ones and the ends go first; others take turns."""
+    """Return the indices of the components to check, or None for all. `costs` has the elements of each.
+
+    The `unusual` ones are always chosen, and the first and last if they fit. The rest change with each `turn`.
+    """
     count = len(costs)
     if sum(costs) <= ELEMENTS and count <= 16 * _MOST_COMPONENTS:
         return None
@@ -187,11 +200,11 @@ class SomeFeatures(Part):
     """
 
     chosen: torch.Tensor
-    dims: Mapping[int, int]  # by the id of an operand: its dim that runs along the result's last
+    dims: Mapping[int, int]  # by an operand's id: its dim that matches the result's last
 
     @classmethod
     def of(cls, operands: Sequence[tuple[torch.Tensor, int]], rows: int, turn: int) -> "SomeFeatures":
-        """`operands` has each such tensor with its dim, and the result has so many `rows`."""
+        """Choose evenly spaced features. `operands` pairs each tensor with its feature dim; `rows` is the result's."""
         count = max(dense_of(tensor).shape[dim] for tensor, dim in operands)
         largest = max(rows, *(dense_of(tensor).numel() // max(count, 1) for tensor, _ in operands), 1)
         step = max(math.ceil(count / max(ELEMENTS // largest, _FEWEST_FEATURES)), 1)
@@ -222,6 +235,7 @@ class SomeFeatures(Part):
 
 
 def _fingerprint(dense: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a few elements of a large tensor, by which a later change can probably be noticed."""
     positions = torch.from_numpy(windows(dense.numel(), ELEMENTS // 16))
     return Windows({dense.shape: positions}).result(dense)
 
@@ -236,7 +250,7 @@ class Copier:
     part: Part
     written: Collection[int] | None = None  # the ids of the tensors that the call writes; None if that isn't known
     pairs: dict[int, tuple[torch.Tensor, Copy]] = field(default_factory=dict)  # by the id of the program's tensor
-    borrowed: dict[int, torch.Tensor] = field(default_factory=dict)  # by the id of the `Copy`: some of its elements
+    borrowed: dict[int, torch.Tensor] = field(default_factory=dict)  # by the id of the `Copy`: its fingerprint
 
     def copy(self, value: Any) -> Any:
         return mapped(self._one, value)
@@ -261,6 +275,7 @@ class Copier:
         return self.pairs[id(value)][1]
 
     def has_changed(self, tensor: torch.Tensor) -> bool:
+        """Whether the checked part of one of the program's tensors differs from what it was before the call."""
         copy = self.pairs[id(tensor)][1]
         if id(copy) in self.borrowed:
             return not is_intact(copy, self.borrowed[id(copy)])

@@ -1,4 +1,4 @@
-"""A program's call as the comparison core takes it, with copies of the program's tensors as its operands."""
+"""A watched call in the form that `checks/answers.py` compares, with copies of the program's tensors as operands."""
 
 import random
 from collections.abc import Callable, Collection
@@ -74,7 +74,7 @@ def _cloned(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class RecordedCall(Answers):
-    """The right answers to a call that a program made. Make one with `RecordedCall.of`."""
+    """A call that a program made, which can compute its own right answers. Make one with `RecordedCall.of`."""
 
     args: tuple[Any, ...]  # as the reference takes them, with copies for tensors
     kwargs: dict[str, Any]
@@ -82,15 +82,16 @@ class RecordedCall(Answers):
     autocast: torch.dtype | None = None  # the dtype that autocast lowers to, if it was on
     casts: bool = False  # autocast or an `out=` argument chooses the result's dtype
     tracked: Collection[int] = ()  # the ids of the copies whose gradients are compared
-    borrowed: Collection[int] = ()  # the ids of those that are the program's own memory, and have to stay as they are
-    further_room: Function | None = None  # makes, of the reference's result, a further allowance for each element
+    borrowed: Collection[int] = ()  # the ids of the operands that weren't copied, and so must not be written
+    further_room: Function | None = None  # given the reference's result, returns extra tolerance for each element
 
     @classmethod
     def of(
         cls, op: Op, args: Any, kwargs: Any, *, in_place: bool = False, tags: Collection[str] = (), **fields: Any
     ) -> "RecordedCall":
+        """Record a call, and describe it as a `Sample`, so that tolerances and known issues apply as they do to one."""
         tensors = [dense_of(each) for each in tensors_in([args, kwargs])]
-        lead = next((each for each in tensors if dtype_of(each) in INEXACT), tensors[0])  # as an embedding's table is
+        lead = next((each for each in tensors if dtype_of(each) in INEXACT), tensors[0])  # not an embedding's indices
         device = next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
         is_special = op.routed and not all(are_finite(tensors))
         picks = {"variant": "inplace" if in_place else "functional"}
@@ -103,7 +104,7 @@ class RecordedCall(Answers):
         if autocast is not None and op.accuracy is not Accuracy.EXACT:
             dtypes += [each.dtype for each in tensors if each.dtype in _HALF]
         op = op.having(coarsest=max(filter(None, dtypes), key=lambda dtype: torch.finfo(dtype).eps, default=None))
-        if rules.replay is not None:  # dropping an infinity gives 0 or NaN
+        if rules.replay is not None:  # where dropout drops an infinity, both 0 and NaN are right
             op = op.having(undefined_at=(WATCHED,))
         return cls(op, sample, device, args=tuple(args), kwargs=kwargs, **fields)
 
@@ -122,6 +123,7 @@ class RecordedCall(Answers):
         return replace(self, sample=sample, tracked=tracked)
 
     def with_models(self, models: list[Model]) -> "RecordedCall":
+        """Return the call with the models of known bugs in place of its reference."""
         return replace(self, op=with_models(self.op, self.sample, models), modelled=True)
 
     @property
@@ -194,7 +196,10 @@ class RecordedCall(Answers):
 
     @property
     def is_portable(self) -> bool:
-        """A foreach op's reference may be the very dense op that it calls, so it gets second opinions."""
+        """Whether the result is also compared with second opinions, such as NumPy's.
+
+        That is only done for a foreach op, because its reference may be the very dense op that it calls.
+        """
         return self.op.routed and super().is_portable
 
     @property
@@ -208,7 +213,7 @@ class RecordedCall(Answers):
         return self.sized(comparison)
 
     def sized(self, comparison: Comparison) -> Comparison:
-        """Return a comparison of the call's results or gradients, set up for a call of any size."""
+        """Return the comparison with a limit on how many elements it compares, since a program's call may be huge."""
         comparison.most_elements = 4 * parts.ELEMENTS
         return comparison
 

@@ -34,7 +34,7 @@ def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def _treats_elements_apart(node: fx.Node) -> bool:
-    """Whether the node would do the same to windows of its large operands as to the whole of them."""
+    """Whether the node is elementwise on its large operands, so that it can be checked on some of their elements."""
     sizes = (each.numel() for each in _examples(node, *node.all_input_nodes))
     if not node.op.startswith("call") or all(type(size) is int and size <= 8 * parts.BLOCK for size in sizes):
         return True
@@ -53,11 +53,11 @@ class Graph:
     attributes: dict[Any, Any]  # what its `get_attr` nodes fetch: tensors, such as parameters, and subgraphs
     coarsest: torch.dtype | None = None  # the least precise dtype that occurs in it
     is_elementwise: bool = False  # as an optimizer's step is
-    obstacle: str | None = None  # why it must not be run again
+    obstacle: str | None = None  # why it can't be replayed, or None if it can
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> "Graph | None":
-        """Return None if the graph has no jagged tensor and no foreach op."""
+        """Copy a graph that Dynamo has made. Return None if it has no jagged tensor and no foreach op."""
         nodes = list(_all_nodes(module))
         examples = _examples(*nodes)
         has_jagged = any(map(torch_private.is_jagged, examples))
@@ -88,6 +88,7 @@ class Graph:
         return {name: each for name, each in self.attributes.items() if isinstance(each, torch.Tensor)}
 
     def lines_of_output(self, number: int) -> list[frames.Line]:
+        """Return the source lines of the node that computes one of the graph's outputs."""
         outputs = self.nodes[-1].all_input_nodes if self.nodes else []
         listed = [each for each in self.nodes[-1].args[0] if isinstance(each, fx.Node)] if outputs else []  # type: ignore[union-attr]
         return listed[number].meta["lines"] if number < len(listed) else []

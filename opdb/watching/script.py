@@ -1,4 +1,7 @@
-"""The operands and the call of a script for a watched call. The rest of it is written as for a sample's finding."""
+"""Writes a standalone script for a wrong watched call.
+
+This module writes the operands and the call. The assertion comes from `opdb.scripts`, as for a sample's finding.
+"""
 
 import re
 import textwrap
@@ -26,12 +29,12 @@ from opdb.watching.recorded import RecordedCall, recipe_of
 from opdb.watching.tally import WatchFinding
 
 _MOST_LITERALS = 256  # elements of one tensor; a larger one goes to a file beside the script
-_HOMES = ("Tensor.", "", "nn.functional.", "special.", "nested.")  # within torch
+_HOMES = ("Tensor.", "", "nn.functional.", "special.", "nested.")  # where in `torch` to look for a function's name
 
 
 @dataclass(kw_only=True)
 class _RecordedOperands(WrittenOperands):
-    """Writes the copies of a program's tensors."""
+    """Writes the source lines that rebuild the copies of a program's tensors."""
 
     data: list[torch.Tensor] = field(default_factory=list)  # what goes to the file beside the script
     _names: dict[int, str] = field(default_factory=dict)  # by the id of the copy
@@ -47,6 +50,7 @@ class _RecordedOperands(WrittenOperands):
         return source if tensor.is_contiguous() else f"in_buffer({source}, {tensor.stride()}, 0, [0])"
 
     def _index(self, word: str, numbers: list[int], like: torch.Tensor) -> str:
+        """Return the name of a variable that holds these offsets or lengths, and define it if it is new."""
         key = f"{word} {numbers}"
         if key not in self._indices:
             self._indices[key] = f"{word}{len(self._indices)}"
@@ -54,6 +58,7 @@ class _RecordedOperands(WrittenOperands):
         return self._indices[key]
 
     def define(self, copy: Copy, *, is_tracked: bool, is_written: bool) -> None:
+        """Add the lines that define one operand."""
         name = self._names[id(copy)] = f"x{len(self._names)}"
         source = self.tensor(dense_of(copy)) + ".requires_grad_()" * is_tracked
         if isinstance(copy, JaggedCopy):
@@ -82,7 +87,7 @@ class _RecordedOperands(WrittenOperands):
 
 
 def _name_in(script: Script, function: Function) -> str:
-    """Return what a script calls `function` by. Torch's own functions seldom know their public names."""
+    """Return the expression for `function` in a script. Torch's own are looked up, as few know their public names."""
     module = str(getattr(function, "__module__", None) or "torch")
     if isinstance(function, torch_hooks.OPERATOR_TYPES) or module.partition(".")[0] != "torch":
         return script.kernel.function(function)
@@ -98,7 +103,7 @@ def _name_in(script: Script, function: Function) -> str:
 
 @dataclass
 class Repro:
-    """A watched call as the program spelled it, with copies for tensors."""
+    """What a script needs to repeat a watched call: the program's function and arguments, with copies for tensors."""
 
     function: Function
     args: tuple[Any, ...]

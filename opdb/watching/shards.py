@@ -1,4 +1,4 @@
-"""DTensors, such as FSDP2's parameters. A rank's call is checked on its own shards, where that means something."""
+"""Handles DTensors, such as FSDP2's parameters. Each rank checks a call on its own shards, if it needs no others."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +14,10 @@ def local(value: Any) -> Any:
 
 
 def require_alike(rows: Iterable[Sequence[Any]]) -> None:
-    """Raise unless each rank can work on its own shards. Each of the `rows` has the tensors whose elements meet."""
+    """Raise `Unchecked` unless each rank can work on its own shards.
+
+    Each of the `rows` has the tensors that are combined element by element, which must be sharded in the same way.
+    """
     for row in rows:
         sharded = [each for each in row if torch_hooks.is_sharded(each)]
         if not sharded:

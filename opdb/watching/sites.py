@@ -18,9 +18,9 @@ class Site:
     op: str
     devices: Collection[str] = ()  # the accelerators that its operands are on
     visits: int = 0
-    # By the facts of its data that `facts.of_data` gives: whether such a call has been compared.
+    # For each summary of the data that `facts.of_data` has given here: whether such a call has been compared.
     distinct: dict[Hashable, bool] = field(default_factory=dict)
-    unchecked: str | None = None  # why its last check came to nothing
+    unchecked: str | None = None  # why its last call could not be checked, or None if it could
     _pace: tuple[int, float] = _USUAL_PACE
     _first: int = 0  # the number of visits before that pace began
     _due: int = 1
@@ -37,6 +37,6 @@ class Site:
         return True
 
     def suspect(self) -> None:
-        """Check it again soon, and more often, since a known silent bug may show in it with other data."""
+        """Check this site again soon, and more often, since a known silent bug may show here with other data."""
         if self._pace != _SUSPECT_PACE:
             self._pace, self._first, self._due = _SUSPECT_PACE, self.visits, self.visits + 1

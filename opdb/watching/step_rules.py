@@ -1,4 +1,8 @@
-"""What an optimizer's step is held to: the single-tensor form of torch's own, or the reference that a user gave."""
+"""Finds the reference for an optimizer's step, and the options and state to start that reference from.
+
+For one of torch's optimizers, the reference is its single-tensor form. For a user's, it is the one that was given to
+`opdb.define_optimizer`.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +22,7 @@ from opdb.watching.copies import dense_of, tensors_in
 from opdb.watching.own_kernels import declared_optimizers
 from reference_impls.optimizers import SPEEDUPS, one_step, single_tensor_form, step_from
 
-_NO_OPTIONS = ("params", "param_names")
+_NOT_OPTIONS = ("params", "param_names")
 _PROBE_STEPS = 3
 
 
@@ -30,7 +34,9 @@ class Reach(Enum):
     ALL = "other parameters too"  # as with a norm of all gradients
 
 
-def _probed(make: Callable[[list[torch.Tensor]], Any], params: Sequence[torch.Tensor], grads: Sequence[Any]) -> Any:
+def _after_a_few_steps(
+    make: Callable[[list[torch.Tensor]], Any], params: Sequence[torch.Tensor], grads: Sequence[Any]
+) -> Any:
     """Return an optimizer that `make` has made for copies of `params`, after a few steps."""
     optimizer = make(own := [each.clone().requires_grad_() for each in params])
     for step in range(1, _PROBE_STEPS + 1):
@@ -41,11 +47,11 @@ def _probed(make: Callable[[list[torch.Tensor]], Any], params: Sequence[torch.Te
 
 
 def _reach_of(make: Callable[[list[torch.Tensor]], Any]) -> Reach:
-    """Find it out by stepping a matrix beside another, then alone, and then a few of its elements alone."""
+    """Find an optimizer's `Reach` by trial: step a matrix beside another, then alone, and then one row of it alone."""
     numbers = torch.randn(4, 8, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def final(params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> torch.Tensor:
-        return _probed(make, params, grads).param_groups[0]["params"][0].detach()
+        return _after_a_few_steps(make, params, grads).param_groups[0]["params"][0].detach()
 
     def agrees(expected: torch.Tensor, *operands: Sequence[torch.Tensor]) -> bool:
         try:
@@ -61,7 +67,7 @@ def _reach_of(make: Callable[[list[torch.Tensor]], Any]) -> Reach:
 
 @dataclass
 class StepRules:
-    """For one of torch's own optimizers."""
+    """How to check the steps of one of torch's own optimizers. `DeclaredRules` adapts it to a user's."""
 
     owner: weakref.ref[Any]  # the optimizer; the rules are kept for as long as it lives
     op: Op
@@ -74,12 +80,13 @@ class StepRules:
 
     def options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return the options of a group, as the reference takes them."""
-        return {name: value for name, value in group.items() if name not in _NO_OPTIONS}
+        return {name: value for name, value in group.items() if name not in _NOT_OPTIONS}
 
     def reference_for(self, options: dict[str, Any], params: list[torch.Tensor]) -> Any:
         return single_tensor_form(type(self.optimizer).__name__, params, options)
 
     def reach(self, options: dict[str, Any]) -> Reach:
+        """Return what an element's update depends on under these options. The answer is cached."""
         # A warm-up starts at a rate of 0, at which any step would seem to treat each element by itself.
         plain = {name: value for name, value in options.items() if not torch.is_tensor(value)} | {"lr": 0.1}
         key = repr({name: bool(value) if type(value) in (int, float) else value for name, value in plain.items()})
@@ -98,16 +105,17 @@ class StepRules:
         return dict(self.optimizer.state.get(param, {}))
 
     def compared_state(self, param: torch.Tensor) -> dict[str, Any]:
+        """Return the entries of a parameter's state that are compared after the step."""
         return dict(self.optimizer.state.get(param, {}))
 
     def further_room(self, before: list[torch.Tensor], parameters: list[torch.Tensor]) -> Callable[[Any], Any] | None:
-        """Return what makes, of the reference's result, an allowance for each element beyond the usual one."""
+        """Return a function from the reference's result to extra tolerance for each element, or None for no extra."""
         return None
 
 
 @dataclass(kw_only=True)
 class DeclaredRules(StepRules):
-    """For a user's optimizer, whose options and state are matched with the reference's by their names."""
+    """How to check a user's optimizer, whose options and state are matched with the reference's by name."""
 
     declared: DeclaredOptimizer
     defaults: Sequence[Mapping[str, Any]]  # the group of a new tested optimizer, before and after some steps
@@ -115,14 +123,17 @@ class DeclaredRules(StepRules):
     @cached_property
     def _reference(self) -> Any:
         with same_random_numbers(()):
-            return _probed(self.declared.reference, [torch.ones(8, 6)], [torch.ones(8, 6)])
+            return _after_a_few_steps(self.declared.reference, [torch.ones(8, 6)], [torch.ones(8, 6)])
 
     @property
     def _reference_state(self) -> dict[str, Any]:
         return next(iter(self._reference.state.values()), {})
 
     def options(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """Return those that differ from the defaults, on which the declaration says that the two optimizers agree."""
+        """Return the learning rate, and the options that the program has changed from their defaults.
+
+        The others needn't be passed on, since the declaration says that the two optimizers agree at their defaults.
+        """
         changed = {
             name: value
             for name, value in super().options(group).items()
@@ -160,7 +171,7 @@ class DeclaredRules(StepRules):
         return {name: self._like_reference(param, name, own[name]) for name in names if own[name] is not None}
 
     def further_room(self, before: list[torch.Tensor], parameters: list[torch.Tensor]) -> Callable[[Any], Any] | None:
-        """State in fewer bits than its parameter is rounded when it is stored, and the update may use it so."""
+        """Allow for state that has fewer bits than its parameter: it is rounded, and the update may use it rounded."""
 
         def room(ref: dict[str, Any]) -> dict[str, Any]:
             stored = tensors_in([self.optimizer.state.get(each) for each in parameters])
@@ -204,7 +215,7 @@ def rules_for(optimizer: Any, example: torch.Tensor) -> StepRules | None:
             if type(fresh := declared.tested([like.clone().requires_grad_()])) is not own:
                 continue
             with same_random_numbers([str(like.device)]):
-                defaults = [fresh.param_groups[0], _probed(declared.tested, [like], [like]).param_groups[0]]
+                defaults = [fresh.param_groups[0], _after_a_few_steps(declared.tested, [like], [like]).param_groups[0]]
         except (*REFUSALS, AssertionError):  # it is for other parameters, or needs options
             continue
         op = op.having(reference=partial(_declared_step, declared.reference))

@@ -1,4 +1,4 @@
-"""An optimizer's step, one parameter group at a time, held to its reference's step from the same state."""
+"""Checks an optimizer's step, one parameter group at a time, against the reference's step from the same state."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -38,6 +38,7 @@ def is_skipped(optimizer: Any) -> bool:
     return (found_inf := getattr(optimizer, "found_inf", None)) is not None and bool(found_inf.item())
 
 
+# Repeats the program's step with one of torch's optimizers. A finding's script holds a copy of this function.
 def step_as_given(
     name: str,
     params: list,
@@ -62,6 +63,8 @@ def step_as_given(
 
 @dataclass
 class WatchedStep(WatchedCall):
+    """The step of one parameter group that is being checked."""
+
     rules: StepRules = field(kw_only=True)
     parameters: list[torch.Tensor] = field(kw_only=True)  # as the optimizer has them, so perhaps DTensors
 
@@ -78,7 +81,7 @@ class WatchedStep(WatchedCall):
         return stepped(self.bound.args[1], states)
 
     def held_to(self, recorded: RecordedCall) -> list[Finding]:
-        """A skipped step may set up state or not, so only the entries that the optimizer has are compared."""
+        """Compare only the state entries that the optimizer has, because a skipped step may or may not create them."""
         return super().held_to(replace(recorded, pick=lambda ref: {key: ref[key] for key in ref if key in self.got}))
 
     def side_effects(self) -> Iterator[Finding]:
@@ -96,7 +99,10 @@ class WatchedStep(WatchedCall):
 
 
 def _in_turn(params: list[torch.Tensor], checked: Collection[int], turn: int) -> list[torch.Tensor]:
-    """Return about a quarter of a large group: first of those that have never been checked, and later in turn."""
+    """Return the parameters to check in this step, which are about a quarter of a large group.
+
+    Those that have never been checked go first. After that, each `turn` takes the next batch.
+    """
     waiting = [each for each in params if id(each) not in checked] or params
     most = max(sum(each.numel() for each in params) // 4, 16 * parts.ELEMENTS)
     batches = list(parts.batches_of([each.numel() for each in waiting], most))
@@ -108,8 +114,8 @@ def before_step(
 ) -> WatchedStep:
     """Copy what is needed to check one group's step, which is about to be taken.
 
-    `checked` are the ids of the parameters that have had their turn. `unstarted` are those whose only steps were
-    skipped, which count as having no state.
+    `checked` has the ids of the parameters that have had an update compared. `unstarted` has those whose steps so far
+    were all skipped by a `GradScaler`, which count as having no state.
     """
     optimizer, parameters = rules.optimizer, with_gradients(group)
     if group.get("differentiable") or torch_hooks.has_own_hooks(optimizer):
@@ -140,7 +146,7 @@ def before_step(
     recorded = RecordedCall.of(rules.op, copies, scaling, tags=[*tags, *["first-step-skipped"] * was_skipped])
     recorded.further_room = rules.further_room(copies[1], parameters)
     repro = Repro(step_as_given, copies, scaling | {"after_a_skipped_step": was_skipped})
-    # A fused step stores a scaled gradient unscaled.
+    # The step may write the gradients too: with a `GradScaler`, a fused step unscales them in place.
     targets: list[Any] = [params, states, options, grads if scale is not None or rules.overwrites_grad else []]
     own_repro = repro if rules.op.is_pytorchs else None
     return WatchedStep(recorded, copier, bound, own_repro, targets, rules=rules, parameters=parameters)

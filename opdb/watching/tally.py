@@ -1,4 +1,4 @@
-"""What came of watching a program."""
+"""The public results of a watch: `Watched`, which has the counts, and its `WatchFinding`s."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -52,20 +52,20 @@ class _Step:
     groups: list[_Due] = field(default_factory=list)
 
 
-def _is_torchs(function: Function) -> bool:
+def _is_torch_function(function: Function) -> bool:
     if isinstance(function, torch_hooks.OPERATOR_TYPES):
         return str(function).startswith("aten.")
     return (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
 
 
 def _spelling(function: Function) -> tuple[Spelling | None, bool, str]:
-    """Return how a function's calls are read, if they can be; whether it works in place; and the name of its op."""
+    """Return a function's `Spelling` (None if it has no reference), whether it works in place, and its op's name."""
     name = function.__name__
     if (own := own_kernels.spelling_of(function)) is not None:
         return own, False, own.op
     if getattr(function, "__module__", None) == "torch.nested" and name in CONSTRUCTORS:
         return CONSTRUCTORS[name], False, CONSTRUCTORS[name].op
-    if not _is_torchs(function):
+    if not _is_torch_function(function):
         return None, False, str(function) if isinstance(function, torch_hooks.OPERATOR_TYPES) else name
     spelling, in_place = spelling_of(name)
     bare = name.partition(".")[0].strip("_")
@@ -80,6 +80,8 @@ def _autocast_dtype(site: Site) -> torch.dtype | None:
 
 
 class Watcher(Listener):
+    """The listener of one watch. It checks the calls that are due, and records the outcome in `ledger`."""
+
     def __init__(self, ledger: Ledger, *, check_all: bool, folder: str) -> None:
         super().__init__()
         self._check_all, self._folder = check_all, folder
@@ -98,6 +100,7 @@ class Watcher(Listener):
         self._gradients = GradientListener(ledger, lambda: self.is_over)
 
     def _site(self, op: str, operands: Sequence[Any], place: frames.Place, key: Hashable = None) -> Site:
+        """Return the site of the calls that have this place, op, layouts and modes. Create it if it is new."""
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
         key = place, op, key, facts.layouts(operands), modes
         if (site := self._sites.get(key)) is None:
@@ -106,7 +109,7 @@ class Watcher(Listener):
         return site
 
     def _due(self, op: str, operands: Sequence[Any], *, key: Hashable = None, is_forced: bool = False) -> _Due | None:
-        """Count a call, and return it if it is to be checked."""
+        """Count a call. Return a `_Due` if it is to be checked, and otherwise None."""
 
         def decide() -> _Due | None:
             place, step = frames.place_of(frames.current_lines(), self._folder), self._this_step
@@ -124,7 +127,8 @@ class Watcher(Listener):
             self.ledger.skipped(site)
             return None
 
-        is_heard = os.getpid() == self._process  # nobody would hear of what a fork finds, unless it has begun anew
+        # A forked process is only checked once `begin` has given it a ledger. Otherwise its findings would be lost.
+        is_heard = os.getpid() == self._process
         return self.ledger.attempt(Site(frames.Place(""), op), decide, apart=False) if is_heard else None
 
     @property
@@ -132,7 +136,11 @@ class Watcher(Listener):
         return self._steps.get(threading.get_ident())
 
     def _steps_elsewhere(self) -> int | None:
-        """Return how many steps the other threads have begun, or None if one of those is under way."""
+        """Return how many optimizer steps the other threads have begun, or None if one is under way.
+
+        If the number changes during a call, another thread may have written its operands, so a difference proves
+        nothing.
+        """
         own = threading.get_ident()
         if self._steps.keys() - {own}:
             return None
@@ -187,12 +195,13 @@ class Watcher(Listener):
         if due.parts and result is not NotImplemented:
             wrong_calls = self.ledger.wrong_calls
             self._compare(due, result)
-            # The gradient of a wrong result is no second bug.
+            # If the result was wrong, a wrong gradient would only report the same bug again.
             if sources and self.ledger.wrong_calls == wrong_calls and due.site.unchecked in (None, graphs.RANDOM):
                 self._gradients.listen(due.site, due.parts, result, sources, first_number)
         return result
 
     def _compare(self, due: _Due, result: Any) -> None:
+        """Compare each part of a call that has returned, and report the first that is wrong."""
         site, step, parts = due.site, self._this_step, [each for each in due.parts if not each.is_for_gradients]
         has_raced = due.steps_elsewhere is None or due.steps_elsewhere != self._steps_elsewhere()
 
@@ -200,7 +209,8 @@ class Watcher(Listener):
             wrong_calls = self.ledger.wrong_calls
             for call in parts:
                 findings = call.compare(result)
-                # In a graph, an op that is wrong by itself has been reported by now, and is the cause.
+                # Running a compiled graph's reference checks each of its ops too. If that has reported one, then that
+                # op is the cause, and the graph isn't reported as well.
                 if findings and self.ledger.wrong_calls == wrong_calls:
                     if has_raced or call.shares_parameters:
                         raise Unchecked("another thread or process may have changed its operands")
@@ -228,7 +238,7 @@ class Watcher(Listener):
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         thread, place = threading.get_ident(), frames.place_of(frames.current_lines(), self._folder)
-        self._steps.pop(thread, None)  # it has raised, or is the step of an optimizer that wraps this one
+        self._steps.pop(thread, None)  # an earlier step has raised, or belongs to an optimizer that wraps this one
         self._steps_begun[thread] = self._steps_begun.get(thread, 0) + 1
         step, site = _Step(optimizer, place, self.ledger.wrong_calls), Site(place, _name_of(optimizer))
         groups = [group for group in optimizer.param_groups if steps.with_gradients(group)]
@@ -245,6 +255,7 @@ class Watcher(Listener):
         self._steps[thread] = step
 
     def _before_group(self, step: _Step, rules: StepRules | None, group: dict[str, Any]) -> None:
+        """Decide whether one parameter group's step is checked, and if so copy what that needs."""
         optimizer, params = step.optimizer, steps.with_gradients(group)
         unstarted, is_new = self._unstarted.get(optimizer, set()), bool(self.ledger.stepping(params))
         checked = {id(each) for each in params if self.ledger.is_compared(each)}
@@ -268,6 +279,7 @@ class Watcher(Listener):
         step.groups.append(due)
 
     def _note_skipped_start(self, optimizer: torch.optim.Optimizer) -> None:
+        """If a `GradScaler` is skipping this step, remember the parameters that have not had a real step yet."""
         before = self._unstarted.pop(optimizer, set())
         if steps.is_skipped(optimizer):
             params = (each for group in optimizer.param_groups for each in steps.with_gradients(group))
@@ -286,7 +298,7 @@ class Watcher(Listener):
     def _explain(
         self, error: Exception, op: str, record: Callable[[Site], list[WatchedCall]] | None, operands: list[Any]
     ) -> None:
-        """Find the known issue, if there is one, that has made a call raise. A mistake of the program's has none."""
+        """Look for a known issue that has made a call raise, and keep a note on it for `annotate`."""
         finding, known = unexpected(error), self.ledger.known
         self._note = id(error), None
         if not explain.may_be_known(finding, op, known):
@@ -306,7 +318,7 @@ class Watcher(Listener):
             self._note = id(error), self.ledger.attempt(running[0], partial(note, running[1]))
 
     def annotate(self, error: BaseException) -> None:
-        """Make the error that has ended the program look as it would unwatched, but for a note on a known issue."""
+        """Remove the watch's frames from the error that ended the program, and add any note on a known issue."""
         frames.drop_our_frames(error)
         if self._note[0] == id(error) and (note := self._note[1]):
             self.ledger.watched.note = note
