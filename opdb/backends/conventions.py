@@ -1,4 +1,4 @@
-"""What a kernel's author says of the cases that libraries settle differently. The kernel is then held to it."""
+"""The `conventions=` option, which gives a kernel's answer where libraries differ, as for an empty sequence."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -14,6 +14,7 @@ _OVERFLOWING = tuple(f"values={kind}" for kind in ("extreme", "big", "large", "i
 
 
 def checked(name: str, given: Mapping[str, Any] | None, possible: Collection[str]) -> dict[str, Any]:
+    """Return the `given` conventions as a dict. Raise `UsageError` for a wrong value, or one that op `name` lacks."""
     if not isinstance(given, Mapping | None):
         raise UsageError(f'conventions takes a dict, such as {{"empty": 0}}, not {given!r}')
     for key, value in (given or {}).items():
@@ -25,7 +26,10 @@ def checked(name: str, given: Mapping[str, Any] | None, possible: Collection[str
 
 
 def under(op: Op, stated: Mapping[str, Any]) -> Op:
-    """NumPy knows only PyTorch's conventions."""
+    """Return `op` with a reference that follows the `stated` conventions.
+
+    A changed reference is no longer compared with NumPy, which follows PyTorch's conventions.
+    """
     if stated.get(OVERFLOW):
         op = op.having(may_overflow_at=_OVERFLOWING)
     if EMPTY in stated and EMPTY in op.judging.conventions and op.reference:

@@ -1,4 +1,8 @@
-"""An op that is declared by its shapes: its author's reference, made into one that takes the kernel's arguments."""
+"""Builds the reference of an op that is declared by its shapes.
+
+The author's reference usually takes one sequence, where the kernel takes a batch. So the kernel's arguments are split
+into sequences, the author's reference is called on each, and the results are joined as the kernel returns them.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -26,7 +30,7 @@ from opdb.tensors.builder import Builder
 from reference_impls.components import Components
 from reference_impls.conventions import in_dtype
 
-Lengths = dict[str, list[int]]  # for each set of lengths
+Lengths = dict[str, list[int]]  # the sequences' lengths, by ragged dim, such as "*" or "*q"
 
 
 def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
@@ -81,7 +85,7 @@ class Declaration:
         return {ragged: of(named[name], named.get(Offsets(ragged))) for ragged, name in firsts.items()}
 
     def _parts(self, value: Any, dims: Dims, lengths: Lengths) -> Sequence[torch.Tensor]:
-        """Return what each call of the author's reference gets of an operand that the sequences don't share."""
+        """Split an operand into one part for each call of the author's reference."""
         ragged = ragged_dim(dims)
         if not self.shapes.per_sequence:
             return [torch.cat(list(value)) if ragged and not self.shapes.packed else value]
@@ -90,7 +94,7 @@ class Declaration:
         return value.split(lengths[ragged]) if self.shapes.packed else value
 
     def _joined(self, parts: Sequence[torch.Tensor], dims: Dims, lengths: Lengths) -> Any:
-        """Return a tensor as the kernel has it, given what each call of the author's reference had."""
+        """Join the parts from the calls of the author's reference into one tensor, in the kernel's form."""
         ragged = ragged_dim(dims)
         if ragged and not self.shapes.packed:
             return Components(parts if self.shapes.per_sequence else parts[0].split(lengths[ragged]))
@@ -119,6 +123,7 @@ class Declaration:
         return [shared | dict(zip(split, parts, strict=True)) for parts in rows] if split else [shared]
 
     def _called(self, named: Named) -> list[Any]:
+        """Call the author's reference once, and return its results as a list."""
         args, kwargs = self._for_reference.filled(named)
         with _saving_copies() if self._changed else nullcontext():
             result = self.authors_reference(*args, **kwargs)
@@ -129,7 +134,12 @@ class Declaration:
         return map_tensors(torch.clone, results) if self._changed else results
 
     def _results_of(self, named: Named) -> list[torch.Tensor]:
-        """A reference needn't take an empty sequence where the answer is plain: no rows, or the convention's value."""
+        """Return the results of one call of the author's reference, which may be for an empty sequence.
+
+        The reference needn't take an empty sequence if the answer is known: it has no rows, or is the value of the
+        "empty" convention. The reference is then called on one made-up row, only to learn the results' shapes and
+        dtypes.
+        """
         rows = {name: ragged for name, ragged in self._ragged_operands(named).items() if not len(named[name])}
         if not rows:
             return self._called(named)
@@ -150,7 +160,7 @@ class Declaration:
         ]
 
     def _row(self, name: str, like: torch.Tensor) -> torch.Tensor:
-        """Return a row of an operand that the reference can take."""
+        """Make up one row for an empty operand, with values in its declared range."""
         declared = self.shapes.operands[name]
         high = 1 if declared.high is None else 0 if isinstance(declared.high, str) else declared.high
         return like.new_full((1, *like.shape[1:]), high if declared.low is None else (declared.low + high) / 2)
@@ -169,7 +179,7 @@ class Declaration:
         return results if shapes.is_several else results[0] if results else None
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
-        """The op's reference, for a call that is spelt as the samples spell it."""
+        """Compute the right result of a sample's call. This is the reference that the engine sees."""
         return self.compute(self.for_kernel.named(args, kwargs))
 
     def _calls_for(self, dtype: str, **picks: str) -> list[Named]:

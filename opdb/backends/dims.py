@@ -46,6 +46,7 @@ def is_size(dim: str) -> bool:
 
 
 def dims_of(what: str, shape: object) -> tuple[str, ...]:
+    """Split a declared shape into its dims, or raise `UsageError`. `what` names its owner in the message."""
     if not isinstance(shape, str):
         raise UsageError(f'the shape of {what} is a string, such as "* C", not {shape!r}')
     bracketed = _BRACKETED.fullmatch(shape.strip())

@@ -32,7 +32,7 @@ from opdb.tensors.builder import Builder
 F = TypeVar("F", bound=Function)
 Names = str | Iterable[str]
 
-_CHECKS = tuple(name for name in CHECKS if name != "path")  # the routes are PyTorch's own
+_CHECKS = tuple(name for name in CHECKS if name != "path")  # "path" is about PyTorch's own fast and slow paths
 _EAGER_CHECKS = ("forward", "inplace", "backward")
 
 
@@ -52,7 +52,7 @@ class Kernels(PerSample):
         raise UsageError(f"{self.kernels[-1].name} doesn't take the sample {sample.name} in {sample.dtype}")
 
     def plan(self, sample: Sample) -> Result:
-        """Which results of a packed kernel are buffers of jagged tensors."""
+        """Return which results of a packed kernel are the buffers of jagged tensors, as `packed.plan_of` does."""
         operands = Builder(sample, for_reference=True).build()
         recipes = packing.recipes_of(sample.call)
         structures = [each.ragged.offsets if isinstance(each, Jagged) else None for each in recipes]
@@ -97,6 +97,7 @@ def _call_arranged(kernel: Kernel, *args: Any, **kwargs: Any) -> Result:
 
 
 def _as_torch_calls_it(kernel: Kernel, plan: object) -> Function:
+    """Return a function that takes the op's own arguments, and calls the kernel in the way that it expects."""
     if kernel.packed:
         return packing.with_jagged_arguments(kernel.function, plan, kernel.arranged if kernel.is_arranged else None)
     return partial(_call_arranged, kernel) if kernel.is_arranged else kernel.function
@@ -192,7 +193,7 @@ def implements(
         "checks": None if checks is None else listed_checks(checks),
         "families": None
         if families is None
-        else _one_of(f"family of {name}:", _some("families", families), valid_families),
+        else _one_of(f"family of {name}:", _nonempty("families", families), valid_families),
         "accepts": accepts,
         "second_order": second_order,
         "conventions": stating.checked(name, conventions, op.judging.conventions),
@@ -231,10 +232,11 @@ def _limits(
     without: object = (),
     max_elements: object = None,
 ) -> dict[str, Any]:
+    """Check the options that `implements` and `define` share, and return them as fields of a `Kernel`."""
     if max_elements is not None and not (type(max_elements) is int and max_elements > 0):
         raise UsageError(f"max_elements takes a whole number above 0, not {max_elements!r}")
     return {
-        "devices": None if devices is None else tuple(sorted(map(_device_type, _some("devices", devices)))),
+        "devices": None if devices is None else tuple(sorted(map(_device_type, _nonempty("devices", devices)))),
         "layouts": None if layouts is None else _layouts(layouts, packed),
         "tiles": _tiles(tiles),
         "tags": _listed(tags),
@@ -244,7 +246,7 @@ def _limits(
 
 
 def restricted(op: Op, *, second_order: bool = False, **limits: Any) -> Op:
-    """A user's own op, with only the samples that these options of `implements` allow."""
+    """Return a user's own op with only the samples that these options allow. They are those of `implements`."""
     declared = {"checks": CHECKS, "second_order": second_order, **_limits(**limits)}
     kernels = tuple(Kernel(lambda *args, **kwargs: None, variant, **declared) for variant in op.variants)
     _check_tags(op, kernels[0])
@@ -262,6 +264,7 @@ def _registered(name: str, backend: str) -> tuple[Kernel, ...]:
 
 
 def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
+    """Return a copy of `op` that calls the backend's kernels, and has only the samples and checks that fit them."""
     families = tuple(restrict(family, kernels, op.coverage.lead_dtype) for family in op.families)
 
     def function(variant: str) -> Kernels | None:
@@ -293,18 +296,23 @@ def stand_in(op: Op, backend: str, kernels: tuple[Kernel, ...]) -> Op:
 
 
 def _default_checks(kernel: Kernel) -> tuple[str, ...]:
-    """Few kernels can be traced, and a raw one leaves it to its caller to refuse invalid input."""
+    """Return the checks that a kernel gets unless it lists its own.
+
+    `meta` and `compile` are left out, because few kernels can be traced. `errors` is left out for a kernel that is
+    packed or has tags, because such a kernel relies on its caller to refuse invalid input.
+    """
     return (*_EAGER_CHECKS, "conditions", "fuzz", *([] if kernel.packed or kernel.tags else ["errors"]))
 
 
 def _check_has_samples(op: Op, kernel: Kernel) -> None:
+    """Raise `UsageError` if the kernel takes no sample, and show how it would be called."""
     dtypes = kernel.dtypes or (op.coverage.lead_dtype,)
     offered = [s for f in op.families if (s := first_sample(f, kernel.variant, dtypes[0])) is not None]
     if kernel.packed and not any(isinstance(each, Jagged) for sample in offered for each in sample.call.operands):
         raise UsageError(f"packed=True is for ops that take a jagged tensor, and {op.name} takes none")
     restricted = [restrict(family, (kernel,), op.coverage.lead_dtype) for family in op.families]
     if not any(first_sample(family, kernel.variant, dtype) for dtype in dtypes for family in restricted):
-        calls = " or ".join(dict.fromkeys(_sketch(sample.call, kernel) for sample in offered))
+        calls = " or ".join(dict.fromkeys(_call_in_words(sample.call, kernel) for sample in offered))
         raise UsageError(
             f"{kernel.name}{kernel.signature or ''} takes no sample of {op.name}. It would be called with {calls};"
             " if that fits, then its dtypes, layouts, families, tags, without, max_elements and accepts leave nothing."
@@ -320,7 +328,10 @@ def _features(op: Op, given: object) -> tuple[str, ...]:
 
 
 def _check_takes_features(kernel: Kernel) -> None:
-    """A declared feature whose keyword the kernel can't take would silently get no sample."""
+    """Raise `UsageError` if the kernel can't take the keyword of a feature that it declares.
+
+    That feature would otherwise get no sample, and nobody would notice.
+    """
     if kernel.by_name is None or kernel.signature is None:
         return
     for name in (name for name in kernel.features if kernel.by_name.features[name].parameters):
@@ -330,7 +341,9 @@ def _check_takes_features(kernel: Kernel) -> None:
             raise UsageError(f"{kernel.name} declares the feature {name!r}, but takes no such keyword") from None
 
 
-def _sketch(call: Call, kernel: Kernel) -> str:
+def _call_in_words(call: Call, kernel: Kernel) -> str:
+    """Describe a call's arguments for an error message, as in "(values, offsets, 1)"."""
+
     def word(value: object) -> str:
         words = {Dense: "tensor", TensorList: "tensors", Jagged: "values" if kernel.packed else "jagged"}
         if isinstance(value, list | tuple):
@@ -343,7 +356,7 @@ def _sketch(call: Call, kernel: Kernel) -> str:
 
 
 def _check_tags(op: Op, kernel: Kernel) -> None:
-    """A misspelt pick would silently select nothing, or exclude nothing."""
+    """Raise `UsageError` for a misspelt tag such as "dim=raged", which would silently select or exclude nothing."""
     axes = [with_tiles(axis, kernel.tiles) for family in op.families for axis in family.axes]
     for tag in (each for either in (*kernel.tags, *kernel.without) for each in alternatives(either)):
         name, equals, label = tag.partition("=")
@@ -356,7 +369,7 @@ def _listed(given: object) -> tuple[Any, ...]:
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
-def _some(what: str, given: object) -> tuple[Any, ...]:
+def _nonempty(what: str, given: object) -> tuple[Any, ...]:
     if not (listed := _listed(given)):
         raise UsageError(f"{what} is empty, so nothing would run; leave it out to get all of them")
     return listed
@@ -370,7 +383,7 @@ def _one_of(what: str, given: Iterable[Any], valid: Sequence[str]) -> tuple[str,
 
 
 def _dtypes(op: Op, given: object) -> tuple[str, ...]:
-    names = tuple(map(dtype_name, _some("dtypes", given)))
+    names = tuple(map(dtype_name, _nonempty("dtypes", given)))
     sampled = tuple(name for name in names if name in (op.dtypes or DTYPES))
     if not sampled:
         raise UsageError(f"{op.name} has samples in {', '.join(op.dtypes or ())}, and none in {', '.join(names)}")
@@ -386,7 +399,7 @@ def _device_type(device: object) -> str:
 
 
 def _layouts(given: object, packed: bool) -> tuple[str, ...]:
-    names = _one_of("layout", _some("layouts", given), LAYOUTS)
+    names = _one_of("layout", _nonempty("layouts", given), LAYOUTS)
     if packed and "holes" in names:
         raise UsageError("values and offsets can't describe holes; for those, take the jagged tensor: packed=False")
     return names
@@ -400,7 +413,7 @@ def _tiles(given: object) -> tuple[int, ...]:
 
 
 def listed_checks(given: object) -> tuple[str, ...]:
-    names = _one_of("check for a kernel:", _some("checks", given), _CHECKS)
+    names = _one_of("check for a kernel:", _nonempty("checks", given), _CHECKS)
     if "fuzz" in names and set(names).isdisjoint(_EAGER_CHECKS):
         raise UsageError(f"the fuzz check draws samples for {', '.join(_EAGER_CHECKS)}, so list one of those too")
     return names

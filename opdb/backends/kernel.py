@@ -23,11 +23,13 @@ LAYOUTS = (
     *("contiguous", "transposed", "channels-last", "strided", "expanded", "conjugate", "negative"),
     *("holes", "offset-start"),
 )
-# A raw kernel sees none of these but the spelling of its dims, which its caller makes non-negative.
+# The tags of samples that add nothing for a packed kernel. It can't see a jagged tensor's cached lengths or whether
+# that is a view, and its caller makes dims non-negative.
 _NOT_FOR_PACKED = frozenset({"spelling=negative", "cache=max", "cache=min", "make=view"})
 
 
 def _layouts(operand: Operand, rows_first: bool) -> Iterator[str]:
+    """Yield the names in `LAYOUTS` that a kernel has to accept in order to get this operand."""
     if isinstance(operand, Dense):
         yield operand.layout
     elif isinstance(operand, TensorList):
@@ -44,7 +46,7 @@ def _layouts(operand: Operand, rows_first: bool) -> Iterator[str]:
 
 
 def _other_dtypes(call: Call) -> set[str]:
-    """The dtypes that don't follow the sample's."""
+    """Return the dtypes that a call names itself, for an operand or as an argument, beside the sample's dtype."""
     names: set[str | None] = set()
     for operand in call.operands:
         if operand.values.literal is None:
@@ -56,13 +58,16 @@ def _other_dtypes(call: Call) -> set[str]:
 
 @cache
 def _usual_dtypes(family: Family, dtype: str) -> set[str]:
-    """A mask or an index has a dtype of its own in the simplest call too."""
+    """Return the dtypes that don't make a call a mixed one: the sample's, and those of its masks and indices."""
     simplest = family.with_labels({}, dtype)
     return {dtype, *(("bool", "int64") if simplest is None else _other_dtypes(simplest.call))}
 
 
 def _fingerprint(value: object, depth: int = 8) -> Result:
-    """Equal for what a module makes each time that it is imported, and not for two products of one factory."""
+    """Return a value that tells whether two functions have the same code, defaults and closure.
+
+    It is equal for a function whose module was imported again, and differs for closures over different values.
+    """
     parts: Iterable[Any]
     if isinstance(value, FunctionType):
         cells = inspect.getclosurevars(value).nonlocals
@@ -82,6 +87,8 @@ def _fingerprint(value: object, depth: int = 8) -> Result:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """A function that was registered with `implements`, and the options that it was registered with."""
+
     function: Function
     variant: str
     packed: bool = False
@@ -97,8 +104,8 @@ class Kernel:
     second_order: bool = False
     max_elements: int | None = None
     conventions: dict[str, Any] = field(default_factory=dict)
-    op: Op | None = None  # that it is for
-    features: tuple[str, ...] = ()  # those that it declares
+    op: Op | None = None  # the op that it implements
+    features: tuple[str, ...] = ()  # the op's optional features that it declares with `features=`
     parameters: Parameters | None = None  # None if it takes any call
 
     @property
@@ -108,7 +115,7 @@ class Kernel:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """A later kernel with the same one takes the same samples, so it replaces this one."""
+        """A key that is equal for two registrations of the same kernel, of which the later replaces the earlier."""
         apart = ("function", "accepts", "op", "parameters")
         declared = [getattr(self, each.name) for each in fields(self) if each.name not in apart]
         return self.name, declared, str(self.signature), _fingerprint(self.accepts)
@@ -134,7 +141,7 @@ class Kernel:
         )
 
     @cached_property
-    def _unfit(self) -> frozenset[str]:
+    def _tags_ruled_out(self) -> frozenset[str]:
         """The tags of the samples that one of its parameters rules out."""
         if self.by_name is None or self.signature is None:
             return frozenset()
@@ -156,7 +163,7 @@ class Kernel:
     ) -> signatures.Arguments:
         """Return the function's arguments for a call of the op. Raises TypeError if they don't fit.
 
-        `spell` turns a default or a fixed value into what the arguments are, such as source.
+        `spell` is applied to each default or fixed value that is added. A script uses it to turn those into source.
         """
         assert self.parameters is not None
         return self.parameters.for_function(self._bound(args, kwargs, longest, spell), spell)
@@ -185,12 +192,13 @@ class Kernel:
         return bound if not self.packed or packed.offsets_line_up(bound) else None
 
     def has_rows_first(self, family: str) -> bool:
+        """Whether it gets this family's buffers with the ragged dim moved to the front, as attention kernels do."""
         return self.packed and self.op is not None and family in self.op.arguments.packed_families
 
     def rules_out(self, axis: str, label: str) -> bool:
         """Whether no sample with this pick is for this kernel."""
         tag = f"{axis}={label}"
-        if tag in self.without or tag in self._unfit or (self.packed and tag in _NOT_FOR_PACKED):
+        if tag in self.without or tag in self._tags_ruled_out or (self.packed and tag in _NOT_FOR_PACKED):
             return True
         if axis in self.lacks and label != "absent":
             return True
@@ -198,22 +206,28 @@ class Kernel:
         return any(tag not in tags and all(each.startswith(f"{axis}=") for each in tags) for tags in choices)
 
     def restriction_on(self, family: Family, sample: Sample) -> str | None:
-        """What keeps the sample from it, in the words of its registration."""
+        """Return the name of what keeps the sample from this kernel, such as "dtypes", or None if it takes it."""
         if sample.check_picks.get("variant", "functional") != self.variant:
             return "variant"
         return (
             next((f"no {feature}" for feature in self.lacks if feature in sample.call.labels), None)
-            or self._selection(family, sample)
-            or (None if self._has_gradients(sample) else "second_order" if "order=2" in sample.tags else "gradients")
-            or self._operands(family, sample)
+            or self._restriction_by_selection(family, sample)
+            or (
+                None
+                if self._takes_its_gradients(sample)
+                else "second_order"
+                if "order=2" in sample.tags
+                else "gradients"
+            )
+            or self._restriction_by_operands(family, sample)
             or (None if self.parameters is None or self.bound(sample.call) else "signature")
             or (None if self.accepts is None or self.accepts(sample) else "accepts")
         )
 
-    def _selection(self, family: Family, sample: Sample) -> str | None:
+    def _restriction_by_selection(self, family: Family, sample: Sample) -> str | None:
         if not sample.tags.isdisjoint(self.without):
             return "without"
-        if not sample.tags.isdisjoint(self._unfit):
+        if not sample.tags.isdisjoint(self._tags_ruled_out):
             return "signature"
         is_named = (sample.call.overload if family.invalid else family.name) in (self.families or ())
         if self.families is not None and not is_named:
@@ -225,10 +239,11 @@ class Kernel:
         )
         if self.packed and (is_unfit or not sample.tags.isdisjoint(_NOT_FOR_PACKED)):
             return "packed"
-        # A kernel for some calls only is never asked to tell that another one is invalid.
+        # A kernel with `tags` takes only some of the valid calls, so it isn't expected to refuse invalid ones.
         return None if (not self.tags if family.invalid else has_tags(sample.tags, self.tags)) else "tags"
 
-    def _has_gradients(self, sample: Sample) -> bool:
+    def _takes_its_gradients(self, sample: Sample) -> bool:
+        """Whether the kernel can give the gradients that the sample asks for, if it asks for any."""
         if sample.check_picks.get("grad", "none") == "none":
             return True
         if self.packed and DTYPES[sample.dtype].is_complex:  # autograd has no complex jagged view
@@ -237,7 +252,7 @@ class Kernel:
         is_tracked = self.variant == "functional" or "backward" in (self.checks or ())
         return is_tracked and (self.second_order or sample.check_picks.get("order") != "2")
 
-    def _operands(self, family: Family, sample: Sample) -> str | None:
+    def _restriction_by_operands(self, family: Family, sample: Sample) -> str | None:
         operands, rows_first = sample.call.operands, self.has_rows_first(family.name)
         layouts = {name for each in operands for name in _layouts(each, rows_first)} | {
             *["strided"] * sample.call.joined

@@ -16,8 +16,8 @@ class Declared:
 
     shape: str
     low: float | None = None
-    high: float | str | None = None  # a size stands for the last index into it
-    dtype: str | None = None  # None follows the sample
+    high: float | str | None = None  # a size such as "V" stands for V - 1
+    dtype: str | None = None  # None stands for the dtype that the op is tested in
     ignored: int | None = None  # an index that stands for no element
     grad: bool = True
     written: bool = False

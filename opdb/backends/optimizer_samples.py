@@ -16,11 +16,12 @@ from opdb.model.tags import CHUNK
 from opdb.runtime.dtypes import DTYPES, dtype_name
 from opdb.runtime.errors import UsageError
 
-# Parameters stay clear of zero, where only the rounding of the steps would be left of them.
+# Parameters stay away from zero. Near it, the rounding errors of the steps would be large beside the parameter.
 _PARAMS = Values("ordinary", (1.5, 2.5))
 _MOST_GRADIENTS = 12  # a longer run goes through them again
-# A count in bfloat16 or in a byte ends at 256, and one in float16 at 2,048. A late run starts with a learning rate of
-# zero, so that no rounding errors pile up in the parameters, and has a real one from 8 steps before such a count.
+# A step counter in bfloat16 or in a byte gets stuck at 256, and one in float16 at 2,048, so some runs go past those.
+# Such a "late" run has a learning rate of zero until its last 32 steps, so that no rounding errors pile up in the
+# parameters. Those steps start 8 before the counter's limit.
 _LATE_STEPS = 32
 _LONG_LIST, _STEPS_OF_A_LONG_LIST = 200, 2
 _TENSORS_PER_PARAMETER = 64  # about how many a sample holds at once: its gradients, and the state of each run
@@ -104,7 +105,10 @@ class ParameterShapes:
         return ParameterShapes(listed, ndims.pop() if len(ndims) == 1 else None, min(map(math.prod, listed)), tiles)
 
     def fitted(self, shape: Shape) -> Shape:
-        """Return the nearest shape that the optimizer takes. It grows by whole tiles, to keep its last one."""
+        """Return the nearest shape that the optimizer takes.
+
+        A shape that is too small grows by whole tiles, so that its last, partial tile stays the same.
+        """
         if shape in (self.listed or ()):
             return shape
         count, ndim = math.prod(shape), self.ndim or len(shape)
@@ -150,7 +154,10 @@ def _next_value(own: Axis, value: object) -> tuple[str, Any]:
 
 
 def family(own: Mapping[str, Axis], shared: Collection[str], shapes: ParameterShapes, dtypes: Sequence[str]) -> Family:
-    """Return the samples of an optimizer that has the options `own`, of which those in `shared` fit no single group."""
+    """Return the sample family of an optimizer.
+
+    `own` has the axes of its options. `shared` names the options that can't differ between parameter groups.
+    """
 
     def parameters(p: Picks, groups: int) -> TensorList:
         sizes = tuple(map(shapes.fitted, p.sizes))

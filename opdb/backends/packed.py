@@ -1,4 +1,4 @@
-"""Calls a kernel that takes and returns raw buffers where torch has jagged tensors."""
+"""Calls a packed kernel, which takes and returns `values` and `offsets` where torch has jagged tensors."""
 
 import inspect
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ OFFSETS = object()  # stands for a jagged operand's offsets while a signature is
 
 
 class Buffer(NamedTuple):
-    """A result that is jagged, so that the kernel returns its buffer."""
+    """Describes a jagged result, of which a packed kernel returns only the buffer."""
 
     offsets: tuple[int, ...]
     ragged_dim: int
@@ -27,6 +27,8 @@ class Buffer(NamedTuple):
     rows_first: bool = False  # the kernel's buffer has the ragged dim in front, as its operands have
 
 
+# Wraps the buffer that a kernel returned in a jagged tensor. Anything of the wrong shape is returned as it is, for the
+# comparison to report. Scripts hold a copy of this function.
 def as_jagged(returned: Any, offsets: torch.Tensor, rows: int, ragged_dim: int = 1, rows_first: bool = False) -> Result:
     if rows_first and isinstance(returned, torch.Tensor) and returned.dim() >= ragged_dim:
         returned = returned.movedim(0, ragged_dim - 1)
@@ -38,11 +40,15 @@ def as_jagged(returned: Any, offsets: torch.Tensor, rows: int, ragged_dim: int =
 
 
 def recipes_of(call: Call) -> list[Any]:
+    """Return the recipes of a call's positional arguments, with each `Same` replaced by the one that it repeats."""
     return [call.args[each.position] if isinstance(each, Same) else each for each in call.args]
 
 
 def plan_of(expected: Result, structures: Sequence[tuple[int, ...] | None], rows_first: bool = False) -> Result:
-    """Which parts of the reference's result are jagged. `structures` has the offsets of each jagged argument."""
+    """Return the nesting of the reference's result, with a `Buffer` for each jagged tensor and None for the rest.
+
+    `structures` has the offsets of each jagged argument, and None for each other one.
+    """
     if isinstance(expected, Components):
         lengths = expected.lengths
         for position, offsets in enumerate(structures):
@@ -56,7 +62,10 @@ def plan_of(expected: Result, structures: Sequence[tuple[int, ...] | None], rows
 
 
 def _spread(args: Sequence[Argument], kwargs: dict[str, Argument], split: Function) -> tuple[list[Any], dict[str, Any]]:
-    """`split` gives (values, offsets) for a jagged operand, and None for anything else."""
+    """Replace each jagged operand with two arguments, `values, offsets`, or with a pair if it is in a list.
+
+    `split` returns those two for a jagged operand, and None for anything else.
+    """
 
     def within(value: Any) -> Result:
         return type(value)([split(item) or item for item in value]) if type(value) in (list, tuple) else value
@@ -74,7 +83,11 @@ def spread_recipes(call: Call, offsets: object = OFFSETS) -> tuple[list[Any], di
 
 
 def offsets_line_up(bound: inspect.BoundArguments) -> bool:
-    """`(values, offsets, other, alpha=1)` binds two jagged operands too, with the second one's offsets as alpha."""
+    """Whether the offsets have gone to parameters that are meant for them.
+
+    That a call binds is not enough. `(values, offsets, other, alpha=1)` binds two jagged operands too, with the second
+    one's offsets as `alpha`.
+    """
     parameters = bound.signature.parameters
     fixed = {name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     given = {name for name in fixed if bound.arguments.get(name) is OFFSETS}
@@ -94,8 +107,9 @@ def _split(value: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
 
 
 def _wrap(returned: Result, plan: Any, args: Sequence[Any]) -> Result:
+    """Turn the buffers that a kernel returned into jagged tensors, where `plan` says that they are such."""
     if isinstance(plan, Buffer):
-        if plan.like is not None:  # with no number from the plan, which a compiler would guard on
+        if plan.like is not None:  # sizes are read from the argument, as Dynamo would guard on the plan's
             like = args[plan.like]
             rows = like.values().shape[plan.ragged_dim - 1 if plan.rows_first else 0]
             return as_jagged(returned, like.offsets(), rows, plan.ragged_dim, plan.rows_first)
@@ -116,7 +130,10 @@ def _holds_tensors(value: object) -> bool:
 
 
 def with_jagged_arguments(kernel: Function, plan: object, arrange: Function | None = None) -> Function:
-    """`arrange` is for a kernel that asks for the longest length."""
+    """Wrap a packed kernel in a function that takes and returns jagged tensors.
+
+    `arrange` is `Kernel.arranged`, for a kernel that asks for `max_seqlen` or has renamed or fixed parameters.
+    """
 
     def packed(*args: Argument, **kwargs: Argument) -> Result:
         positional, keywords = _spread(args, kwargs, _split)

@@ -53,6 +53,7 @@ class Parameters:
 
     @property
     def are_the_ops(self) -> bool:
+        """Whether no parameter is renamed or fixed, so that the function takes the op's arguments as they are."""
         return not (self.renamed or self.values or self.kept)
 
     @cached_property
@@ -129,7 +130,10 @@ def _renamed(own: inspect.Signature, op: Op, rename: object, fixed: set[str]) ->
 
 
 def _check_fit_the_samples(op: Op, values: Mapping[str, Any]) -> None:
-    """The reference knows nothing of a fixed value, so one of the op's own flags or numbers can't be changed by it."""
+    """Raise `UsageError` if one of the op's own flags or numbers is fixed at another value than its default.
+
+    The reference isn't told of fixed values, so it would compute something else than the kernel.
+    """
     for name, default in defaults_of(op).items():
         if isinstance(values.get(name), int | float) and values[name] != default:
             raise UsageError(

@@ -49,7 +49,7 @@ Named = dict[Role, Any]
 
 
 class Placing(NamedTuple):
-    """What goes to each position and keyword of a function."""
+    """Says which `Role` each positional and keyword argument of a function has."""
 
     positions: Sequence[Role]
     keywords: dict[str, Role]
@@ -59,15 +59,16 @@ class Placing(NamedTuple):
         return dict(by_argument(*self))
 
     def filled(self, named: Mapping[Role, Any]) -> Arguments:
+        """Return the function's `args` and `kwargs`, given the value of each role."""
         return [named[role] for role in self.positions], {key: named[role] for key, role in self.keywords.items()}
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
-        """Return the arguments of a call that is spelt in just this way, by their roles."""
+        """Return the value of each role, given `args` and `kwargs`. This is the inverse of `filled`."""
         return dict(zip(self.positions, args, strict=True)) | {self.keywords[key]: kwargs[key] for key in kwargs}
 
 
 def _sets_of_lengths(what: str, parameters: list[str], shapes: Shapes) -> dict[str, str]:
-    """Return the set of lengths that each parameter is about: the one in its name, or else the one in its place."""
+    """Return the ragged dim that each parameter is about, as "*k" for `cu_seqlens_k`. Unclear ones go by order."""
     if len(shapes.ragged) == 1:
         return dict.fromkeys(parameters, shapes.ragged[0])
     named = {
@@ -85,7 +86,7 @@ def _sets_of_lengths(what: str, parameters: list[str], shapes: Shapes) -> dict[s
 
 
 def _with_offsets(shapes: Shapes, lacking: Sequence[str]) -> list[Role]:
-    """Return the operands, with each of these sets' offsets after the first operand that has those lengths."""
+    """Return the operands in order, with the offsets of each ragged dim in `lacking` after its first operand."""
     roles: list[Role] = []
     for name, dims in shapes.dims.items():
         roles.append(name)

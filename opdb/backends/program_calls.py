@@ -1,4 +1,7 @@
-"""Reads a program's own call of a declared kernel, which may spell its arguments in any way and have any sizes."""
+"""Lets the watch compute the right result of a program's own call of a kernel that was declared with `define`.
+
+Unlike a sample, such a call may pass its arguments in any way, and may not fit the declared shapes.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,14 +29,14 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 class ProgramCalls:
-    """Holds calls to a declaration, and computes their right answers."""
+    """Computes the right results of a program's calls. One that doesn't fit the declaration raises `Unchecked`."""
 
     def __init__(self, declaration: Declaration) -> None:
         self.declaration, self.shapes = declaration, declaration.shapes
         self.signature = signatures.signature_of(declaration.kernel)
 
     def _by_parameter(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
-        """Return each argument that is given under a key that is the same however the call is spelt."""
+        """Return the given arguments by the names of their parameters, whether they went by position or keyword."""
         if self.signature is None:
             return dict(by_argument(args, kwargs))
         try:
@@ -59,6 +62,7 @@ class ProgramCalls:
         return {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
+        """Return the value of each role in a call, such as an operand or the offsets."""
         given = self._defaults | self._by_parameter(args, kwargs)
         for key in given.keys() - self._roles.keys():
             if key not in self._defaults or not _is_same(given[key], self._defaults[key]):
@@ -72,7 +76,7 @@ class ProgramCalls:
         return named
 
     def _check_kinds(self, named: Named) -> None:
-        """Check each operand by itself. Float dtypes may differ, since a reference is also run in float64."""
+        """Check each operand's type, rank and kind of dtype. Any float will do, as a reference also gets float64."""
         for name, declared in self.shapes.operands.items():
             value, dims = named[name], self.shapes.dims[name]
             if value is None and declared.optional:

@@ -13,7 +13,7 @@ from opdb.samples.covering import Covering, Strength
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Restricted(Family):
-    """A family without the calls that no kernel takes. Covering then finds other rows for their options."""
+    """A family without the calls that no kernel takes. The planner then covers their options with other calls."""
 
     whole: Family | None = None
     kernels: tuple[Kernel, ...] = ()
@@ -38,13 +38,15 @@ class Restricted(Family):
 
 
 def restrict(family: Family, kernels: tuple[Kernel, ...], dtype: str) -> Restricted:
+    """Return the family with only the calls that some kernel takes, and with further sizes for the kernels' tiles."""
     if family.invalid:
         return Restricted(family.name, family.axes, family.make, True, family.variants, family, kernels)
     tiles = sorted({tile for kernel in kernels for tile in kernel.tiles})
     takers = [kernel for kernel in kernels if kernel.families is None or family.name in kernel.families]
 
     def narrowed(axis: Axis) -> Axis:
-        # An option with no dtype is never picked, but stays in its place, and so do the samples' names.
+        # An option that is ruled out gets no dtypes, so it is never picked. Removing it could change which option is
+        # first, and with that the samples' names.
         options = (
             replace(each, dtypes=()) if all(kernel.rules_out(axis.name, each.label) for kernel in takers) else each
             for each in with_tiles(axis, tiles).options
@@ -57,7 +59,11 @@ def restrict(family: Family, kernels: tuple[Kernel, ...], dtype: str) -> Restric
 
 
 def _with_refused_options_fragile(family: Restricted, kernel: Kernel, dtype: str) -> Restricted:
-    """Covering fills its rows with the other options. With these it would give up on an option that it could reach."""
+    """Mark as `FRAGILE` each option that turns the simplest sample into one that the kernel doesn't take.
+
+    The planner then doesn't use such an option to fill up other samples. If it did, those would be left out too, and it
+    might give up on an option that the kernel does take.
+    """
     dtype = dtype if dtype in (kernel.dtypes or DTYPES) else (kernel.dtypes or ())[0]
     base, own = first_sample(family, kernel.variant, dtype), (axis("variant", kernel.variant),)
     if base is None:

@@ -1,4 +1,4 @@
-"""The sample family that follows from an op's declared shapes."""
+"""Builds the sample family of an op from its declared shapes."""
 
 import math
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _JAGGED_LAYOUTS = LAYOUTS.only("contiguous", "holes", "lengths", "offset-start",
 
 
 def _lengths_axis(name: str, number: int) -> Axis:
-    """Return the axis of a further set of lengths. Each of its options is a function of the first set's lengths."""
+    """Return the axis of a second or later ragged dim. Each option computes its lengths from those of the first."""
 
     def longer(first: Lengths) -> Lengths:
         return tuple(map(add, first, cycle((number, number, 4 * number, 0))))
@@ -62,7 +62,7 @@ def simplest_lengths(shapes: Shapes) -> dict[str, Lengths]:
 
 
 def empty_tag(name: str) -> str:
-    """Return the tag of the samples that have an empty sequence in a further set of lengths: "empty-k" for "*k"."""
+    """Return the tag of the samples with an empty sequence in a second or later ragged dim: "empty-k" for "*k"."""
     return f"empty-{name[1:] or 'other'}"
 
 
@@ -88,7 +88,7 @@ class _Picked:
         return getattr(self.p, self.shapes.presence[name].name)
 
     def _rows(self, dims: Dims) -> Lengths | None:
-        """Return how many rows of dim 0 each sequence has in a dense tensor of this shape, if it has its own."""
+        """Return how many rows of dim 0 each sequence has in a tensor of this shape, or None if they share it."""
         if (name := ragged_dim(dims)) is not None:
             return self.lengths[name]
         return (1,) * self.shapes.shape(dims, self.sizes, self.lengths)[0] if self.shapes.is_batched(dims) else None
@@ -157,7 +157,7 @@ class _Picked:
         return Writes(compared, constants, scratch, len(self.shapes.results), self.shapes.is_several)
 
     def _for_each_tensor(self, describe: Callable[[Dims], Any]) -> tuple[tuple[Any, ...], dict[int | str, Any]]:
-        """Describe each tensor that is compared after the call, and each argument that the sequences don't share."""
+        """Apply `describe` to the dims of each compared tensor, and of each argument that is split by sequence."""
         shapes = self.shapes
         compared = [*shapes.results, *(shapes.dims[name] for name in self._written)]
         own = (name for name in self.given if shapes.has_sequences(shapes.dims[name]))

@@ -1,4 +1,7 @@
-"""An op's declaration, checked: its operands, results, sizes and options."""
+"""Checks the shapes, sizes and options that are given to `opdb.define`, and holds them as `Shapes`.
+
+A "set of lengths" is a ragged dim, such as "*" or "*q". All operands that start with it have the same lengths.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +16,7 @@ from opdb.runtime.errors import UsageError, unknown_name
 BATCH = "B"
 Dims = tuple[str, ...]
 
+# The names of the built-in axes. The axis of a size or an option with such a name gets a prefix.
 _TAKEN = ("lengths", "layout", "cache", "make", "values", "dtype", "family", "sizes", "shape", "cotangent")
 
 
@@ -22,7 +26,7 @@ def _label(value: object) -> str:
 
 
 def option_axes(options: Mapping[str, Iterable[Any]] | None, taken: Iterable[str]) -> dict[str, Axis]:
-    """By keyword. An axis is named after it, unless another has that name."""
+    """Return an axis for each option, by keyword. It has the keyword's name, with "option_" first if that is taken."""
     axes = {}
     for name, values in _mapping("options", options).items():
         if not isinstance(values, list | tuple | range) or not values:

@@ -27,7 +27,10 @@ def without(signature: inspect.Signature, names: Collection[str]) -> inspect.Sig
 def with_offered(
     signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any], offered: Mapping[str, Any]
 ) -> Arguments:
-    """The arguments, with those of the offered ones that it names, wherever. Raises TypeError if they don't fit."""
+    """Return the arguments, with each `offered` one added that the signature has a parameter for.
+
+    That parameter may be at any position. Raises TypeError if the other arguments don't fit the other parameters.
+    """
     named = {name: value for name, value in offered.items() if name in signature.parameters and name not in kwargs}
     bound = without(signature, named).bind(*args, **kwargs)
     if not named:
@@ -37,7 +40,7 @@ def with_offered(
 
 
 def required(signature: inspect.Signature) -> list[str]:
-    """The parameters that have to be given."""
+    """Return the names of the parameters that have no default."""
     parameters = signature.parameters.items()
     return [
         n
@@ -53,7 +56,11 @@ def as_named(
     by_name: ByName,
     defaults: Mapping[str, Any],
 ) -> Arguments:
-    """Of the arguments that go by name, it gets those that it names, and by position those that it still lacks."""
+    """Return the arguments for a kernel of an op such as varlen attention, whose kernels take only what they name.
+
+    The kernel gets each argument of `by_name` that it has a parameter for. Its other required parameters are filled by
+    position, and the arguments that are left over are dropped.
+    """
     offered = {name: args[position] for name, position in by_name.positions.items() if name in signature.parameters}
     taken = {by_name.positions[name] for name in offered}
     rest = [each for position, each in enumerate(args) if position not in taken]

@@ -10,7 +10,8 @@ from opdb.runtime.errors import UsageError
 
 MOST_ELEMENTS = 1 << 22
 
-_USUAL = (6, 5, 3, 4, 7, 2)  # no two alike, so that a kernel can't mistake one for another
+_USUAL = (6, 5, 3, 4, 7, 2)  # each name starts at another of these, so that a mix-up of two sizes shows
+# The further values that each size gets, with their traits.
 _WIDER = {1: (FRAGILE,), 16: (), 35: (), 64: (ONCE,), 130: (ONCE, RARE)}
 _DIVISIBLE = (8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 1)  # tried where no usual size fits
 _MOST_TRIED = 20_000
@@ -42,7 +43,11 @@ def _first_fitting(candidates: Mapping[str, Sequence[int]], derived: Collection[
 def size_axes(
     names: Sequence[str], given: Mapping[str, object], derived: Collection[str], taken: Collection[str]
 ) -> dict[str, Axis]:
-    """Return an axis for each name. `given` has the values that the author listed, and `taken` other axes' names."""
+    """Return an axis for each named size.
+
+    `given` has the values that the author listed, `derived` the dims such as "D/2", and `taken` the names of other
+    axes.
+    """
     listed = {name: _listed(name, values) for name, values in given.items()}
     candidates = {
         name: listed.get(name) or [*_USUAL[number % len(_USUAL) :], *_USUAL[: number % len(_USUAL)], *_DIVISIBLE]

@@ -1,4 +1,4 @@
-"""Adds options at the boundaries of a kernel's tiles to a family's axes, and sees that they are run."""
+"""The `tiles=` option: adds sizes around a kernel's block sizes to a family, and checks that some of them run."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,7 +36,10 @@ def _values(axis: Axis, tile: int) -> Iterator[tuple[str, Any, int]]:
 
 
 def with_tiles(axis: Axis, tiles: Sequence[int]) -> Axis:
-    """N - 1, N, N + 1 and 2N + 1, as whatever the axis measures: sizes and list lengths, lengths, or widths."""
+    """Return the axis with options of N - 1, N, N + 1 and 2N + 1 for each tile N, if it is an axis of sizes.
+
+    Depending on the axis, those are tensor sizes and list lengths, sequence lengths, or widths.
+    """
     added = {
         label: option(label, value, ONCE if tile <= _CHEAP and not label.endswith("tensors") else LARGE)
         for tile in tiles
@@ -45,7 +48,7 @@ def with_tiles(axis: Axis, tiles: Sequence[int]) -> Axis:
     return axis.plus(*added.values()) if added else axis
 
 
-def _past(family: Family, tile: int) -> list[dict[str, str]]:
+def _picks_larger_than(family: Family, tile: int) -> list[dict[str, str]]:
     """Return each pick of a family that needs a second tile."""
     axes = () if family.invalid else family.axes
     return [{axis.name: label} for axis in axes for label, _, largest in _values(axis, tile) if largest > tile]
@@ -56,7 +59,7 @@ def _left_out(op: Op, tile: int) -> Iterator[tuple[Sample, str]]:
     check = FORWARD if op.call is not None else INPLACE
     for family in op.families:
         whole = Family(family.name, tuple(with_tiles(axis, [tile]) for axis in family.unrestricted().axes), family.make)
-        for picks in _past(family, tile):
+        for picks in _picks_larger_than(family, tile):
             sample = whole.with_labels(picks, op.coverage.lead_dtype, 0, check.axes(op))
             if sample is not None and (restriction := family.restriction_on(sample)):
                 yield sample, restriction
@@ -69,7 +72,7 @@ def check_are_crossed(op: Op, tiles: Sequence[int]) -> None:
     check = FORWARD if op.call is not None else INPLACE
     run = planning.curated(op, check, op.coverage.lead_dtype, levels.DEFAULT, 0)
     for tile in tiles:
-        asked = [picks for family in op.families for picks in _past(family, tile)]
+        asked = [picks for family in op.families for picks in _picks_larger_than(family, tile)]
         if not asked:
             raise UsageError(f"{op.name} has no size that tiles={tile} could vary, so leave that tile out")
         if any(picks.items() <= sample.picks.items() for picks in asked for sample in run):

@@ -11,11 +11,11 @@ from opdb.backends.restriction import covering_samples, restrict
 from opdb.model.op import Op
 from opdb.runtime.errors import UsageError
 
-_TYPO = 0.85  # two names that are as similar as this differ by a slip of the pen
+_TYPO = 0.85  # two names that are at least this similar are taken to differ by a typo
 
 
 def check_all_are_set(op: Op, kernel: Kernel) -> None:
-    """Raise a UsageError that names each such parameter, and has the options to paste for them."""
+    """Raise `UsageError` if no sample sets some parameter. It names each, and gives the options to paste."""
     parameters = kernel.parameters
     if parameters is None:
         return
@@ -27,7 +27,7 @@ def check_all_are_set(op: Op, kernel: Kernel) -> None:
         if not unset:
             break
     if kernel.by_name is not None:
-        unset = _with_strangers(op, kernel, unset if takes_any else None)
+        unset = _with_misnamed(op, kernel, unset if takes_any else None)
     elif not takes_any:  # another error shows how it would be called
         return
     if unset:
@@ -48,10 +48,11 @@ def _set_by_samples(op: Op, kernel: Kernel) -> Iterator[Collection[str]]:
             yield () if bound is None else bound.arguments
 
 
-def _with_strangers(op: Op, kernel: Kernel, unset: list[str] | None) -> list[str]:
-    """For an op whose arguments go by name: add the parameters that would get a wrong argument by their position.
+def _with_misnamed(op: Op, kernel: Kernel, unset: list[str] | None) -> list[str]:
+    """Return `unset` and the parameters that look like misspelt keywords, for an op whose arguments go by name.
 
-    `unset` is None if the kernel takes no sample. Every parameter whose name the op doesn't know is then to blame.
+    Such a parameter does get set, but by its position, and so with the wrong argument. `unset` is None if the kernel
+    takes no sample. Every parameter whose name the op doesn't know is then to blame.
     """
     assert kernel.by_name is not None and kernel.signature is not None
     keywords, names = _keywords(op), named(kernel.signature)

@@ -1,4 +1,4 @@
-"""From the facts of a finding to the assertion that says the same."""
+"""Writes the assertion that ends a script. Each aspect of a finding, such as "dtype", has a rule for that."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,8 @@ _LARGEST_HALF = 65504
 
 @dataclass
 class Assertion:
+    """The source lines that go before and after the call, and that fail if the finding shows."""
+
     before: list[str] = field(default_factory=list)  # lines ahead of the call
     after: list[str] = field(default_factory=list)
     refused: bool = False  # the call is expected to raise
@@ -22,13 +24,13 @@ class Assertion:
 
 @dataclass
 class Scene:
-    """The names that a script has for things."""
+    """The source expressions by which a script refers to its result, arguments and operands."""
 
-    roots: dict[str, Any]  # the first word of a path -> its source, or nested lists of sources
+    roots: dict[str, Any]  # by the first word of a finding's path: its source, or nested lists of sources
     arguments: dict[int | str, str]
     operands: list[str]
     has_jagged: bool
-    unbinds: bool  # `unbind` is shorter than reading the buffer, but is itself an op that can be wrong
+    unbinds: bool  # whether to use `unbind`, which is shorter than reading the buffer but can itself be wrong
     is_split: bool = False  # the roots hold lists of components already
 
     def components(self, jagged: str) -> str:
@@ -40,6 +42,7 @@ class Scene:
         return f"dense_tensors_in({source})" if self.has_jagged else f"tensors_in({source})"
 
     def at(self, path: Path) -> str:
+        """Return the source of the value that a finding's path leads to."""
         found = self.roots[str(path[0])]
         for step in path[1:]:
             if isinstance(found, list):
@@ -68,7 +71,7 @@ def _rule(*aspects: str) -> Callable[[Rule], Rule]:
 
 
 def assertion_for(finding: Finding, scene: Scene) -> Assertion:
-    """Raises for an aspect that has no rule, since its script would pass whatever the kernel does."""
+    """Return the assertion for a finding. Raise if its aspect has no rule, since the script could then never fail."""
     if finding.aspect not in _RULES:
         raise UsageError(f"a script can't show a finding of the aspect {finding.aspect!r}: rerun its sample instead")
     return _RULES[finding.aspect](scene, finding)
@@ -76,11 +79,12 @@ def assertion_for(finding: Finding, scene: Scene) -> Assertion:
 
 @_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
-    """The call raises or crashes by itself. For a stray read it does so under `pytest-njt emulate --strict-reads`."""
+    """Assert nothing, as the call itself raises or crashes. A stray read does so under `emulate --strict-reads`."""
     return Assertion()
 
 
-def _holds(source: str, condition: str, expected: str) -> Assertion:
+def _asserting(source: str, condition: str, expected: str) -> Assertion:
+    """Return an assertion that assigns `source` to `got`, and then tests `condition`."""
     message = literal(f"expected {expected}, got ")
     return Assertion(after=[f"got = {source}", f"assert {condition}, {message} + repr(got)"])
 
@@ -91,31 +95,31 @@ def _value(scene: Scene, finding: Any) -> Assertion:
     element = f"{scene.at(finding.path)}[{index}]" if index else f"torch.as_tensor({scene.at(finding.path)})"
     size = abs(expected)
     if isinstance(expected, complex) and not math.isfinite(size):
-        return _holds(element, "not got.isfinite()", "a number that isn't finite")
+        return _asserting(element, "not got.isfinite()", "a number that isn't finite")
     if size != size:
-        return _holds(f"{element}.item()", "got != got", "nan")
+        return _asserting(f"{element}.item()", "got != got", "nan")
     if finding.allowed is not None and math.isfinite(size):
         room = f"{finding.allowed:.3g}"
         condition = f"abs(got - {literal(expected)}) <= {room}"
         if size > _LARGEST_HALF:  # the dtype may have to round it to infinity
             condition += f" or got == {element}.new_tensor({literal(expected)}).item()"
-        return _holds(f"{element}.item()", condition, f"{expected!r} within {room}")
+        return _asserting(f"{element}.item()", condition, f"{expected!r} within {room}")
     if finding.got == expected:  # a zero with the wrong sign
-        return _holds(f"{element}.item()", f'repr(got) == "{expected!r}"', repr(expected))
-    return _holds(f"{element}.item()", f"got == {literal(expected)}", repr(expected))
+        return _asserting(f"{element}.item()", f'repr(got) == "{expected!r}"', repr(expected))
+    return _asserting(f"{element}.item()", f"got == {literal(expected)}", repr(expected))
 
 
 @_rule("dtype", "shape", "device", "strides")
 def _attribute(scene: Scene, finding: Finding) -> Assertion:
     name, expected = finding.aspect.replace("strides", "stride()"), str(finding.expected)
     source = f'torch.device("{expected}")' if name == "device" else expected
-    return _holds(f"{scene.at(finding.path)}.{name}", f"got == {source}", expected)
+    return _asserting(f"{scene.at(finding.path)}.{name}", f"got == {source}", expected)
 
 
 @_rule("ragged-dim")
 def _ragged_dim(scene: Scene, finding: Finding) -> Assertion:
     dim = finding.expected
-    return _holds(f"ragged_dim_of({scene.at(finding.path)})", f"got == {dim}", f"ragged dim {dim}")
+    return _asserting(f"ragged_dim_of({scene.at(finding.path)})", f"got == {dim}", f"ragged dim {dim}")
 
 
 @_rule("type")
@@ -126,7 +130,7 @@ def _type(scene: Scene, finding: Any) -> Assertion:
         "tensor": f"isinstance(got, torch.Tensor) and not got.is_nested and got.shape == {size}",
         "sequence": f"isinstance(got, list | tuple) and len(got) == {size}",
     }
-    return _holds(scene.at(finding.path), conditions.get(kind, f"repr(got) == {size!r}"), kind_in_words(kind, size))
+    return _asserting(scene.at(finding.path), conditions.get(kind, f"repr(got) == {size!r}"), kind_in_words(kind, size))
 
 
 def _jagged_in(scene: Scene, finding: Finding) -> str:
@@ -188,7 +192,7 @@ def _tracked(scene: Scene, finding: Finding) -> Assertion:
 
 
 @_rule("unused-rows", "gaps", "outside")
-def _stray(scene: Scene, finding: Any) -> Assertion:
+def _stray_write(scene: Scene, finding: Any) -> Assertion:
     tensors = f"tensors_in({scene.arguments[finding.argument]})"
     after = [
         f"for tensor, buffer in zip({tensors}, buffers):",
@@ -229,7 +233,7 @@ def _structure(scene: Scene, finding: Finding) -> Assertion:
     return Assertion([f"before = {state}"], after)
 
 
-# What the meta check reads of a tensor `t`, among the operands `all`.
+# For each property that the meta check compares: the source that reads it from a tensor `t`, given the `operands`.
 _FACTS = {
     "length": "len(t)",
     "type": "(isinstance(t, torch.Tensor), getattr(t, 'is_nested', None))",
@@ -247,6 +251,7 @@ _FACTS = {
 
 
 def meta_lines(finding: Finding, real: Scene, dataless: Scene) -> list[str]:
+    """Return lines that assert that a meta or fake result has the same property as the real one."""
     if finding.attribute not in _FACTS:
         return []
 

@@ -1,4 +1,7 @@
-"""Source that makes a call under a sample's condition. Streams and other devices are not set up."""
+"""Writes the source that makes a call under a sample's condition, such as autocast.
+
+A script doesn't set up other streams or devices.
+"""
 
 import textwrap
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ from opdb.scripts.literals import literal
 
 @dataclass
 class ConditionWriter:
+    """Wraps the source of a script's operands, call and backward pass in what the condition needs."""
+
     condition: Condition
     copied: Inliner
 

@@ -1,4 +1,4 @@
-"""Source that differentiates a call as the backward check does."""
+"""Writes the source that differentiates a call as the backward check does."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -18,7 +18,7 @@ from reference_impls.components import Components
 
 
 def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]:
-    """For each inexact output: its source, its components if it is jagged, and whether it needs a gradient."""
+    """Yield for each differentiable output its source, its number of components if jagged, and if it requires grad."""
     if isinstance(ref, Components | torch.Tensor):
         tensors = leaves(ref)
         if carries_gradients(tensors[0].dtype):
@@ -32,7 +32,10 @@ def _outputs(ref: Result, source: str) -> Iterator[tuple[str, int | None, bool]]
 def gradient_lines(
     differentiation: GradientAnswers, writer: WrittenOperands, result: str, condition: ConditionWriter
 ) -> tuple[list[str], list[str], Any]:
-    """Return the lines that prepare, those that differentiate, and the gradients' sources as findings index them."""
+    """Return the lines that set up a backward pass, the lines that run it, and the source of each gradient.
+
+    The sources are nested in the way that a finding's path indexes them.
+    """
     trial, mode = differentiation.trial, differentiation.trial.reference_mode
     picks, operands = trial.sample.check_picks, trial.reference_operands(mode, needs_grad=differentiation.needs_grad)
     ref = trial.call_reference(operands, mode)

@@ -6,6 +6,7 @@
 import torch
 
 
+# Returns `data` with these strides, at `offset` in a larger buffer that is filled with `filler`.
 def in_buffer(data: torch.Tensor, strides: tuple, offset: int, filler: list) -> torch.Tensor:
     end = offset + sum(max(size - 1, 0) * stride for size, stride in zip(data.shape, strides, strict=True))
     buffer = torch.tensor(filler, dtype=data.dtype, device=data.device).repeat(end // len(filler) + 32)
@@ -25,6 +26,7 @@ def components_of(jagged: torch.Tensor) -> list:
     return [values.narrow(ragged_dim_of(jagged) - 1, start, length) for start, length in rows]
 
 
+# Returns a jagged tensor with the offsets of `jagged` and the components `parts`, for use as an output gradient.
 def jagged_like(jagged: torch.Tensor, parts: list, layout: str = "contiguous") -> torch.Tensor:
     like = jagged.detach().values()
     # Its storage is rounded up as the check's is: some backward kernels go by the storage's size.
@@ -73,7 +75,7 @@ def second_gradients(first: list, inputs: list, grad_outputs: list) -> tuple:
 
 
 def ops_under_foreach(profile: torch.autograd.profiler.profile) -> list:
-    """The per-tensor ops of the slow route. The fast one only allocates and takes views."""
+    """Return the per-tensor ops that foreach calls ran. Only the slow path runs any."""
     calls = [event for event in profile.function_events if event.name.startswith("aten::_foreach_")]
     harmless = ("empty", "zeros", "_foreach", "select", "as_strided", "view", "result_type", "item", "resolve", "can_")
     return [op.name for call in calls for op in call.cpu_children if not op.name[len("aten::") :].startswith(harmless)]

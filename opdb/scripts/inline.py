@@ -1,4 +1,4 @@
-"""Source that gives a script a function: an import, or a copy of it with all that it needs from its module."""
+"""Makes a function available to a script: by an import, or else by a copy of it and of all that it needs."""
 
 import ast
 import copy
@@ -22,10 +22,10 @@ from opdb.scripts.modules import ParsedModule, defined_by, imported_by, is_ours,
 
 @dataclass
 class Inliner:
-    """Gathers statements, each once and in an order that runs."""
+    """Gathers the imports and definitions that a script needs, each once and in an order in which they can run."""
 
     statements: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)  # that hold the user's modules, where those aren't installed
+    folders: list[str] = field(default_factory=list)  # to add to `sys.path`, for modules that aren't installed
     _rebuilt: dict[int, tuple[object, str]] = field(default_factory=dict)  # by id: a function, and its name here
 
     def _add(self, text: str) -> None:
@@ -33,6 +33,7 @@ class Inliner:
             self.statements.append(text)
 
     def _locate(self, name: str) -> None:
+        """Note the folder of a module, if a script couldn't import it without that."""
         top = sys.modules.get(name.partition(".")[0])
         file = getattr(top, "__file__", None)
         if file is None or {"site-packages", "dist-packages"} & set(Path(file).parts):
@@ -42,7 +43,7 @@ class Inliner:
             self.folders += [folder] * (folder not in self.folders)
 
     def copy(self, module: ModuleType, names: Iterable[str], skip: str = "") -> None:
-        """The module's statements behind these names."""
+        """Copy the statements of a module that define these names, and those that they depend on, except `skip`."""
         parsed, needed = parsed_module(module), set(names)
         body = [parsed.bare(node) for node in parsed.tree.body if getattr(node, "name", None) != skip]
         kept = {index for index, node in enumerate(body) if parsed.acts(node)}
@@ -67,7 +68,10 @@ class Inliner:
                 self._locate(name)
 
     def value(self, value: Any, otherwise: str) -> str:
-        """Source for what a kernel holds: a default, a closure's variable, an attribute."""
+        """Return source for a value that a kernel holds, such as a default or a closure's variable.
+
+        `otherwise` is the name to give a function that has none of its own.
+        """
         if isinstance(value, ModuleType):
             self._add(f"import {value.__name__}")
             return value.__name__
@@ -90,7 +94,7 @@ class Inliner:
         return name
 
     def function(self, function: Any, otherwise: str = "kernel") -> str:
-        """Makes a function available, and returns what to call it by."""
+        """Make a function available to the script, and return its name there, which is `otherwise` if it has none."""
         if id(function) in self._rebuilt:
             return self._rebuilt[id(function)][1]
         if str(getattr(function, "__module__", "")).startswith("torch._ops"):
@@ -120,6 +124,7 @@ class Inliner:
         return self._bind(function, otherwise, lambda: f"...  # no source was found: put {function!r} here")
 
     def _instance(self, holder: object, otherwise: str = "holder") -> str:
+        """Add statements that rebuild an object from its class and attributes, and return its name."""
         if isinstance(holder, type):
             return self.function(holder)
         kind, attributes = self.function(type(holder)), self.value(dict(vars(holder)), "attribute")
@@ -128,7 +133,7 @@ class Inliner:
         return name
 
     def _from_source(self, function: Any, otherwise: str) -> str | None:
-        """None for what a script can import."""
+        """Copy a function's source and return its name, or return None if the script can import it."""
         inner = inspect.unwrap(getattr(function, "_init_fn", function))  # a custom op holds its function
         module = sys.modules.get(getattr(inner, "__module__", None) or "")
         name = getattr(inner, "__name__", "")
@@ -149,7 +154,10 @@ class Inliner:
         return self._rebuild(parsed, inner, function, otherwise)
 
     def _rebuild(self, parsed: ParsedModule, function: FunctionType, wrapped: object, otherwise: str) -> str:
-        """From its own source, with the values that it holds now. Of its decorators, torch's are kept if `wrapped`."""
+        """Define a function anew from its source, with the present values of its defaults and closure.
+
+        `wrapped` is what its decorators made of it. If that is another object, the imported decorators are kept.
+        """
         node = copy.deepcopy(next(_definitions(parsed.tree, function)))
         name = self._unused(getattr(node, "name", otherwise))
         self._rebuilt[id(wrapped)] = wrapped, name
@@ -189,7 +197,7 @@ class Inliner:
 
 
 def _is_copied(module: ModuleType, name: str, function: object) -> bool:
-    """A module that needs opdb or pytest can't be imported by a script that has neither."""
+    """Whether a script needs a copy of the function, as it can't be imported, or not without opdb or pytest."""
     is_importable = getattr(module, name, None) is function and module.__name__ not in ("__main__", "conftest")
     return not is_importable or is_ours(module.__name__) or bool(parsed_module(module).harness)
 

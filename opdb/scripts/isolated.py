@@ -1,4 +1,8 @@
-"""Runs a task whose steps may crash or hang, in forked children."""
+"""Runs a task whose steps may crash or hang, in a forked child.
+
+If a step ends the child, the task starts again in a new one. It then gets the saved results of the earlier steps, and a
+`Death` as the result of that step.
+"""
 
 import os
 import pickle
@@ -46,7 +50,7 @@ def can_fork(device: str) -> bool:
 
 
 def _attempt(task: Callable[[Steps], str], results: dict[str, Any], seconds: float) -> object:
-    """The reply of one child. `results` gains the steps that it finished."""
+    """Run the task in one child, and return its reply. The steps that it finished are added to `results`."""
     from opdb.runtime.child import Child  # POSIX only
 
     with tempfile.TemporaryFile() as journal:
@@ -61,7 +65,10 @@ def _attempt(task: Callable[[Steps], str], results: dict[str, Any], seconds: flo
 
 
 def run_isolated(task: Callable[[Steps], str], seconds: float) -> str:
-    """The task's result. It has to take the same steps each time that it is started. Each gets so many seconds."""
+    """Run the task until a child finishes it, and return its result. Each step may take `seconds`.
+
+    The task has to take the same steps each time that it is started.
+    """
     results: dict[str, Any] = {}
     while isinstance(reply := _attempt(task, results, seconds), Death):
         if not reply.step:

@@ -1,4 +1,4 @@
-"""Python source for numbers and tensors."""
+"""Writes numbers and tensors as Python source."""
 
 import base64
 import math
@@ -30,7 +30,7 @@ def literal(value: object) -> str:
 
 
 def _short(value: object, dtype: torch.dtype) -> Any:
-    """The number with the fewest digits that the dtype rounds to this one."""
+    """Return the number with the fewest digits that `dtype` rounds to `value`."""
     if isinstance(value, list):
         return [_short(item, dtype) for item in value]
     if isinstance(value, complex):
@@ -47,12 +47,13 @@ def wrapped(source: str) -> str:
 
 
 def _period(flat: torch.Tensor) -> int | None:
+    """Return after how many elements the tensor repeats itself, or None if it has no short period."""
     data = raw_bytes(flat).reshape(len(flat), -1)
     return next((n for n in range(1, _LONGEST_PERIOD + 1) if (data[n:] == data[:-n]).all()), None)
 
 
 def tensor_literal(tensor: torch.Tensor, device: str = "cpu") -> str:
-    """A contiguous tensor with these elements."""
+    """Return source that makes a contiguous tensor with these elements."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     dtype, shape, count = tensor.dtype, tuple(tensor.shape), tensor.numel()
     where = "" if device == "cpu" else f', device="{device}"'

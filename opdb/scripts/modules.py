@@ -1,4 +1,4 @@
-"""A module's source, and which of its statements define, need or register what."""
+"""Parses a user's module, to find which of its statements a script needs and which only register kernels."""
 
 import ast
 import inspect
@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _OURS = ("opdb", "reference_impls", "pytest_njt")
-_REGISTERS = re.compile(r"register|library|\.impl\b|custom_op")  # such a definition acts without being named
+_REGISTERS = re.compile(r"register|library|\.impl\b|custom_op")  # such a decorator has an effect of its own
 _SETS_UP = re.compile(rf"{_REGISTERS.pattern}|\.define\(|\bload|environ|sys\.path|\.config\.|torch\.backends")
 
 
@@ -19,14 +19,14 @@ def _is_text(node: ast.stmt) -> bool:
 
 
 def _one_module_each(node: ast.stmt) -> list[ast.stmt]:
-    """`import torch, opdb` as two statements."""
+    """Split a statement such as `import torch, opdb` into one for each module."""
     if not isinstance(node, ast.Import) or len(node.names) == 1:
         return [node]
     return [ast.copy_location(ast.Import([alias]), node) for alias in node.names]
 
 
 def names_in(node: ast.AST) -> set[str]:
-    """The module's names that a statement may read."""
+    """Return the module-level names that a statement may read."""
     found = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
     if isinstance(node, ast.FunctionDef) and not any(isinstance(each, ast.Global) for each in ast.walk(node)):
         outside = [*node.decorator_list, node.args, *filter(None, [node.returns])]
@@ -63,11 +63,11 @@ class ParsedModule:
     module: ModuleType
     lines: list[str]
     tree: ast.Module
-    harness: set[str]  # the names that it has from opdb and pytest
+    harness: set[str]  # the names that it imports from opdb and pytest
 
     @cached_property
     def tainted(self) -> set[str]:
-        """Those, and whatever is computed from them."""
+        """The names in `harness`, and all that are computed from them. A script can't have these."""
         names = set(self.harness)
         for node in map(self.bare, self.tree.body):
             names |= defined_by(node) if names_in(node) & names else set()
@@ -75,7 +75,7 @@ class ParsedModule:
 
     @cached_property
     def loop_variables(self) -> set[str]:
-        """What the loops that register kernels assign. A script can't run those, so it needs the values."""
+        """The variables of the loops that register kernels. A script can't run those loops, so it gets the values."""
         loops = (node for node in self.tree.body if isinstance(node, ast.For) and names_in(node) & self.tainted)
         return {name for node in loops for name in defined_by(node) if name in vars(self.module)}
 
@@ -84,7 +84,7 @@ class ParsedModule:
         return any(defined_by(node) & names_in(decorator) for node in imports)
 
     def is_registration(self, decorator: ast.expr) -> bool:
-        """`@opdb.implements(...)`, also behind a function or a partial of the user's own."""
+        """Whether a decorator is `opdb.implements(...)` or the like, or the user's own wrapper around that."""
         definitions = [node for node in self.tree.body if defined_by(node) & names_in(decorator)]
         aliases = [
             part for node in definitions for part in (node.body if isinstance(node, ast.FunctionDef) else [node])
@@ -93,6 +93,7 @@ class ParsedModule:
         return is_alias or bool(names_in(decorator) & self.harness)
 
     def bare(self, node: Any) -> Any:
+        """Return a definition without the decorators that register it with opdb."""
         if not getattr(node, "decorator_list", None) or is_ours(self.module.__name__):
             return node
         kept = [each for each in node.decorator_list if not self.is_registration(each)]

@@ -1,4 +1,4 @@
-"""Source that builds a sample's operands."""
+"""Writes the source that builds a sample's operands."""
 
 import builtins
 from collections.abc import Iterator
@@ -16,15 +16,15 @@ from opdb.tensors.memory import GUARD, Slot
 
 
 class Fidelity(IntEnum):
-    """How closely a script follows the checks. Each step makes it longer."""
+    """How closely a script's operands imitate those of the checks. Each level makes the script longer."""
 
     SIMPLE = 0
     BUFFERS = 1  # the same alignment, and other numbers around each tensor
-    INTERNALS = 2  # and jagged tensors that are no views
+    INTERNALS = 2  # as BUFFERS, and jagged tensors that aren't views are built with a private constructor
 
 
 def strided_literal(tensor: torch.Tensor, device: str) -> str:
-    """A tensor with these elements and strides."""
+    """Return source that makes a tensor with these elements and strides."""
     once = tensor.as_strided(Slot(tuple(tensor.shape), tensor.stride(), 0).once().shape, tensor.stride())
     source = tensor_literal(once, device)
     if not once.is_contiguous():
@@ -145,6 +145,7 @@ class OperandWriter(WrittenOperands):
             self.leaves.append(([f"{leaf}[{index}]" for index in tracked] if is_list else leaf, recipe))
 
     def _structure(self, ragged: Ragged) -> str:
+        """Return the source of a jagged tensor's offsets and lengths as arguments, and define them if they are new."""
         if ragged not in self._structures:
             suffix = self._structures[ragged] = str(len(self._structures) or "")
             for word, tensor in zip(("offsets", "lengths"), self.built.structures[ragged], strict=True):

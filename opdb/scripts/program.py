@@ -43,6 +43,7 @@ def fake(value):
 
 
 def _wrapping(plan: Any, source: str, writer: OperandWriter) -> str:
+    """Return source that turns the buffers that a packed kernel returns into jagged tensors, as `plan` says."""
     if isinstance(plan, packed.Buffer):
         own = f'torch.tensor({list(plan.offsets)}, device="{writer.device}")'
         offsets = own if plan.like is None else f"{writer.arguments[plan.like]}.offsets()"
@@ -60,6 +61,8 @@ def _wrapping(plan: Any, source: str, writer: OperandWriter) -> str:
 
 @dataclass
 class _Writer:
+    """Writes the body of the script for one finding."""
+
     trial: Trial
     check: Check
     finding: Finding
@@ -72,6 +75,7 @@ class _Writer:
         return ConditionWriter(conditions.condition_of(self.trial.sample) if is_set else AS_USUAL, self.script.copied)
 
     def on_cpu(self, sample: Sample) -> Trial:
+        """Return a trial of the sample on the CPU, from which the script's operands and output gradients are taken."""
         trial = Trial(self.trial.op, sample)
         if self.condition.condition.mode is not None:  # autocast changes what the reference gives
             return prepared if isinstance(prepared := conditions.under_condition(trial), Trial) else trial
@@ -96,6 +100,7 @@ class _Writer:
         ).write()
 
     def call(self, writer: OperandWriter, result: str = "result") -> list[str]:
+        """Return the lines that call the op or the kernel, and assign to the variable `result`."""
         sample, arguments = writer.sample, writer.arguments | self.condition.keywords(self.trial.op, writer.sample)
         if sample.check_picks.get("operands") == "from-target":
             first, recipe = arguments[0], sample.call.args[0]
@@ -138,6 +143,7 @@ class _Writer:
         return lines
 
     def _spread(self, writer: OperandWriter, arguments: dict[int | str, str]) -> dict[int | str, str]:
+        """Return the arguments for a packed kernel, with each jagged operand as its values and offsets."""
         recipes = zip(writer.operands, writer.sample.call.operands, strict=True)
         buffers = {
             name: f"{name}.values()" + f".movedim({recipe.ragged_dim - 1}, 0)" * (recipe.ragged_dim > 1)
@@ -173,6 +179,7 @@ class _Writer:
         return Scene(roots, writer.arguments, writer.operands, has_jagged, unbinds=is_simplest)
 
     def meta(self) -> list[str]:
+        """Return the body for the `meta` check, which makes the call with and without data and compares the two."""
         sample, kind = self.trial.sample, self.trial.sample.check_picks["tensors"]
         real = self.operands(sample)
         other = self.operands(sample, f"{kind}_", "meta")
@@ -187,6 +194,7 @@ class _Writer:
         return [*lines, *self.call(real), *checking]
 
     def _second_batch(self) -> Sample | None:
+        """Return a sample with other lengths, if the finding showed only on a compiled function's second batch."""
         sample = self.trial.sample
         if not self.finding.second_batch:
             return None
@@ -196,7 +204,7 @@ class _Writer:
         return next((s for s in others if [getattr(each, "ragged", None) for each in s.call.operands] != shapes), None)
 
     def compiled(self, writer: OperandWriter) -> tuple[list[str], list[str]]:
-        """What defines the compiled function, and what calls it."""
+        """Return the lines that define the compiled function, and the lines that call it."""
         parameters = ", ".join(writer.variables)
         body = [*writer.inner, *self.call(writer), "return result"]
         definition = [

@@ -17,11 +17,13 @@ _MODULE = "_opdb_script"
 
 @dataclass
 class Script:
+    """The parts of a script. `text` joins them into a file, and `run` tries them in this process."""
+
     title: str
-    fills_empty: bool = False  # it has `torch.empty` fill its memory, which shows output that was never written
+    fills_empty: bool = False  # whether `torch.empty` fills its memory, to show output that was never written
     kernel: Inliner = field(default_factory=Inliner)
     live: dict[str, Any] = field(default_factory=dict)  # what `kernel` defines, as this process has it
-    copied: Inliner = field(default_factory=Inliner)  # functions of our own
+    copied: Inliner = field(default_factory=Inliner)  # the functions that are copied from opdb
     settings: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
 
@@ -31,7 +33,7 @@ class Script:
         return [*["import base64"] * ("base64." in body), *self.copied.statements]
 
     def run(self) -> None:
-        """With the kernel that is loaded: its module may not bear being run twice."""
+        """Run the script's body with the kernel that is already loaded, since its module may not run twice safely."""
         source = "\n".join([*self._own_blocks(), *self.body])
         module = sys.modules[_MODULE] = ModuleType(_MODULE)  # Dynamo imports the module of what it traces
         vars(module).update(self.live, torch=torch)

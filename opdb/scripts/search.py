@@ -29,14 +29,14 @@ from opdb.scripts.script import Script
 from opdb.scripts.shrink import shrink_picks, shrink_values
 
 STEP_SECONDS = 120.0
-HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging still
-# Samples to try. Each compiled one takes a fifth of a second, and each that hangs all of its time.
+HANG_SECONDS = 10.0  # a shrunk sample still counts as hanging if it runs this long
+# How many smaller samples to try. A compiled one takes a fifth of a second, and one that hangs takes its whole timeout.
 _TRIES = {"compile": 25, "timeout": 4, "crash": 50}
 _USUAL_TRIES = 400
 
 
 def symptom(finding: Finding) -> tuple[object, ...]:
-    """What findings share if they differ only in where and by how much."""
+    """Return a key that is equal for findings that differ only in where they are wrong, and by how much."""
     error = None if finding.error is None else "".join(filter(str.isalpha, str(finding.error)))[:40]
     aspect = "" if finding.kind == "out-of-bounds" else finding.aspect
     return finding.kind, aspect, finding.attribute, error
@@ -44,6 +44,8 @@ def symptom(finding: Finding) -> tuple[object, ...]:
 
 @dataclass
 class Search:
+    """The search for the script of one finding."""
+
     op: Op
     case: Case
     finding: Finding
@@ -71,12 +73,13 @@ class Search:
             raise UsageError(f"could not write a script for {finding.sample} of {case.id}: {error}") from None
 
     def _findings(self, sample: Sample) -> list[Finding]:
-        """The new ones, unless the script is for a known bug."""
+        """Run the sample and return its new findings, or all of them if the script is for a known bug."""
         case = replace(self.case, check=self.check.name)
         rules = [] if self.finding.known else self.known.rules(case, torch_release(), self.op.owner)
         return run_sample(self.op, self.check, sample, case.device, self.settings.level, rules)
 
     def _same_finding(self, sample: Sample, steps: Steps) -> Finding | None:
+        """Return the sample's finding that has the same symptom as the original one, or None."""
         key = hashlib.sha256(f"{sample.name} {sample.call}".encode()).hexdigest()
         found = steps.run(key, lambda: self._findings(sample))
         if isinstance(found, Death):
@@ -112,6 +115,10 @@ class Search:
         return smaller, self._same_finding(smaller, steps) or self.finding
 
     def _task(self, sample: Sample, steps: Steps | None) -> str:
+        """Shrink the sample, and return the text of the simplest script that fails as the finding says.
+
+        With `steps=None` nothing is run, since a crash or a hang can't be risked in a process that can't fork.
+        """
         finding = self.finding
         if steps is not None:
             sample, finding = self._shrunk(sample, steps)
@@ -138,9 +145,11 @@ class Search:
         return scripts[-1].text("This script did not fail in that way when it was written: rerun the sample instead.")
 
     def _is_integer_filler(self, finding: Finding) -> bool:
+        """Whether the wrong value is an integer dtype's maximum, which marks memory that was never written."""
         return finding.kind == "wrong-value" and any(finding.got == 2**bits - 1 for bits in (7, 8, 15, 31, 63))
 
     def _fails_alike(self, script: Script, finding: Finding) -> bool:
+        """Run the script, and return whether it fails in the way that the finding describes."""
         with devices.comparable(self.case.device):
             torch_private.set_deterministic(script.fills_empty, warn_only=True)
             emulation.take_stray_reads(self.case.device)  # the earlier ones are not the script's

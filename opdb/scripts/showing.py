@@ -1,4 +1,4 @@
-"""The end of every script, for a sample or a watched call: the call, its backward pass and the failing assertion."""
+"""Writes the end of a script, for a sample or a watched call: the call, any backward pass, and the assertion."""
 
 from opdb.checks import routes
 from opdb.checks.gradient_answers import OUTPUT_GRADIENT, GradientAnswers

@@ -1,4 +1,8 @@
-"""Makes a failing sample smaller: simpler picks, smaller sizes, and for what stays large, repeating values."""
+"""Shrinks a failing sample, so that its script is short.
+
+It tries simpler options and smaller sizes. An operand that has to stay large gets repeating values, which take little
+source.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +21,14 @@ MOST_LITERALS = 600  # elements of one operand that a script still spells out
 
 
 def _smaller_ints(size: int) -> Iterator[int]:
-    """A bug at a boundary shows at the boundary, or just past it."""
+    """Yield smaller sizes to try. Powers of two and one more come early, since many bugs are at such a boundary."""
     boundaries = [2**bits + past for bits in range(2, size.bit_length()) for past in (0, 1)]
     bisection = [size - 2**bits for bits in reversed(range(size.bit_length() - 1))]
     yield from dict.fromkeys(each for each in (1, 2, 3, *boundaries, *bisection) if 0 < each < size)
 
 
 def _shorter(items: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Yield the tuple with items left out: single items first, and then without ever smaller chunks."""
     count = len(items)
     if 1 < count <= 16:
         yield from ((item,) for item in items)
@@ -35,7 +40,7 @@ def _shorter(items: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
 
 
 def _smaller(value: Any) -> Iterator[Any]:
-    """For an int, a tuple of ints, or a tuple of shapes."""
+    """Yield smaller forms of an int, a tuple of ints, or a tuple of shapes."""
     if isinstance(value, int):
         yield from _smaller_ints(value)
         return
@@ -58,6 +63,8 @@ def _labels(axis: Axis, label: str) -> Iterator[str]:
 
 
 def shrink_picks(sample: Sample, family: Family, check_axes: Sequence[Axis], fails: Fails) -> Sample:
+    """Return the simplest sample that still `fails`, by simplifying one axis at a time."""
+
     def with_pick(name: str, label: str) -> Sample | None:
         return family.with_labels({**sample.picks, name: label}, sample.dtype, sample.seed, check_axes)
 
@@ -70,7 +77,7 @@ def shrink_picks(sample: Sample, family: Family, check_axes: Sequence[Axis], fai
     for name, axis in (*axes, *axes):  # a simpler layout can allow a smaller shape, and the other way round
         while (smaller := first_failing(name, axis)) is not None:
             sample = smaller
-    # Where the simplest pick isn't the smallest, as with a jagged tensor's regular dims.
+    # The simplest option for a shape isn't always the smallest, as with a jagged tensor's regular dims.
     for axis in (each for each in family.axes if each.free is None):
         others = filter(None, (with_pick(axis.name, each.label) for each in axis.options))
         lighter = [each for each in others if axis.name == "shape" and each.call.elements < sample.call.elements]
@@ -79,6 +86,7 @@ def shrink_picks(sample: Sample, family: Family, check_axes: Sequence[Axis], fai
 
 
 def _repeating(sample: Sample, period: int) -> Sample:
+    """Return the sample with each large operand made of its first `period` values, over and over."""
     built = iter(Builder(sample, for_reference=True).build().tensors)
 
     def shrunk(recipe: object) -> Any:
@@ -101,6 +109,7 @@ def _repeating(sample: Sample, period: int) -> Sample:
 
 
 def shrink_values(sample: Sample, fails: Fails) -> Sample:
+    """Return the sample with repeating values in its large operands if it still `fails`, and else as it is."""
     is_long_list = any(isinstance(each, TensorList) and len(each.shapes) > 16 for each in sample.call.operands)
     candidates = (_repeating(sample, period) for period in ((1, 7) if is_long_list else (7,)))
     return next((each for each in candidates if each is not sample and fails(each)), sample)

@@ -1,4 +1,4 @@
-"""What `pytest-njt show` prints: all that the author of a kernel for one op has to know."""
+"""`pytest-njt show OP`: says how a kernel for the op is called, lists its tags and known issues, and gives a stub."""
 
 import inspect
 import textwrap
@@ -25,7 +25,7 @@ def _wrapped(heading: str, words: Sequence[str]) -> str:
 
 
 def _names(op: Op, count: int) -> list[str]:
-    """The reference's, where it has any."""
+    """Return names for the first `count` arguments: those of the reference's parameters, or else generic ones."""
     signature = signature_of(op.reference or op.inplace_reference or print)
     parameters = signature.parameters.values() if signature else ()
     own = [each.name for each in parameters if each.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
@@ -34,7 +34,7 @@ def _names(op: Op, count: int) -> list[str]:
 
 
 def _parameters(op: Op, samples: Sequence[Sample], *, packed: bool) -> str:
-    """A signature that takes the calls of one family."""
+    """Return the parameter list of a kernel that takes all of these samples, which are of one family."""
     counts = [len(each.call.args) for each in samples]
     longest = recipes_of(samples[counts.index(max(counts))].call)
     words = []
@@ -64,6 +64,7 @@ def _in_words(value: object, *, packed: bool) -> str:
 
 
 def _packable(op: Op, samples: Sequence[Sample]) -> list[Sample]:
+    """Return those of one family's samples that a kernel with `packed=True` can get."""
     if op.arguments.packed_families and samples[0].family not in op.arguments.packed_families:
         return []
     jagged = [[each for each in sample.call.operands if isinstance(each, Jagged)] for sample in samples]

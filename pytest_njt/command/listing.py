@@ -1,4 +1,4 @@
-"""What `pytest-njt list` prints."""
+"""`pytest-njt list`: prints a table of the ops, an op's samples, or the known issues."""
 
 import argparse
 import importlib

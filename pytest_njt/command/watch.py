@@ -1,4 +1,8 @@
-"""`pytest-njt watch`: runs a program as its child, and reports what each of its processes finds."""
+"""`pytest-njt watch`: runs a program as a child process, and reports what the watch finds in each of its processes.
+
+This process is the supervisor. Each watched process keeps a journal, a JSON file in a temporary folder, which the
+supervisor polls. So the findings survive a crash of the program.
+"""
 
 import argparse
 import json
@@ -53,7 +57,7 @@ def _say(lines: Iterable[str]) -> None:
 
 
 class _Journals:
-    """The latest record of each watched process."""
+    """Reads the journals, and keeps the latest record of each watched process."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -66,7 +70,7 @@ class _Journals:
         return [record for _, (_, record) in sorted(self._read.items())]
 
     def read(self) -> None:
-        """Read those that have changed, and print the findings that are new."""
+        """Read the journals that have changed, and print the findings that are new."""
         for path in self._folder.glob("*.json"):
             status = path.stat()
             stamp = status.st_mtime_ns, status.st_ino, status.st_size
@@ -84,7 +88,7 @@ def _run(program: list[str], environment: dict[str, str], journals: _Journals) -
     child = subprocess.Popen([sys.executable, *program], env=environment, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
-        # A terminal has sent these to the child too.
+        # A terminal sends Ctrl-C and Ctrl-\ to the child too, which must not get them twice.
         if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and os.isatty(0)):
             child.send_signal(number)
 
@@ -124,6 +128,7 @@ def _write_both(report: Report, json_path: Path | None, html_path: Path | None) 
 
 
 def watch_program(arguments: argparse.Namespace) -> int:
+    """Run `pytest-njt watch`. Return the program's exit code if it failed, and otherwise that of the findings."""
     command = ["pytest-njt", "watch", *_name_of(arguments.program)]
     json_path, html_path, scripts = (
         each and Path(each).absolute() for each in (arguments.report, arguments.html, arguments.scripts)
@@ -141,7 +146,7 @@ def watch_program(arguments: argparse.Namespace) -> int:
             raise ReportError(str(error)) from None
     rank = os.environ["RANK"] if os.environ.get("RANK", "").isdecimal() else None
     if rank is not None and (first := json_path or html_path):
-        _of_rank(first, rank).unlink(missing_ok=True)  # that of an earlier run
+        _of_rank(first, rank).unlink(missing_ok=True)  # an earlier run's report must not be merged
 
     with tempfile.TemporaryDirectory(prefix="pytest-njt-", ignore_cleanup_errors=True) as folder:
         settings = {

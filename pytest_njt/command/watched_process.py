@@ -24,7 +24,7 @@ with importing():
     from opdb.watching.ledger import Ledger
     from opdb.watching.watcher import Watcher
 
-_for_ever = ExitStack()
+_never_closed = ExitStack()
 
 
 def _rank() -> int | None:
@@ -34,7 +34,7 @@ def _rank() -> int | None:
 
 
 class _Journal:
-    """A file with all that the process has found so far. It is replaced after each check, so no crash loses one."""
+    """A file with all that the process has found so far. It is replaced after each check, so a crash loses nothing."""
 
     def __init__(self, folder: str, command: list[str]) -> None:
         self._path, self._command = Path(folder, f"{uuid.uuid4().hex}.json"), command
@@ -59,9 +59,9 @@ def begin(settings: dict[str, Any]) -> None:
 
     watcher = Watcher(ledger(), check_all=settings["check_all"], folder=settings["folder"])
     with importing():
-        _for_ever.enter_context(intercept.listening(watcher))
+        _never_closed.enter_context(intercept.listening(watcher))
     os.register_at_fork(after_in_child=lambda: watcher.begin(ledger()))
-    atexit.register(lambda: watcher.ledger.on_change(watcher.ledger.watched))  # it has counted repeats since
+    atexit.register(lambda: watcher.ledger.on_change(watcher.ledger.watched))  # saves the last count of repeats
     earlier_hook = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -75,7 +75,10 @@ def begin(settings: dict[str, Any]) -> None:
 
 
 def _import_declarations(settings: dict[str, Any], ledger: Ledger) -> None:
-    """Import the modules that `--import` names. Their errors are not the program's, whose `import torch` is running."""
+    """Import the modules that `--import` names, and record their errors as faults.
+
+    This runs inside the program's own `import torch`, which must not raise because of them.
+    """
     sys.path.append(settings["folder"])
     try:
         for name in settings["modules"]:

@@ -1,4 +1,7 @@
-"""The backend `cuda-host`: the launcher and functors of PyTorch's CUDA headers, compiled for the host."""
+"""The backend `cuda-host`, which tests PyTorch's foreach and fused CUDA kernels without a GPU.
+
+A torch wheel ships the kernels' launcher and functors as headers. This backend compiles them for the CPU.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,9 +32,11 @@ _FOREACH: dict[str, tuple[str, ...] | None] = {
 }
 _ONLY_IN_PLACE = ("foreach.copy", "foreach.zero")  # their functional forms are composites
 _FUSED = {"adam": headers.ADAM, "adamw": headers.ADAM, "adagrad": headers.ADAGRAD}
-# One family for each of the three launchers fills a launch's blocks, with 20 million elements, below the full level.
+# The samples that use up all blocks of a launch have 20 million elements. So below the full level only these families
+# have them, one for each of the three launchers.
 _FILL_BLOCKS = (("foreach.mul", "Scalar"), ("foreach.mul", "ScalarList"), ("fused.adagrad", "plain"))
-# Where a step overflows depends on the order of the steps. CUDA's dense ops have this one, and the CPU's another.
+# Whether addcmul and addcdiv overflow depends on the order of their operations. CUDA's dense ops multiply by the scalar
+# last, unlike the CPU's, so the reference does that here too.
 _PRODUCT_FIRST = {"addcmul": reference.scaled_last(torch.mul), "addcdiv": reference.scaled_last(torch.div)}
 
 
@@ -78,7 +83,7 @@ def _register(op: Op, dtypes: tuple[str, ...], *accepted: Callable[[Sample], boo
 
 
 def load() -> None:
-    """Registers what the headers hold. Nothing is compiled until a case needs it."""
+    """Register a kernel for each op that the installed headers have. Nothing is compiled until a case needs it."""
     build.require_compiler()
     headers.stand_ins()
     for name, dtypes in _FOREACH.items():

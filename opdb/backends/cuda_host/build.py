@@ -1,4 +1,4 @@
-"""Compiles the kernels when they are first needed, and keeps them for as long as no header's content changes."""
+"""Compiles the kernels when they are first needed, and caches them until the content of a header changes."""
 
 import os
 import shlex
@@ -64,7 +64,10 @@ def _flags(unit: Unit) -> list[str]:
 
 
 def _library_path(folder: Path, included: list[str]) -> Path:
-    """Named for the content of every file that went into it, and of any of the user's that would now come first."""
+    """Return a library's path in the cache, which is named after a hash of every file that went into it.
+
+    The user's own headers are hashed too, since a new one would take the place of the wheel's.
+    """
     own = [path for each in headers.include_folders()[:-1] for path in sorted((each / headers.FOLDER).glob("*.cuh"))]
     files = [path for path in (*map(Path, included), *own) if path.is_file()]
     return folder / f"{digest(path.read_bytes() for path in files)}.so"
@@ -105,7 +108,10 @@ _libraries: dict[tuple[Unit, str | None, str | None], Path] = {}
 
 
 def libraries(units: Iterable[Unit], tell: Tell = lambda line: None) -> list[Path]:
-    """Builds those that the cache lacks, side by side. Other processes that need one wait for it."""
+    """Return the path of each unit's library, and build in parallel those that aren't cached.
+
+    Another process that needs the same library waits for it.
+    """
     keys = [(unit, os.environ.get(headers.VARIABLE), os.environ.get(CACHE_VARIABLE)) for unit in units]
     if missing := [key for key in keys if key not in _libraries]:
         with ThreadPoolExecutor() as pool:

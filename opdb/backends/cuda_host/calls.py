@@ -47,7 +47,7 @@ def unit_name(op: str, dtype: torch.dtype) -> str:
 
 @cache
 def _entry(library: Path) -> Any:
-    run = ctypes.PyDLL(str(library)).run  # which keeps the GIL: the thread indices are global
+    run = ctypes.PyDLL(str(library)).run  # PyDLL keeps the GIL, which is needed since the thread indices are globals
     run.restype = ctypes.c_char_p
     return run
 
@@ -79,7 +79,10 @@ def _launch(
 
 
 def foreach(op: str, cuda: int, in_place: bool, *args: Any, alpha: Number = 1) -> list[Tensor] | None:
-    """For a call that would take the fast route. Choosing the route, and checking arguments, is not in the headers."""
+    """Run a foreach op's compiled kernel. The call must be one that CUDA would send down the fast path.
+
+    The headers have neither the choice of path nor the checks of the arguments.
+    """
     name = op.partition(".")[2]
     lists = [each for each in args if isinstance(each, list) and isinstance(each[0], Tensor)]
     other = next((each for each in args if not any(each is tensors for tensors in lists)), None)

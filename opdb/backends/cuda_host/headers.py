@@ -19,7 +19,7 @@ _LAUNCH = re.compile(r"(\w+)\s*<<<(.*?)>>>\s*\(", re.DOTALL)
 
 
 def include_folders() -> list[Path]:
-    """The user's own, if any, and then the wheel's."""
+    """Return the folders to search for headers: the one in `OPDB_CUDA_HEADERS` if it is set, then the wheel's."""
     given = os.environ.get(VARIABLE, "").strip()
     if not given:
         return [TORCH / "include"]
@@ -39,7 +39,7 @@ def defines(header: str, name: str) -> bool:
 
 
 def stand_ins() -> dict[str, str]:
-    """The text of each header that takes the place of PyTorch's, by its path."""
+    """Return the text of each header that takes the place of PyTorch's, by its path."""
     launcher = find(LAUNCHER)
     if launcher is None or find(FUNCTORS) is None:
         raise UsageError(f"cuda-host needs {LAUNCHER} and {FUNCTORS}, and finds none in {TORCH / 'include' / FOLDER}")
@@ -50,6 +50,9 @@ def stand_ins() -> dict[str, str]:
 
 
 def _as_loops(launch: re.Match[str]) -> str:
-    """On as many lines as before. The kernel takes its table of tensors by reference, or each thread would copy it."""
+    """Rewrite a `kernel<<<...>>>(` launch as a call of `host::launch`, without changing the line numbers.
+
+    The kernel takes its table of tensors by reference, or each thread would copy it.
+    """
     kernel = f"[](auto& table, auto&... rest) {{ {launch[1]}<decltype(table)>(table, rest...); }}"
     return f"host::launch(host::Grid{{{launch[2]}}}, {kernel}, "

@@ -22,7 +22,10 @@ LAZY_VIEWS = ("conjugate", "negative")
 
 
 def for_host(family: Family, *, fills_blocks: bool) -> Family:
-    """The long lists run under each release's limits. They are the point here, so the default level has them."""
+    """Return the family with an axis for the CUDA release, whose launch limits decide how long lists are split.
+
+    Those lists are what this backend is for, so most of them move from the full level to the default one.
+    """
 
     def sooner(sizes: Axis) -> Axis:
         costly = ("2240-blocks", *(() if fills_blocks else ("block-limit", "chunk-edges", "thousand-empty")))
@@ -35,7 +38,7 @@ def for_host(family: Family, *, fills_blocks: bool) -> Family:
         return replace(sizes, options=tuple(options))
 
     def make(picks: Picks) -> Call:
-        """Which arguments are refused is decided outside the headers, and not as on the CPU."""
+        """Let the kernel answer calls that the CPU refuses, since CUDA's own refusals are not in the headers."""
         call = family.make(picks)
         return replace(call, labels=(*call.labels, CONVENTION))
 
@@ -44,7 +47,10 @@ def for_host(family: Family, *, fills_blocks: bool) -> Family:
 
 
 def _without_data(sample: Sample) -> list[Argument]:
-    """Its positional arguments, with tensors on the meta device standing for a GPU's, and no row of the lists twice."""
+    """Return the sample's positional arguments, with meta tensors in place of a GPU's, to work out its route.
+
+    A position in the lists that repeats an earlier one is dropped, since it can't change the route.
+    """
     args = [sample.call.args[each.position] if isinstance(each, Same) else each for each in sample.call.args]
     lists = [each for each in args if isinstance(each, TensorList)]
     rows = (zip(each.shapes, *map(cycle, (each.dtypes, each.layouts, each.on_cpu)), strict=False) for each in lists)
@@ -82,7 +88,7 @@ def has_zero_dim_factors(op: Op, sample: Sample) -> bool:
 
 
 def is_flat(sample: Sample) -> bool:
-    """Whether a fused kernel can walk its lists."""
+    """Whether the sample's tensors are laid out as a fused kernel needs, which reads each as flat memory."""
     return MAY_REFUSE not in sample.tags
 
 

@@ -22,9 +22,9 @@ def _begin() -> None:
 
 
 class _AfterImport:
-    """A finder that leaves finding to the others, and calls `_begin` when torch has been imported.
+    """An import hook that calls `_begin` once torch has been imported.
 
-    If the program imports opdb first, then torch is imported in the middle of that, and it waits for opdb.
+    If the program imports opdb first, torch is imported in the middle of that. The hook then waits until opdb is done.
     """
 
     def __init__(self) -> None:
