@@ -186,7 +186,7 @@ def _verdict_under_profiler(trial: Trial) -> Verdict:
 def check_backward(trial: Trial) -> Verdict:
     """Compare the op's gradients with the reference's. Some samples are then run under the profiler too."""
     if MAY_REFUSE in trial.sample.call.labels and trial.sample.check_picks.get("order") == "2":
-        return NoReference("it would differentiate by the output gradient of a result that is undefined")
+        return NoReference("the result is undefined for this input, and so is its second derivative")
     verdict = _compare_result_and_gradients(trial)
     if isinstance(verdict, Compared) and not verdict.findings and trial.sample.check_picks.get("profiled") == "True":
         return trial.report(_verdict_under_profiler(trial))

@@ -37,7 +37,7 @@ _SCALARS = (
     ("isolation", "MODE", "where ops run: auto (a child process, forked if safe), spawn, or none (in pytest itself)"),
     ("report", "FILE", "write the JSON report"),
     ("html", "FILE", "write the HTML report"),
-    ("scripts", "DIR", "write a standalone script for each new finding"),
+    ("scripts", "DIR", "write standalone scripts that repeat the new findings"),
     ("update-known", "FILE", "read this known-issues file, and add draft entries for new findings to it"),
 )
 _NUMBERS = {"seed": "int", "fuzz": "int", "timeout": "float"}

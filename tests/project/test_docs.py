@@ -36,7 +36,8 @@ def commands(page):
 def test_the_commands(njt, page):
     registers = [text for text in blocks(page, "python") if "opdb.implements" in text or "opdb.define" in text]
     njt.conftest("".join(registers[:1]))
-    njt.write("tests/test_mine.py", "".join(t for t in blocks(page, "python") if "mark.dynamo" in t) or "def test(): 1")
+    marked_tests = "".join(text for text in blocks(page, "python") if "mark.dynamo" in text)
+    njt.write("tests/test_mine.py", marked_tests or "import torch\ndef test(): torch._foreach_neg([torch.ones(2)])")
     njt.write("train.py", "import torch; torch._foreach_neg([torch.ones(2)])")
     for program, *args in commands(page):
         if program == "pytest-njt":
