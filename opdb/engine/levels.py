@@ -196,7 +196,8 @@ def depth(op: Op, check: Check, dtype: str, level: str) -> Depth:
 def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
     """Return the rows of `STEPS` that a case runs. Outside the lead dtype, `compile` runs only the quick ones."""
     column = "usual" if kind_of(op) is Kind.USERS else kind_of(op).name.lower()
-    is_in_turn = schedule(check).in_turns and dtype != op.coverage.lead_dtype
+    # A light op takes no turn. It has another dtype only if that is asked for, and then gets all of the level's rows.
+    is_in_turn = schedule(check).in_turns and dtype != op.coverage.lead_dtype and not op.coverage.light
     return [each for each in STEPS[check.name] if _reaches(QUICK if is_in_turn else level, getattr(each, column))]
 
 

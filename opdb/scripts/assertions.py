@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opdb.comparison.structure import kind_in_words
-from opdb.model.findings import ERROR_ASPECTS, STRAY_READ, UNREPEATED, Finding, Path, describe
+from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNREPEATED, Finding, Path, describe
 from opdb.runtime.errors import UsageError
 from opdb.scripts.literals import literal
 
@@ -72,12 +72,14 @@ def _rule(*aspects: str) -> Callable[[Rule], Rule]:
 
 def assertion_for(finding: Finding, scene: Scene) -> Assertion:
     """Return the assertion for a finding. Raise if its aspect has no rule, since the script could then never fail."""
+    if not finding.aspect and finding.kind in (*FATAL_KINDS, "unexpected-error"):
+        return _the_call_fails(scene, finding)
     if finding.aspect not in _RULES:
         raise UsageError(f"a script can't show a finding of the aspect {finding.aspect!r}: rerun its sample instead")
     return _RULES[finding.aspect](scene, finding)
 
 
-@_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
+@_rule(*ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
     """Assert nothing, as the call itself raises or crashes. A stray read does so under `emulate --strict-reads`."""
     return Assertion()

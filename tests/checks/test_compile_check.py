@@ -6,9 +6,9 @@ import networkx
 import pytest
 import torch
 
+import opdb
 from opdb import known
-from opdb.checks import compile as compile_check
-from opdb.engine import levels, registry, runner, selection
+from opdb.engine import registry, runner, selection
 from opdb.known.model import KnownIssues
 from opdb.model.results import Case, Settings
 
@@ -161,13 +161,15 @@ def test_a_level_holds_the_one_below_and_names_rebuild_their_samples(name):
     assert selection.samples_of(case, Settings(level="quick", samples=tuple(each.name for each in full))) == full
 
 
-def test_light_ops_and_backends_are_compiled_only_where_that_pays():
+def test_light_ops_and_backends_are_compiled_only_where_that_pays(monkeypatch):
     def checks(level):
         return {case.check for case in selection.select_cases(Settings(level=level), ops=["jagged.cos"])}
 
     assert "compile" in checks("default") - checks("quick")
-    backend = replace(registry.get("jagged.cos"), backend="mine")
-    assert not levels.has_case(backend, compile_check.COMPILE, "default")
+    monkeypatch.setattr(registry, "_added", {})
+    opdb.implements("jagged.cos", backend="mine")(torch.cos)
+    of_backend = {case.check for case in selection.select_cases(Settings(backend="mine"), ops=["jagged.cos"])}
+    assert "forward" in of_backend and "compile" not in of_backend
 
 
 def test_a_graph_that_cannot_be_partitioned_leaves_no_file_behind(run, monkeypatch, tmp_path):

@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -121,7 +120,7 @@ def test_flags_and_step_counts_are_exact(name, sample, spoil):
 
     wrong = op.having(**{"call" if op.call else "inplace": nearly})
     assert [each.allowed for each in opdb.check(wrong, chosen) if each.kind == "wrong-value"] == [None]
-    assert not [each for each in opdb.check(replace(wrong, counts=None), chosen) if each.kind == "wrong-value"]
+    assert not [each for each in opdb.check(wrong.having(counts=None), chosen) if each.kind == "wrong-value"]
 
 
 PRECISION = """

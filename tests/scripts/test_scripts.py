@@ -218,7 +218,8 @@ def test_a_pytorch_bug_gets_a_script_in_plain_torch(tmp_path):
 
 def test_a_script_tells_the_slow_route_from_the_fast_one(tmp_path):
     # The CPU has only the slow route, so it stands in for a device that should have taken the fast one.
-    finding = opdb.Finding("wrong-path", "took the slow route, but it meets every condition", "path", "list")
+    message = "took the slow route, but it meets every condition"
+    finding = opdb.Finding("wrong-path", message, "path", "list", aspect="route", got="slow", expected="fast")
     script = opdb.scripts.script_for(opdb.Case("foreach.neg", "path"), finding)
     assert "took the slow route" in outcome(script, tmp_path)
     assert (
@@ -368,14 +369,15 @@ def test_a_literal_gives_back_the_tensor(dtype, shape, seed):
 def test_a_scripts_operands_are_the_samples(name, data, fidelity, dtype):
     sample = data.draw(opdb.strategies.samples(name, dtype))
     built = sample.build()
-    writer = OperandWriter(sample, sample.build(), "cpu", fidelity, ()).write()
+    writer = OperandWriter(sample=sample, built=sample.build(), device="cpu", fidelity=fidelity, written=()).write()
     names = {**vars(helpers), "base64": base64}
     exec("\n".join(writer.lines), names)
     written = [eval(source, names) for source in writer.arguments.values()]
     opdb.assert_close(written, [*built.args, *built.kwargs.values()], rtol=0, atol=0)
 
 
-def test_no_script_is_written_for_an_aspect_that_it_could_not_assert():
-    finding = opdb.Finding("wrong-metadata", "something new", "forward", "list", aspect="colour")
-    with pytest.raises(opdb.UsageError, match="can't show a finding of the aspect 'colour'"):
+@pytest.mark.parametrize("aspect", ["colour", ""])
+def test_no_script_is_written_for_an_aspect_that_it_could_not_assert(aspect):
+    finding = opdb.Finding("wrong-metadata", "something new", "forward", "list", aspect=aspect)
+    with pytest.raises(opdb.UsageError, match=f"can't show a finding of the aspect '{aspect}'"):
         opdb.scripts.script_for(opdb.Case("foreach.neg", "forward"), finding)
