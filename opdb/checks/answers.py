@@ -18,7 +18,8 @@ from opdb.comparison.compare import Comparison, following
 from opdb.comparison.rounding import RoundingErrors
 from opdb.comparison.state import common_state
 from opdb.comparison.structure import Malformed, each_result, in_common_dtypes, leaves, pair_up, to_components
-from opdb.model.families import LARGE, SPECIAL
+from opdb.comparison.tolerance import LONGEST_RUNNING_SUM
+from opdb.model.families import HELD_TO_TRUTH, LARGE, SPECIAL
 from opdb.model.findings import Finding
 from opdb.model.op import Accuracy, Function, Op
 from opdb.model.recipes import Dense, TensorList, shapes_of
@@ -226,7 +227,21 @@ class Answers(ABC):
             if self.device != "cpu" and SPECIAL not in sample.traits:  # the CPU has bugs of its own at special values
                 comparison.opinions["the CPU"] = lambda: self.expected(ReferenceMode())
                 comparison.opinions_dtype = self._least_precise_dtype()
+        if self.is_reference_unreliable and op.accuracy is not Accuracy.EXACT:
+            comparison.terms = min(self.terms, LONGEST_RUNNING_SUM)
+            self.hold_to_truth(comparison)
         return comparison
+
+    @property
+    def is_reference_unreliable(self) -> bool:
+        """Whether the dense ops that the reference is made of are likely to drift or overflow on these operands."""
+        return HELD_TO_TRUTH in self.sample.traits
+
+    def hold_to_truth(self, comparison: Comparison) -> None:
+        """Let only the true value count. Anyone else's kernel may still be as wrong as PyTorch's dense ops are."""
+        comparison.held_to_truth = self.op.is_pytorchs
+        comparison.rounding = None
+        comparison.opinions.clear()
 
     def _least_precise_dtype(self) -> torch.dtype | None:
         """Return the least precise dtype among the operands, at which two devices may round differently."""

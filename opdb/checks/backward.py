@@ -36,7 +36,8 @@ _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "num
 _OVERWRITTEN = re.compile(r"in-?place operation")
 # Output gradients that only the corners ask for. Positive ones make a long sum stall if it is kept in half precision.
 # Infinite ones are what a backward pass gets after a scaled loss has overflowed.
-_AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
+# Ones stall it soonest, and under them PyTorch's gradients are held to the true value.
+_AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL), aimed("ones")
 
 
 def _lacks_autograd(error: Exception) -> bool:

@@ -18,9 +18,9 @@ from opdb.checks.call import check_call, is_writable
 from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.trial import Trial
 from opdb.comparison.structure import leaves
-from opdb.model.families import Axis, Option, Rewrite, axis, require
+from opdb.model.families import AIMED, Axis, Option, Rewrite, axis, require
 from opdb.model.op import Function, Op
-from opdb.model.recipes import Call, Jagged, Operand, Same, Values
+from opdb.model.recipes import POSITIVE_GRADIENT, Call, Jagged, Operand, Same, Values
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import BothRefused, NoReference, Verdict
@@ -49,12 +49,13 @@ class Condition:
     # ON_CPU or ON_ACCELERATOR, if it makes sense only there.
     place: str | None = None
     dtypes: tuple[str, ...] | None = None
+    is_aimed: bool = False  # only the samples that ask for it by name get it
     preferred: Mapping[str, str] = field(default_factory=dict)  # picks that its first sample gets, where they fit
 
     @property
     def option(self) -> Option:
         value = self.rewrite and Rewrite(self.rewrite)
-        return Option(self.label, value, frozenset(filter(None, [self.place])), self.dtypes)
+        return Option(self.label, value, frozenset(filter(None, [self.place, AIMED * self.is_aimed])), self.dtypes)
 
 
 def _aliased(first: int, second: int, call: Call) -> Call:
@@ -133,6 +134,15 @@ BY_LABEL = {
         Condition("function-mode", modes.under_a_function_mode),
         Condition(THREADS, modes.with_three_threads, backward_in_mode=True, grads=_BOTH, place=ON_CPU),
         Condition(NONDETERMINISTIC, modes.without_deterministic_algorithms, backward_in_mode=True, grads=_BOTH),
+        Condition(
+            "racing-threads",
+            modes.with_racing_threads,
+            backward_in_mode=True,
+            rewrite=lambda call: replace(call, labels=(*call.labels, POSITIVE_GRADIENT)),
+            grads=_BOTH,
+            place=ON_CPU,
+            is_aimed=True,
+        ),
         Condition(SECOND_CALL, prepare=_after_first_call, grads=_BOTH),
         Condition("changed-in-place", modes.after_operands_changed_in_place),
         Condition("result-held", modes.held_over_another_call, grads=_BOTH, writes=False),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opdb.model.recipes import CLEAN_GRADIENT, Shape, Values
+from opdb.model.recipes import CLEAN_GRADIENT, POSITIVE_GRADIENT, Shape, Values
 from opdb.model.sample import Sample
 from opdb.runtime import torch_private
 from opdb.runtime.dtypes import as_bits, carries_gradients, from_bits
@@ -21,6 +21,7 @@ from opdb.tensors.values import draw, filler
 
 # Output gradients repeat a pool of this many random numbers. It is a prime, so that no tile size lines up with it.
 _POOL = 8191
+_DOMAINS = {"positive": (0.5, 2), "ones": (1, 1)}  # by the sample's `cotangent` pick
 
 
 class Sent(NamedTuple):
@@ -71,13 +72,14 @@ class Cotangents:
     @classmethod
     def like(cls, outputs: list[torch.Tensor], sample: Sample, number: int) -> "Cotangents":
         """Return output gradients for the reference's `outputs`. Each pass has its own `number` and values."""
-        layout = sample.check_picks.get("cotangent", "contiguous")
+        usual = "positive" if POSITIVE_GRADIENT in sample.call.labels else "contiguous"
+        layout = sample.check_picks.get("cotangent", usual)
         slots, length = _lay_out(tuple([output.shape for output in outputs]), layout, 7 * GUARD * number)
         return cls(sample, layout, [output.dtype for output in outputs], slots, length)
 
     def _numbers(self, dtype: torch.dtype) -> NDArray:
         """Return a new buffer that holds the values of all slots."""
-        pool = _pool(dtype, self.sample.seed, (0.5, 2) if self.layout == "positive" else (-2, 2))
+        pool = _pool(dtype, self.sample.seed, _DOMAINS.get(self.layout, (-2, 2)))
         numbers = pool[: self.length].copy() if self.length <= _POOL else np.resize(pool, self.length)
         if self.infinite is not None:
             for slot, mask in zip(self.slots, self.infinite, strict=True):

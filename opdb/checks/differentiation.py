@@ -10,7 +10,7 @@ from opdb.comparison.compare import Comparison
 from opdb.comparison.structure import each_result, leaves
 from opdb.model.findings import Finding
 from opdb.model.op import Function
-from opdb.model.recipes import Jagged, Operand, TensorList, shapes_of
+from opdb.model.recipes import POSITIVE_GRADIENT, Jagged, Operand, TensorList, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.tensors.builder import NeedsGrad
@@ -94,4 +94,6 @@ class Differentiation(GradientAnswers):
     def comparison(self, ref: Result) -> Comparison:
         comparison = super().comparison(ref)
         comparison.terms = self._equal_terms(ref) if self.pick("cotangent") == "positive" else 0
+        if POSITIVE_GRADIENT in self.trial.sample.call.labels:
+            comparison.terms = max(map(_rows, self.trial.sample.call.operands))
         return comparison

@@ -154,6 +154,8 @@ class GradientAnswers(ABC):
         comparison.nan_is_undefined |= not sample.tags.isdisjoint(op.judging.undefined_at)
         comparison.coarsest, comparison.is_modelled = self.coarsest(ref), self.trial.modelled
         comparison.rounding = None if op.judging.ties and "values=ties" in sample.tags else self.trial.rounding
+        if self.trial.is_reference_unreliable or self.pick("cotangent") == "ones":
+            self.trial.hold_to_truth(comparison)
         return comparison
 
 

@@ -93,6 +93,11 @@ def without_deterministic_algorithms(call: Callable, operands: list) -> object:
         torch._C._set_deterministic_algorithms(was_on, warn_only=True)
 
 
+def with_racing_threads(call: Callable, operands: list) -> object:
+    """Make the call with three threads, and without the deterministic algorithms that would keep a scatter on one."""
+    return without_deterministic_algorithms(lambda: with_three_threads(call, operands), operands)
+
+
 def call_on_other_values(call: Callable, tensors: list) -> None:
     """Change the tensors in place, make the call, and change them back. Expanded tensors are left alone."""
     tensors = [each for each in tensors if 0 not in each.stride()]

@@ -5,6 +5,8 @@ has to be within its allowance of those. An element that isn't gets two more cha
 or lie within what slightly moved ("nudged") inputs give. `tolerance` has the formulas.
 
 A result that passes is then compared with "opinions", which are independent answers such as NumPy's.
+
+Where the reference itself is likely to be wrong, as in a sum of millions, the true values take its place from the start.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -184,6 +186,9 @@ class Comparison:
     may_overflow: bool = False  # if set, an element that is infinite, NaN or zero passes too
     may_cancel: bool = False  # if set, a result that is 0 throughout may be the difference of equal terms
     is_modelled: bool = False  # the reference imitates a known bug, and may return `ANY_VALUE`
+    # The reference's result in the sample's dtype counts for nothing: neither its bits nor its error excuse the op's.
+    # With `is_modelled` it is the other way round, since a model of such a bug comes out right in float64.
+    held_to_truth: bool = False
     # Each item of the result gets its own allowance, so that a large item makes no room for errors in a small one.
     items_apart: bool = False
     lengths: Lengths = ()  # of the sequences in a packed result, to say where its wrong elements lie
@@ -204,6 +209,8 @@ class Comparison:
             return [malformed.finding, *following(self.findings(*in_common_dtypes(got, ref)))]
         findings = self._wrong_counts(pairs) if self.exact else []
         for group in () if findings else groups(pairs):
+            if self.held_to_truth and (true := self._run(group, ReferenceMode(wide=True))) is not None:
+                group.ref = torch.from_numpy(true).to(group.ref.dtype)
             if self.is_modelled and (group.got.element_size() > 2 or is_inexact(group.got.dtype)):
                 group.got = group.got.where(group.ref != ANY_VALUE, group.ref)
             if self.nan_is_undefined:
@@ -250,6 +257,8 @@ class Comparison:
 
     def _run(self, group: Group, mode: ReferenceMode) -> NDArray | None:
         """Run the reference in `mode`, and return the group's elements of its result, or None if it has none."""
+        if self.held_to_truth and self.is_modelled and mode.wide:
+            return None
         if mode in self._runs:
             tensors = self._runs[mode]
         else:
@@ -344,6 +353,8 @@ class Comparison:
 
         Return the elements that are still bad, and the new allowance.
         """
+        if self.held_to_truth and not self.is_gradient:  # such operands are chosen so that little cancels
+            return bad, allowed
         precision = self._precision(group.got.dtype)
         unnudged = self._run(group, ReferenceMode(wide=True)) if bad.any() else None
         if unnudged is None:

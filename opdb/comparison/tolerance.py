@@ -25,6 +25,8 @@ ULPS = {Accuracy.EXACT: 0, Accuracy.ELEMENTWISE: 4, Accuracy.REDUCTION: 8, Accur
 FULL_PRECISION_FACTOR = 4
 # How far a result may be from that of NumPy or of another device.
 SECOND_OPINION_ULPS = 32
+# A sum of millions has to be taken in parts. It gets the room of a running sum of this many terms: 0.1% in float32.
+LONGEST_RUNNING_SUM = 1 << 16
 _ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
 
 

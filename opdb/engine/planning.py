@@ -9,7 +9,7 @@ from functools import lru_cache
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser, distinct
 from opdb.checks.compile_samples import followers
-from opdb.engine import corners, levels
+from opdb.engine import at_scale, corners, levels
 from opdb.model.families import APART, FRAGILE, HUGE, LARGE, ONCE, RARE, Axis, Family, Option
 from opdb.model.op import Op
 from opdb.model.results import Settings
@@ -105,6 +105,12 @@ def _thinned(samples: list[Sample], op: Op, dtype: str, one_in: int) -> list[Sam
 def curated(op: Op, check: Check, dtype: str, level: str, seed: int) -> list[Sample]:
     """Return the samples that `level` runs in a case."""
     chooser = Chooser(op, check, dtype, seed)
+    return list(distinct([*_usual(chooser, level), *at_scale.samples(chooser, level)]))
+
+
+def _usual(chooser: Chooser, level: str) -> list[Sample]:
+    """Return the samples of a case that follow from the tables in `levels`, and its corners."""
+    op, check, dtype, seed = chooser.op, chooser.check, chooser.dtype, chooser.seed
     if check.name in levels.STEPS:
         chosen = distinct(each for step in levels.steps(op, check, dtype, level) for each in step.samples(chooser))
         if check.compiles:  # a graph is then called with other operands too

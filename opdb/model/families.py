@@ -41,9 +41,13 @@ HUGE = "huge"
 APART = "apart"
 # The option is neither planned nor fuzzed. A sample has it only if it is asked for by name, as the corners do.
 AIMED = "aimed"
+# The option gives values on which PyTorch's dense ops go wrong too, so agreeing with the reference proves nothing.
+# PyTorch's ops are then held to the true value alone.
+HELD_TO_TRUTH = "held-to-truth"
 
 
 _NO_TRAITS: frozenset[str] = frozenset()
+_MOST_ITEMS = 1 << 24  # the sequences or tensors that a label can ask for; each takes Python a kilobyte to describe
 
 
 class Incompatible(Exception):
@@ -105,11 +109,17 @@ class Axis:
     crossed: bool = False
 
     def find(self, label: str) -> Option | None:
-        """Return the option with this label, or None. A free axis also parses labels that it doesn't list."""
+        """Return the option with this label, or None. A free axis also parses labels that it doesn't list.
+
+        Among those, `70000of1_2_3` stands for 70,000 items that take the given sizes in turn.
+        """
         listed = next((each for each in self.options if each.label == label), None)
         if listed is not None or self.free is None:
             return listed
+        count, is_repeated, items = label.partition("of")
         try:
+            if is_repeated and self.free != "int":
+                return Option(label, _in_turn(_PARSERS[self.free](items), _size(count)), frozenset([LARGE]))
             return Option(label, _PARSERS[self.free](label))
         except ValueError:
             return None
@@ -156,6 +166,13 @@ def _size(text: str) -> int:
     if not text.isdecimal():
         raise ValueError(text)
     return int(text)
+
+
+def _in_turn(items: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """Return `count` items, taken from `items` over and over."""
+    if not 0 < count <= _MOST_ITEMS:
+        raise ValueError(count)
+    return (items * -(-count // len(items)))[:count]
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

@@ -214,5 +214,7 @@ def call(*args: Any, **kwargs: Any) -> Call:
 MAY_REFUSE = "may-refuse"  # part of the result is undefined, so raising is as right as answering
 # The output gradient has zeros, and not poison such as NaN, in the rows that belong to no component.
 CLEAN_GRADIENT = "clean-gradient"
+# The output gradient is positive, so that nothing cancels in a long sum, which may then be taken in any order.
+POSITIVE_GRADIENT = "positive-gradient"
 # PyTorch chooses to refuse the call, but another implementation may answer it
 CONVENTION = "convention"

@@ -33,6 +33,9 @@ LENGTHS = axis(
     free="ints",
 )
 
+# Rows that are wider than 16 bits can count, and rows of millions. `opdb.ops.scale` asks for them.
+WIDEST = tuple(aimed(f"{width}-wide", (width,), LARGE) for width in (65_600, 2_100_001))
+
 # The sizes of the regular dims.
 SHAPES = axis(
     "shape",
@@ -47,6 +50,7 @@ SHAPES = axis(
     fragile("coinciding", "coinciding"),
     option("very-wide", (261,), ONCE, RARE),
     aimed("narrow", (2,)),
+    *WIDEST,
 )
 
 LAYOUTS = axis(

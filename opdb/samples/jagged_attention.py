@@ -7,7 +7,7 @@ from rows that lie end to end.
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import ONCE, RARE, Axis, Family, Picks, aimed, axis, family, fragile, invalid, option, require
+from opdb.model.families import LARGE, ONCE, RARE, Axis, Family, Picks, aimed, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import Call, Dense, Jagged, OneSequence, Same, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
@@ -45,6 +45,7 @@ _HEADS = axis(
     fragile("grouped", (4, 2, True)),
     fragile("one-group", (3, 1, True)),
     fragile("broadcast", (3, 1, False)),
+    aimed("65600", (65_600, 65_600, False), LARGE),  # more than a grid has blocks in its second and third dims
 )
 # The head size of the query and key, and that of the value. Flash attention takes multiples of 8 up to 256, and pads
 # them to multiples of 32.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opdb.model.families import ONCE, RARE, Picks, axis, family, fragile, invalid, once, option, require
+from opdb.model.families import ONCE, RARE, Picks, aimed, axis, family, fragile, invalid, once, option, require
 from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
 from opdb.runtime.dtypes import DTYPES
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, small_jagged
@@ -27,7 +27,9 @@ _POSITIONS = axis(
     fragile("negative-row"),
     # PyTorch's bounds check wrongly rejects this option, and on a GPU that ends the process, so it is tried sparingly.
     option("reversed", ..., ONCE, RARE),
+    aimed("colliding"),
 )
+_COLLIDING = 40_000  # enough positions for torch to split them among threads
 
 
 def _positions(lengths: tuple[int, ...], kind: str) -> list[Position]:
@@ -36,6 +38,9 @@ def _positions(lengths: tuple[int, ...], kind: str) -> list[Position]:
     require(last_rows or kind == "none")
     if kind in ("one", "repeated"):
         return [(last_rows[-1][0], 0)] * (1 if kind == "one" else max(len(lengths), 2))
+    if kind == "colliding":
+        index, last = last_rows[-1]
+        return [(index, number % min(last + 1, 3)) for number in range(_COLLIDING)]
     return {
         "last-rows": last_rows,
         "none": [],
@@ -79,7 +84,7 @@ _INDEXED_LENGTHS = rare(
 def index_put(p: Picks) -> Call:
     """The `depth` pick says whether the indices choose whole components, rows or single elements."""
     operand = jagged(p)
-    require(p.accumulate or p.positions != "repeated")  # otherwise any of the writes may win
+    require(p.accumulate or p.positions not in ("repeated", "colliding"))  # otherwise any of the writes may win
     positions = _positions(operand.ragged.lengths, p.positions)
     require(p.depth != "components" or p.positions not in ("every-row", "negative-row"))
     component = operand.shape_with(1)
@@ -95,7 +100,12 @@ def index_put(p: Picks) -> Call:
     is_crossed = depth > 0 and not _passes_elementwise_bounds_check(
         [row for _, row in positions], operand.ragged.lengths
     )
-    return Call((operand, indices, Dense(shape), p.accumulate), labels=("rows-out-of-line",) * is_crossed)
+    # Threads add in any order. Sums of halves are exact, so every order gives the same result.
+    if p.positions == "colliding":
+        operand, source = replace(operand, values=Values("ties")), Dense(shape, values=Values("ties", (0.5, 4)))
+    else:
+        source = Dense(shape)
+    return Call((operand, indices, source, p.accumulate), labels=("rows-out-of-line",) * is_crossed)
 
 
 def _bad_put(*columns: Sequence[int], source: Shape = ()) -> Call:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import ONCE, RARE, Family, Picks, axis, family, fragile, invalid, option, require
+from opdb.model.families import ONCE, RARE, Family, Picks, aimed, axis, family, fragile, invalid, option, require
 from opdb.model.recipes import Call, Dense, Jagged, Ragged, Shape, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_padding import COPIED_VALUES
 from opdb.samples.jagged_products import DENSE_LAYOUTS, MODEST_LENGTHS, PRODUCT_VALUES
+from opdb.samples.numbers import DRIFTING
 
 _ROWS = 7  # the rows of the embedding table: so few that indices repeat
 # An unused row holds no valid index. Reading one ends a GPU process, so those layouts are tried sparingly.
@@ -18,13 +19,23 @@ _INDEX_LAYOUTS = axis(
     fragile("lengths"),
     *(option(n, ..., ONCE, RARE) for n in ("holes", "offset-start")),
 )
-_INDEX_DTYPES = axis("indices", "int64", "int32")
+# A table with more rows than 16 bits can count, and enough for threads to share. Every second index names its last row,
+# and the others are spread over it.
+_LARGE_TABLE, _MANY_ROWS = "large-table", 65_600
+_SPREAD = tuple(_MANY_ROWS - 1 if number % 2 else number * 7919 % _MANY_ROWS for number in range(4001))
+_INDEX_DTYPES = axis("indices", "int64", "int32", aimed(_LARGE_TABLE))
 _PADDING_INDICES = axis("padding_idx", None, 2, 0, -1)
 _TABLE_WIDTHS = axis("width", 6, 1, 16, 35, option("261", 261, ONCE), free="int")
 
 
 def _indices(p: Picks, regular: Shape | None = None) -> Jagged:
+    if p.indices == _LARGE_TABLE:
+        return jagged(p, regular, Values(literal=_SPREAD), dtype="int64", differentiable=False)
     return jagged(p, regular, Values("ordinary", (0, _ROWS - 1)), dtype=p.indices, differentiable=False)
+
+
+def _table(p: Picks) -> Dense:
+    return Dense((_MANY_ROWS if p.indices == _LARGE_TABLE else _ROWS, p.width), layout=p.dense)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -48,13 +59,13 @@ def _given(**options: Any) -> dict[str, Any]:
 def embedding(p: Picks) -> Call:
     require(p.width)
     options = _given(padding_idx=p.padding_idx, scale_grad_by_freq=p.scale_grad_by_freq)
-    return call(_indices(p), Dense((_ROWS, p.width), layout=p.dense), **options)
+    return call(_indices(p), _table(p), **options)
 
 
 @family(
     "bags",
     *jagged_axes(lengths=MODEST_LENGTHS, shapes=None, layouts=_INDEX_LAYOUTS, caches=CACHES.only("none", "both")),
-    replace(PRODUCT_VALUES.only("ordinary", "negative"), key=False),
+    replace(PRODUCT_VALUES.only("ordinary", "negative").plus(*DRIFTING), key=False),
     _INDEX_DTYPES,
     _TABLE_WIDTHS,
     DENSE_LAYOUTS.without("expanded"),
@@ -66,7 +77,7 @@ def embedding_bag(p: Picks) -> Call:
     options = _given(mode=p.mode, padding_idx=p.padding_idx)
     if p.mode == "weighted":
         options |= {"mode": "sum", "per_sample_weights": jagged(p, ())}
-    return call(_indices(p, ()), Dense((_ROWS, p.width), layout=p.dense), **options)
+    return call(_indices(p, ()), _table(p), **options)
 
 
 @family("bags-with-holes", axis("mode", "sum", "mean", "max"))

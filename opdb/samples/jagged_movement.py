@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opdb.model.families import FRAGILE, RARE, Axis, Picks, axis, fragile, once, require
 from opdb.model.recipes import Call, Jagged
-from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, small_jagged
+from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, MAKES, SHAPES, WIDEST, small_jagged
 from opdb.samples.numbers import VALUES
 
 
@@ -30,7 +30,7 @@ def rare(source: Axis, *, but: tuple[str, ...] = ()) -> Axis:
 _EASY_LENGTHS = ("short", "batch-1", "equal", "empty-first", "empty-last")
 _LENGTHS = LENGTHS.only(*_EASY_LENGTHS, "all-empty", "around-256", "large-batch")
 FEW_LENGTHS = rare(sturdy(_LENGTHS, *_EASY_LENGTHS)).once("all-empty")
-FEW_SHAPES = rare(sturdy(SHAPES.only("4d", "3d", "5d", "coinciding", "2d"), "coinciding")).once("2d")
+FEW_SHAPES = rare(sturdy(SHAPES.only("4d", "3d", "5d", "coinciding", "2d"), "coinciding")).once("2d").plus(*WIDEST)
 _LAYOUTS = rare(sturdy(LAYOUTS, "strided"), but=("holes", "transposed", "holes-transposed"))
 PLACEMENTS = _LAYOUTS.once("lengths", "holes-transposed", "ragged-last", "ragged-inner")
 PACKED = PLACEMENTS.once("holes", "transposed")  # for the ops that always refuse these two layouts

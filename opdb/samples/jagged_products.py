@@ -20,11 +20,11 @@ from opdb.model.families import (
 from opdb.model.recipes import ORDINARY, Call, Dense, Jagged, Shape, Values, call
 from opdb.runtime.dtypes import INTEGRAL
 from opdb.samples.jagged import CACHES, LAYOUTS, LENGTHS, SHAPES, jagged, jagged_axes, ragged, small_jagged
-from opdb.samples.numbers import VALUES
+from opdb.samples.numbers import DRIFTING, VALUES
 
 # Terms of one sign expose an accumulator that is too narrow. Big integers expose a conversion to floats.
 PRODUCT_VALUES = VALUES.only("ordinary", "negative", "nan", "inf").plus(
-    option("big", ..., SPECIAL, dtypes=INTEGRAL[1:])
+    option("big", ..., SPECIAL, dtypes=INTEGRAL[1:]), *DRIFTING
 )
 # Each row costs a whole product, so the longest batches are left to cheaper ops.
 MODEST_LENGTHS = LENGTHS.without("huge-batch", "longest-512", "longest-513", "longest-1024", "longest-1025").once(

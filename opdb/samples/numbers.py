@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from opdb.model.families import SPECIAL, Picks, aimed, axis, fragile, once, option
+from opdb.model.families import HELD_TO_TRUTH, SPECIAL, Picks, aimed, axis, fragile, once, option
 from opdb.model.recipes import Values
 from opdb.runtime.dtypes import DTYPES, FLOATS, INEXACT, INTEGRAL, category, dtype_name, is_inexact
 
@@ -20,6 +20,13 @@ _SIGNED = tuple(name for name in _NUMBERS if name != "uint8")
 
 # These expose a step that is done in float16: its value leaves the range of float16, though the result doesn't.
 NARROW_RANGE_KINDS = ("near-max", "above-root", "below-root")
+
+# Values on which a long sum drifts, or a norm leaves the dtype's range on the way. `opdb.ops.scale` asks for them.
+DRIFTING = tuple(aimed(kind, ..., SPECIAL, HELD_TO_TRUTH, dtypes=INEXACT) for kind in ("equal", "rising"))
+OUT_OF_RANGE = tuple(
+    aimed(kind, ..., SPECIAL, HELD_TO_TRUTH, dtypes=INEXACT)
+    for kind in ("squares-overflow", "squares-underflow", "norm-overflows")
+)
 
 # The kinds of values that fill a tensor. `opdb.tensors.values` draws each of them.
 VALUES = axis(
@@ -37,6 +44,8 @@ VALUES = axis(
     fragile("offset", ..., SPECIAL, dtypes=INEXACT),
     *(aimed(kind, ..., SPECIAL, dtypes=("float16",)) for kind in NARROW_RANGE_KINDS),
     aimed("heavy-ends", ..., SPECIAL, dtypes=("float32",)),
+    *DRIFTING,
+    *OUT_OF_RANGE,
     key=True,
 )
 # Whether a sum of the largest floats overflows depends on the order of its terms, so it has no one right answer.

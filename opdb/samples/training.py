@@ -6,12 +6,12 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import HUGE, LARGE, RARE, Family, Picks, axis, family, fragile, once, option, require
+from opdb.model.families import HUGE, LARGE, RARE, Family, Picks, aimed, axis, family, fragile, once, option, require
 from opdb.model.recipes import MAY_REFUSE, Call, TensorList, Values
 from opdb.model.tags import CHUNK
 from opdb.samples.fused import FLOAT_MIXTURES, WRITABLE_LAYOUTS, number
 from opdb.samples.lists import sizes, tensor_list
-from opdb.samples.numbers import VALUES
+from opdb.samples.numbers import DRIFTING, OUT_OF_RANGE, VALUES
 
 _SIZES = (
     sizes()
@@ -24,7 +24,8 @@ _SIZES = (
     )
 )
 _LISTS = (_SIZES, WRITABLE_LAYOUTS.without("assorted", "last-strided"), FLOAT_MIXTURES.without("float32-last"))
-_GRADIENT_VALUES = VALUES.only("ordinary", "zeros", "nan", "inf", "large")
+_GRADIENT_VALUES = VALUES.only("ordinary", "zeros", "nan", "inf", "large").plus(*DRIFTING, *OUT_OF_RANGE)
+_MAX_NORMS = axis("max_norm", 1.5, 1e4, aimed("0.001", 0.001))
 _FOREACH = axis("foreach", True, None, False)
 _NORM_TYPES = axis("norm_type", 2.0, 1.0, math.inf, 3.0, key=True)
 # The positions of the parameters that have no gradient.
@@ -44,7 +45,7 @@ def _clipping(p: Picks, *args: float) -> Call:
     return Call((_tensors(p), *args), {"foreach": p.foreach, "absent": absent, "given": p.given}, labels=labels)
 
 
-@family("gradients", *_LISTS, _GRADIENT_VALUES, _NORM_TYPES, axis("max_norm", 1.5, 1e4), _FOREACH, _ABSENT, _GIVEN)
+@family("gradients", *_LISTS, _GRADIENT_VALUES, _NORM_TYPES, _MAX_NORMS, _FOREACH, _ABSENT, _GIVEN)
 def clip_grad_norm(p: Picks) -> Call:
     return _clipping(p, p.max_norm, p.norm_type)
 

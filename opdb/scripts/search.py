@@ -15,7 +15,7 @@ from opdb.known.matching import explaining_rule
 from opdb.known.model import KnownIssues
 from opdb.model.findings import FATAL_KINDS, STRAY_READ, Finding, of_ended_process
 from opdb.model.op import Op
-from opdb.model.recipes import Jagged
+from opdb.model.recipes import Jagged, shapes_of
 from opdb.model.results import Case, Settings
 from opdb.model.sample import Sample
 from opdb.runtime import devices, emulation, torch_private
@@ -33,6 +33,8 @@ HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging stil
 # Samples to try. Each compiled one takes a fifth of a second, and each that hangs all of its time.
 _TRIES = {"compile": 25, "timeout": 4, "crash": 50}
 _USUAL_TRIES = 400
+# A sample with millions of elements, or with tens of thousands of tensors, takes about a second.
+_TRIES_AT_SCALE, _MANY_ELEMENTS, _MANY_TENSORS = 12, 10**6, 10**4
 
 
 def symptom(finding: Finding) -> tuple[object, ...]:
@@ -91,6 +93,9 @@ class Search:
 
     def _shrunk(self, sample: Sample, steps: Steps) -> tuple[Sample, Finding]:
         tries = min(_TRIES.get(name, _USUAL_TRIES) for name in (self.check.name, self.finding.kind))
+        tensors = sum(len(shapes_of(each)) for each in sample.call.operands)
+        if sample.call.elements > _MANY_ELEMENTS or tensors > _MANY_TENSORS:
+            tries = min(tries, _TRIES_AT_SCALE)
         tried: set[str] = set()
 
         def fails(candidate: Sample) -> bool:

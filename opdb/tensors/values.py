@@ -18,6 +18,7 @@ Floats = NDArray[np.float64]
 KINDS = (
     *("ordinary", "ties", "negative", "zeros", "nan", "inf", "subnormal", "extreme", "big", "large", "offset"),
     *("near-max", "above-root", "below-root", "masked", "heavy-ends", "nan-sequences", "inf-sequences"),
+    *("equal", "rising", "squares-overflow", "squares-underflow", "norm-overflows"),
 )
 
 # Far enough from zero to cancel most of the mantissa, near enough to leave some.
@@ -34,7 +35,15 @@ _TRANSFORMS: dict[str, Callable[[Floats, torch.dtype], Floats]] = {
     "near-max": lambda data, dtype: _around(0.7 * torch.finfo(dtype).max, data),
     "above-root": lambda data, dtype: _around(1.6 * math.sqrt(torch.finfo(dtype).max), data),
     "below-root": lambda data, dtype: _around(0.015 * math.sqrt(torch.finfo(dtype).tiny), data),
+    "squares-underflow": lambda data, dtype: _around(_too_small_to_square(dtype), data),
 }
+_TRANSFORMS["norm-overflows"] = _TRANSFORMS["near-max"]  # its name in the samples that are held to the true value
+
+
+def _too_small_to_square(dtype: torch.dtype) -> float:
+    """Return a normal number whose square rounds to zero. For bfloat16 it does so in float32 too."""
+    info = torch.finfo(dtype)
+    return max(math.sqrt(info.tiny) * math.sqrt(min(info.eps, torch.finfo(torch.float32).eps)) / 2, 2 * info.tiny)
 
 
 def _around(size: float, data: Floats) -> Floats:
@@ -72,12 +81,20 @@ def _as_tensor(data: NDArray, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _floats(values: Values, kind: str, dtype: torch.dtype, sizes: Sequence[int], random: np.random.Generator) -> Floats:
+    # Terms of one size round a running sum in the same way at every step, so its error grows with their number.
+    if kind == "equal":
+        return np.full(sum(sizes), 0.1)
+    if kind == "rising":
+        return np.concatenate([np.linspace(0.1, 0.7, size) for size in (*sizes, 0)])
     low, high = values.domain or (-4.0, 4.0)
     data = random.uniform(low, high, sum(sizes))
     if values.domain is None:
         data += np.copysign(0.125, data)  # near zero, quotients and their gradients would dwarf everything else
     if kind in _TRANSFORMS:
         return _TRANSFORMS[kind](data, dtype)
+    if kind == "squares-overflow":  # the last of several tensors stays ordinary, and must not show the others' overflow
+        count = sum(sizes[:-1]) or len(data)
+        return np.concatenate([_TRANSFORMS["above-root"](data[:count], dtype), data[count:]])
     if kind == "heavy-ends":  # one ordinary element more or less is lost in the rounding of a long sum
         ends = np.cumsum([size for size in sizes if size], dtype=np.int64)
         data[np.unique([*ends[:-1], *(ends - 1), *[0] * len(ends)]).astype(np.int64)] *= 2000

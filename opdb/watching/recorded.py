@@ -33,7 +33,8 @@ from opdb.watching.facts import are_finite
 WATCHED = "watched"  # the tag of every watched call
 AS_CALLED = ReferenceMode("as-called")  # each operand on its own device, in its own dtype
 _HALF = (torch.float16, torch.bfloat16)
-_LONGEST_SUM_FOR_NUMPY = 1 << 22  # a longer sum in float32 may be several percent off
+_INDICES = ("int32", "int64")
+_LONG_SUM = 1 << 20  # from so many terms on, a dense reduction in float32 may be a percent off
 
 
 def recipe_of(value: Any, tracked: Collection[int] = ()) -> Any:
@@ -199,7 +200,15 @@ class RecordedCall(Answers):
 
     @property
     def asks_numpy(self) -> bool:
-        return self.op.accuracy is not Accuracy.REDUCTION or self.terms <= _LONGEST_SUM_FOR_NUMPY
+        return True
+
+    @property
+    def is_reference_unreliable(self) -> bool:
+        """Whether it is a norm of millions, or a look-up whose gradient the dense op sums in half precision."""
+        if self.op.accuracy is Accuracy.REDUCTION:
+            return self.op.routed and self.terms >= _LONG_SUM
+        has_indices = any(isinstance(each, JaggedCopy) and dtype_of(each) in _INDICES for each in self.copies)
+        return self.op.accuracy is Accuracy.EXACT and has_indices and self.sample.dtype in ("float16", "bfloat16")
 
     def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
         comparison = super().comparison(ref, is_by_name=is_by_name)

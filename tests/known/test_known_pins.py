@@ -58,7 +58,9 @@ def wrong_values(real, *args, **kwargs):
 
 def wrong_gradients(real, *args, **kwargs):
     result = real(*args, **kwargs)
-    return result.mul_(1.5).sub_(result.detach() / 3) if result is args[0] else result + (result - result.detach())
+    if result is args[0]:
+        return result.mul_(1.5).sub_(result.detach() / 3)
+    return map_tensors(lambda each: each + (each - each.detach()), result)
 
 
 def writes_an_input(real, *args, **kwargs):

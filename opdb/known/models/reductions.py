@@ -82,7 +82,7 @@ def pads_with_true(right: Reference, x: Components, *args: Argument, **kwargs: A
 def mean_rounds_its_sum(right: Reference, x: Components, *args: Argument, **kwargs: Argument) -> Tensor:
     mean = right(x.like(c.double() for c in x), *args, **kwargs)
     lengths = mean.new_tensor(x.lengths).view(-1, *[1] * (mean.dim() - 1))
-    return ((mean * lengths).to(x[0].dtype) / lengths).to(x[0].dtype)
+    return ((mean * lengths).to(x[0].dtype) / lengths.to(x[0].dtype)).to(x[0].dtype)
 
 
 @model
