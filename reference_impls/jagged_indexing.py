@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reference_impls.components import Components
-from reference_impls.jagged_pointwise import broadcast_part
+from reference_impls.jagged_pointwise import broadcast_part, pointwise
 from reference_impls.jagged_views import select, sliced, unsqueeze
 
 
@@ -33,7 +33,7 @@ def index_put(x: Components, indices: Sequence[Tensor], values: Tensor, accumula
 
 
 def masked_select(x: Components, mask: Components | Tensor) -> Components:
-    return Components(c.masked_select(broadcast_part(mask, index, x)) for index, c in enumerate(x))
+    return Components(pointwise(torch.masked_select)(x, mask))
 
 
 def getitem(x: Components, index: tuple[Any, ...]) -> Any:

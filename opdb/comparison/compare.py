@@ -334,6 +334,10 @@ class Comparison:
                 allowed[own] += tolerance.cancellation_error(precision)
             if self.terms and (self.summed_items is None or item in self.summed_items):
                 allowed[own] += tolerance.running_sum_error(true[own], self.terms, precision)
+            if self.terms and self.accuracy is Accuracy.MATMUL and not self.is_gradient:
+                # The error of a mean that is subtracted reaches small elements too.
+                typical = np.array(tolerance.typical_size(true[own]))
+                allowed[own] += tolerance.running_sum_error(typical, self.terms, precision)
         if self.further_room is not None:
             allowed += np.abs(group.take(leaves(self.further_room())))
         bad = ~tolerance.acceptable(got, ref, true, allowed, precision)

@@ -22,6 +22,8 @@ def _is_run(row: scale.Row, chooser: Chooser, level: str) -> bool:
     op = chooser.op
     if chooser.check.name not in row.checks or chooser.dtype not in (row.dtypes or (op.coverage.lead_dtype,)):
         return False
+    if row.on_accelerator and op.coverage.lead_dtype != op.coverage.accelerator_dtype:
+        return False
     if not op.original.is_pytorchs:
         return level == FULL and row.fits_any_op
     return row.names(op.name, at_full=level == FULL) and (op.is_pytorchs or level == FULL)

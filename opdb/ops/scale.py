@@ -20,6 +20,7 @@ class Row:
     full: str = ""  # the further ops that get it at the full level
     preferred: str = ""  # further picks, used where the family has them
     fits_any_op: bool = False  # a user's own op gets it too, whatever that computes
+    on_accelerator: bool = False  # it runs only where the op leads with its `accelerator_dtype`, and so not on the CPU
 
     def names(self, op: str, *, at_full: bool) -> bool:
         globs = f"{self.default} {self.full if at_full else ''}".split()
@@ -79,9 +80,10 @@ _OUT_OF_RANGE = (
 _MANY_SEQUENCES = "lengths=65600of1_2_3"
 _MANY_TENSORS = "sizes=65600of1_2_3"
 _SLIM = "shape=narrow heads=1 features=8 width=2"
+_ATTENTION = "jagged.scaled_dot_product_attention"
 _ONE_OF_EACH_KERNEL = _jagged(
     "sin add sum mean amax max argmax softmax log_softmax layer_norm rms_norm cat stack chunk select transpose where "
-    "clone contiguous copy masked_select linear matmul bmm embedding embedding_bag to_padded_tensor "
+    "clone contiguous masked_select linear matmul bmm embedding embedding_bag to_padded_tensor "
     "jagged_to_padded_dense padded_dense_to_jagged nested_from_padded pad_sequence nested_tensor as_nested_tensor "
     "nested_tensor_from_jagged unbind"
 )
@@ -91,22 +93,24 @@ _PAST_16_BITS = (
         LEAD,
         _MANY_SEQUENCES,
         _jagged("sum softmax to_padded_tensor"),
-        full=_ONE_OF_EACH_KERNEL + _jagged("scaled_dot_product_attention") + "varlen.attention",
+        full=f"{_ONE_OF_EACH_KERNEL} {_ATTENTION} varlen.attention",
         preferred=_SLIM,
         fits_any_op=True,
     ),
     Row(FORWARD, FLOAT16, f"{_MANY_SEQUENCES} features=8", "jagged.padded_dense_to_jagged"),
     Row(FORWARD, LEAD, f"{_MANY_SEQUENCES} other=per-batch", "jagged.add", preferred=_SLIM),
     Row(FORWARD, LEAD, f"{_MANY_SEQUENCES} form=BjK@BKN", "jagged.matmul"),
-    Row(BACKWARD, LEAD, _MANY_SEQUENCES, full=_jagged("mean to_padded_tensor embedding_bag"), preferred=_SLIM),
+    Row(BACKWARD, LEAD, _MANY_SEQUENCES, full="jagged.embedding", preferred=_SLIM),
     Row(FORWARD, LEAD, _MANY_TENSORS, "foreach.neg foreach.norm", full="foreach.max foreach.add", fits_any_op=True),
     Row(INPLACE, LEAD, f"{_MANY_TENSORS} family=ScalarList", full="foreach.mul"),
     Row(BOTH, LEAD, "lengths=3_65600_2", _ONE_OF_EACH_KERNEL, preferred=f"{_SLIM} cotangent=positive"),
+    Row(INPLACE, LEAD, "lengths=3_65600_2", _jagged("add copy fill"), preferred=_SLIM),
     Row(BOTH, LEAD, "lengths=1_2 shape=65600-wide", _ONE_OF_EACH_KERNEL),
     Row(FORWARD, LEAD, "lengths=1_2 shape=65600-wide dim=last", _jagged("sum argmax max softmax log_softmax")),
     Row(FORWARD, LEAD, "lengths=1_2 features=65600", _jagged("jagged_to_padded_dense padded_dense_to_jagged")),
     Row(BOTH, LEAD, "lengths=1_2 width=65600", _jagged("embedding embedding_bag")),
-    Row(FORWARD, LEAD, "lengths=1_2 heads=65600", "jagged.scaled_dot_product_attention"),
+    Row(FORWARD, LEAD, f"{_MANY_SEQUENCES} heads=1", _ATTENTION, on_accelerator=True),
+    *(Row(FORWARD, dtypes, "lengths=1_2 heads=65600", _ATTENTION) for dtypes in (LEAD, FLOAT32)),
 )
 
 # A float16 sum of ones stalls at 2,048. These are enough rows for that in each row of an embedding's table, and few

@@ -7,7 +7,21 @@ from rows that lie end to end.
 from dataclasses import replace
 from typing import Any
 
-from opdb.model.families import LARGE, ONCE, RARE, Axis, Family, Picks, aimed, axis, family, fragile, invalid, option, require
+from opdb.model.families import (
+    LARGE,
+    ONCE,
+    RARE,
+    Axis,
+    Family,
+    Picks,
+    aimed,
+    axis,
+    family,
+    fragile,
+    invalid,
+    option,
+    require,
+)
 from opdb.model.recipes import Call, Dense, Jagged, OneSequence, Same, Values, call
 from opdb.samples.jagged import CACHES, LAYOUTS, MAKES, jagged, jagged_axes, small_jagged
 from opdb.samples.jagged_products import BUFFER_LAYOUTS, MODEST_LENGTHS, ragged_in
