@@ -6,7 +6,7 @@ or lie within what slightly moved ("nudged") inputs give. `tolerance` has the fo
 
 A result that passes is then compared with "opinions", which are independent answers such as NumPy's.
 
-Where the reference itself is likely to be wrong, as in a sum of millions, the true values take its place from the start.
+Where the reference itself is likely to be wrong, as in a sum of millions, the true values take its place.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -41,9 +41,9 @@ def _first_sample(chooser: Chooser, picks: Labels, preferred: Labels) -> Sample 
         return None
     for family in chooser.families:
         axes = {"family", *family.axis_names(chooser.check_axes)}
-        if axes >= picks.keys() and picks.get("family", family.name) == family.name:
-            if (sample := chooser.sample(family, picks, preferred)) is not None:
-                return sample
+        fits = axes >= picks.keys() and picks.get("family", family.name) == family.name
+        if fits and (sample := chooser.sample(family, picks, preferred)) is not None:
+            return sample
     return None
 
 

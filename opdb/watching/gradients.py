@@ -89,7 +89,8 @@ class RecordedGradients(GradientAnswers):
             raise Unchecked(OVERFLOWED)
         # A parameter's gradient is a long sum, which the dense op may keep in half precision too.
         long_sums = [index for index, each in enumerate(got) if torch.is_tensor(each) and each.element_size() == 2]
-        if long_sums and not self.trial.op.pointwise and (true := self.expected(WIDE)):
+        models_the_dense_op = self.trial.modelled and self.trial.is_reference_unreliable
+        if long_sums and not (self.trial.op.pointwise or models_the_dense_op) and (true := self.expected(WIDE)):
             ref = [true[index].to(got[index]) if index in long_sums else each for index, each in enumerate(ref)]
         if self.trial.op.judging.replay is not None:
             # An input of 0 hides its choice from the result, but not from the gradient.
