@@ -77,10 +77,10 @@ def the_row_index_has_16_bits(correct: Kernel, x: Any, *args: Any, **kwargs: Any
 
 
 @bug(
-    "foreach.neg",
-    "_foreach_neg",
+    "foreach.floor",
+    "_foreach_floor",
     "past 16 bits",
-    lambda: torch._foreach_neg([torch.ones(1)] * (COUNTED_BY_16_BITS + 1))[-1],
+    lambda: torch._foreach_floor([torch.tensor([0.5])] * (COUNTED_BY_16_BITS + 1))[-1],
 )
 def tensors_past_65536_are_copied(correct: Kernel, tensors: Tensors) -> Tensors:
     return [*correct(tensors[:COUNTED_BY_16_BITS]), *(each.clone() for each in tensors[COUNTED_BY_16_BITS:])]

@@ -25,7 +25,8 @@ def _is_run(row: scale.Row, chooser: Chooser, level: str) -> bool:
     if row.on_accelerator and op.coverage.lead_dtype != op.coverage.accelerator_dtype:
         return False
     if not op.original.is_pytorchs:
-        return level == FULL and row.fits_any_op
+        # An optimizer takes several steps, each with a loop over its parameters, which would take minutes.
+        return level == FULL and row.fits_any_op and op.arguments.optimizer is None
     return row.names(op.name, at_full=level == FULL) and (op.is_pytorchs or level == FULL)
 
 

@@ -101,7 +101,7 @@ _PAST_16_BITS = (
     Row(FORWARD, LEAD, f"{_MANY_SEQUENCES} other=per-batch", "jagged.add", preferred=_SLIM),
     Row(FORWARD, LEAD, f"{_MANY_SEQUENCES} form=BjK@BKN", "jagged.matmul"),
     Row(BACKWARD, LEAD, _MANY_SEQUENCES, full="jagged.embedding", preferred=_SLIM),
-    Row(FORWARD, LEAD, _MANY_TENSORS, "foreach.neg foreach.norm", full="foreach.max foreach.add", fits_any_op=True),
+    Row(FORWARD, LEAD, _MANY_TENSORS, "foreach.floor foreach.norm", full="foreach.max foreach.add", fits_any_op=True),
     Row(INPLACE, LEAD, f"{_MANY_TENSORS} family=ScalarList", full="foreach.mul"),
     Row(BOTH, LEAD, "lengths=3_65600_2", _ONE_OF_EACH_KERNEL, preferred=f"{_SLIM} cotangent=positive"),
     Row(INPLACE, LEAD, "lengths=3_65600_2", _jagged("add copy fill"), preferred=_SLIM),

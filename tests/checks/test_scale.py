@@ -13,6 +13,7 @@ from opdb.runtime.devices import torch_release
 from opdb.scripts import script_for
 
 MILLION = "Scalar:sizes=1050001_5:values=equal:ord=1"
+while_the_norm_drifts = pytest.mark.skipif(torch_release() > (2, 14), reason="this release's dense norm is accurate")
 
 
 def findings(op, check, dtype, name, rules=(), **changes):
@@ -29,7 +30,14 @@ def dense_norm(tensors, ord=2):
     return [torch.linalg.vector_norm(each, ord) for each in tensors]
 
 
-@pytest.mark.parametrize("name", [MILLION, "Scalar:values=squares-overflow", "Scalar:values=squares-underflow"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(MILLION, marks=while_the_norm_drifts),
+        "Scalar:values=squares-overflow",
+        "Scalar:values=squares-underflow",
+    ],
+)
 def test_the_dense_ops_error_excuses_nothing(name):
     assert not findings("foreach.norm", "forward", "float32", name, call=norm_in_float64)
     assert [each.kind for each in findings("foreach.norm", "forward", "float32", name, call=dense_norm)] == [
@@ -37,6 +45,7 @@ def test_the_dense_ops_error_excuses_nothing(name):
     ]
 
 
+@while_the_norm_drifts
 def test_the_known_drift_hides_no_smaller_bug():
     def a_little_more(tensors, ord):
         return [
@@ -97,6 +106,7 @@ def test_users_ops_get_huge_batches_only_at_the_full_level():
     assert [has_one(mine, level) for level in ("default", "full")] == [False, True]
 
 
+@while_the_norm_drifts
 def test_a_drift_gets_a_short_script_that_fails():
     [result] = opdb.run("foreach.norm", "forward", devices="cpu", dtypes="float32", samples=MILLION)
     script = script_for(result.case, result.findings[0])
@@ -105,6 +115,7 @@ def test_a_drift_gets_a_short_script_that_fails():
         exec(script, {})
 
 
+@while_the_norm_drifts
 def test_the_watch_knows_the_drift_and_the_stalled_gradient():
     indices = torch.nested.nested_tensor([torch.zeros(1024, dtype=torch.long)], layout=torch.jagged)
     table = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True)
