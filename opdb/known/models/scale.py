@@ -23,7 +23,7 @@ def _has_left_the_range(result: Tensor) -> Tensor:
     return ~result.isfinite() | (result.abs().double() < _VANISHING)
 
 
-def _dense_where(is_hit: Callable[[Tensor], Tensor], right: Reference, *args: Any, **kwargs: Any) -> Result:
+def _dense_where(is_hit: Callable[[Tensor], Tensor], right: Reference, *args: Any, **kwargs: Any) -> Any:
     """Return the reference's own result where `is_hit` says so of it, and elsewhere what it gives in float64."""
     wide = ReferenceMode(wide=True)
 
@@ -51,8 +51,8 @@ def leaves_the_range_as_the_dense_op_does(right: Reference, *args: Any, **kwargs
 
 
 @model
-def has_the_dense_ops_gradient(right: Reference, *args: Any, **kwargs: Any) -> Result:
-    """For a sample that is held to the true value, which the reference's own gradient misses in the same way."""
+def as_wrong_as_the_dense_ops(right: Reference, *args: Any, **kwargs: Any) -> Result:
+    """For a sample that is held to the true value, which the reference itself misses in the same way."""
     return right(*args, **kwargs)
 
 
