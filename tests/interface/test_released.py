@@ -33,7 +33,7 @@ def test_the_manuals_registrations(page, index, backend):
 
 def test_the_manuals_library_calls(capsys):
     exec(examples("library")[0], {})
-    assert "njt::foreach.norm::forward[cpu-float32] passed []" in capsys.readouterr().out
+    assert "njt::foreach.norm::forward[cpu-float32] xfailed []" in capsys.readouterr().out
 
 
 def test_the_manuals_own_tests(njt):

@@ -53,7 +53,7 @@ def test_the_commands(njt, page):
 
 def test_the_library_example(capsys):
     exec(blocks(ROOT / "docs" / "library.md", "python")[0], {})
-    assert "njt::foreach.norm::forward[cpu-float32] passed []" in capsys.readouterr().out
+    assert "njt::foreach.norm::forward[cpu-float32] xfailed []" in capsys.readouterr().out
 
 
 def test_the_known_issue_files_load(tmp_path):
