@@ -34,9 +34,10 @@ _DERIVATIVE = re.compile(r"\w+Backward\d*")  # an op's autograd node, and not on
 _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "numpy() on Tensor that requires grad")
 # How it says that a function wrote to an operand, or to a tensor that autograd had saved.
 _OVERWRITTEN = re.compile(r"in-?place operation")
-# Output gradients that only the hand-picked samples of `engine/corners.py` use. Positive ones make a long sum stall if
-# it is kept in half precision. Infinite ones are what a backward pass gets after a scaled loss has overflowed.
-_AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL)
+# Output gradients that only hand-picked samples use. Positive ones make a long sum stall if it is kept in half
+# precision. Ones stall it soonest, and under them PyTorch's gradients are held to the true value. Infinite ones are what
+# a backward pass gets after a scaled loss has overflowed.
+_AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL), aimed("ones")
 
 
 def _lacks_autograd(error: Exception) -> bool:

@@ -92,7 +92,8 @@ class RecordedGradients(GradientAnswers):
         # A parameter's gradient is a long sum, which the reference may also keep in half precision, and so get wrong.
         # For those operands, the gradient in float64 is used instead.
         long_sums = [index for index, each in enumerate(got) if torch.is_tensor(each) and each.element_size() == 2]
-        if long_sums and not self.trial.op.pointwise and (true := self.expected(WIDE)):
+        models_the_dense_op = self.trial.modelled and self.trial.is_reference_unreliable
+        if long_sums and not (self.trial.op.pointwise or models_the_dense_op) and (true := self.expected(WIDE)):
             ref = [true[index].to(got[index]) if index in long_sums else each for index, each in enumerate(ref)]
         if self.trial.op.judging.replay is not None:
             # A random op such as dropout is replayed with the elements that it kept. Where the input is 0 the result
