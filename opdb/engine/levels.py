@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser
-from opdb.engine import conditioned, traced
+from opdb.engine import conditioned, sharded, traced
 from opdb.model.families import HUGE, LARGE, RARE
 from opdb.model.op import Op
 from opdb.model.results import Settings
@@ -84,6 +84,7 @@ SCHEDULES = {
     "path": Schedule(_FEW, _ALL, _ALL, 0.01),
     _PATH_ON_CPU: Schedule(_ONE, _ONE, _ONE, 0.002),
     "conditions": Schedule(_ONE, _ONE, _ONE, 0.05, DEFAULT),
+    "sharded": Schedule((), _ONE, _ONE, 0.1),
     "fuzz": Schedule(_ONE, _ONE, _FEW, 0.06, DEFAULT),
 }
 
@@ -169,6 +170,15 @@ STEPS = {
         Step("with each argument, and 2 more options", partial(conditioned.varied, count=2), _D, None, None, None),
         Step("with each argument, and 8 more options", partial(conditioned.varied, count=8), _F, _F, _F, _F),
     ],
+    "sharded": [
+        Step("the simplest call", sharded.simplest, _Q, _Q, _Q, None),
+        Step("every overload and variant, sharded and partial", sharded.sharded_and_partial, _D, _D, _D, None),
+        Step("each of those in 1 more placement", partial(sharded.in_turns, count=1), _D, _D, _D, None),
+        Step("with each argument that the ranks have to agree on", sharded.with_arguments, _D, _D, _D, None),
+        Step("an optimizer with its options on", sharded.with_every_option_on, _D, _D, _D, None),
+        Step("every placement, for the main ops", sharded.every_placement_if_thorough, _D, _D, _D, None),
+        Step("every placement", sharded.every_placement, _F, _F, _F, None),
+    ],
 }
 
 
@@ -203,6 +213,8 @@ def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
 def has_case(op: Op, check: Check, level: str) -> bool:
     """Whether `level` runs the check for the op, without its being asked for by name."""
     coverage = op.coverage
+    if not getattr(schedule(check), level):
+        return False
     if level == QUICK and coverage.costs.get(check.name, 1) >= _TOO_COSTLY_FOR_QUICK:
         return False
     if coverage.light and not _reaches(level, schedule(check).light_ops_from):

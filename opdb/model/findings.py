@@ -30,7 +30,7 @@ ERROR_ASPECTS = ("call", "backward")  # whether the forward call or the backward
 UNREPEATED = "unrepeated"  # the aspect of a crash that didn't happen again in a fresh process
 # What is wrong, more finely than the kind says it.
 ASPECTS = (
-    *("values", "gradient", "bias", "truncation"),
+    *("values", "gradient", "bias", "truncation", "ranks"),
     *("type", "dtype", "shape", "device", "strides", "aliasing", "version-counter", "requires-grad", "sequence-number"),
     *("ragged-dim", "ragged-size", "offsets", "cached-length"),
     *("input", "input-offsets", "input-cache", "early-write", "output-gradient"),

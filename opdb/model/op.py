@@ -210,6 +210,18 @@ class Arguments:
 
 
 @dataclass(frozen=True)
+class Sharding:
+    """How one of PyTorch's ops is called on DTensors."""
+
+    families: tuple[str, ...]  # the names of the families whose calls are made
+    # Picks that change what the ranks have to tell each other, such as the order of a norm.
+    arguments: tuple[Mapping[str, str], ...] = ()
+    # It gets every placement at the default level, since it reduces across ranks or stands for many like it.
+    thorough: bool = False
+    steps_parameters: bool = False  # its first list holds parameters, and its second their gradients
+
+
+@dataclass(frozen=True)
 class Coverage:
     """Which cases an op has, how many samples they get, and which of them have to compare something."""
 
@@ -225,6 +237,7 @@ class Coverage:
     promised_dtypes: tuple[str, ...] | None = None  # the dtypes that have to work; None means all of `Op.dtypes`
     # The axes whose options the op's author listed. The reference has to answer each option that the op answers.
     promised_axes: tuple[str, ...] = ()
+    sharding: Sharding | None = None  # None if it isn't called on DTensors
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from opdb.model.findings import Finding
 
-CHECKS = ("forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions", "fuzz")
+CHECKS = ("forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions", "sharded", "fuzz")
 VERDICTS = ("passed", "known", "unsupported", "failed")
 DEFAULT_SEED = 0
 

@@ -13,12 +13,13 @@ from opdb.ops.jagged_programs import jagged_program_db
 from opdb.ops.jagged_reductions import jagged_reduce_db
 from opdb.ops.jagged_shapes import jagged_shape_db
 from opdb.ops.optimizers import optimizer_db
+from opdb.ops.sharded import sharding_of
 from opdb.ops.training import training_db
 from opdb.ops.varlen import varlen_db
 
 
 def _pytorchs(*rows: Op) -> list[Op]:
-    return [op.having(owner=PyTorch()) for op in rows]
+    return [op.having(owner=PyTorch(), sharding=sharding_of(op.name)) for op in rows]
 
 
 foreach_unary_db = _pytorchs(*foreach.foreach_unary_db)

@@ -224,7 +224,7 @@ def public_foreach(private: list[Op]) -> list[Op]:
             families = tuple(samples.with_keyword(each, *moved) if moved else each for each in op.families)
             fields: dict[str, Any] = {"call": call, "inplace": inplace, "out": None, "families": families}
             fields["accepts"] = lambda sample: LARGE not in sample.traits
-            unchecked = ("backward", "meta", "compile", "path", "conditions", "fuzz")
+            unchecked = ("backward", "meta", "compile", "path", "conditions", "sharded", "fuzz")
             ops.append(
                 op.having(
                     name=f"torch_foreach.{name}",

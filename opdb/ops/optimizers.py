@@ -16,6 +16,8 @@ from reference_impls import optimizers as reference
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     """With its strides, gaps included."""
+    if hasattr(tensor, "placements"):  # a DTensor with uneven shards would come back replicated
+        return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 

@@ -120,7 +120,7 @@ def train(
             optimizer = after_event(optimizer, event, params, make)
         scaled = [scaler.scale(copied(each)) for each in grads]
         if step in (overflows or ()):
-            scaled[1][-1] = torch.inf
+            scaled[1] = scaled[1].masked_fill(scaled[1] == scaled[1].max(), torch.inf)
         for index, (param, grad) in enumerate(zip(params, scaled, strict=True)):
             param.grad = None if index == 0 and step in absent else grad.to_sparse() if sparse else grad
         scaler.step(optimizer)

@@ -74,7 +74,7 @@ def assertion_for(finding: Finding, scene: Scene) -> Assertion:
     return _RULES[finding.aspect](scene, finding)
 
 
-@_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
+@_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", "ranks", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
     """The call raises or crashes by itself. For a stray read it does so under `pytest-njt emulate --strict-reads`."""
     return Assertion()

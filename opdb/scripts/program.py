@@ -9,7 +9,7 @@ import torch
 
 from opdb.backends import packed
 from opdb.backends.implements import Kernels
-from opdb.checks import compile_samples, conditions
+from opdb.checks import compile_samples, conditions, sharded
 from opdb.checks.answers import REFUSALS
 from opdb.checks.base import Check
 from opdb.checks.call import operands_for
@@ -27,6 +27,7 @@ from opdb.scripts.literals import literal
 from opdb.scripts.operands import Fidelity, OperandWriter
 from opdb.scripts.script import Script, indented
 from opdb.scripts.showing import showing
+from opdb.tensors import shards
 from opdb.tensors.reference_modes import ReferenceMode
 
 _WATCHDOG_SECONDS = 30
@@ -127,6 +128,10 @@ class _Writer:
             name = self.script.kernel.function(function)
             self.script.live[name] = function
         words = (source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items())
+        if self.check is sharded.SHARDED:
+            spread = f"{self.script.copied.function(shards.on_shards)}, {name}, {literal(sharded.labels_of(sample))}"
+            self.script.copied.statements.append("import functools")
+            name = f"functools.partial({spread})"
         expression = self.condition.call(f"{name}({', '.join(words)})", writer.operands)
         lines = [f"{result} = {expression}"]
         if plan is not None:

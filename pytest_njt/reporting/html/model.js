@@ -2,7 +2,7 @@
 
 const report = JSON.parse(byId("data").textContent);
 const OUTCOMES = { failed: "failed", xfailed: "xfailed (known)", passed: "passed", skipped: "skipped" };
-const CHECKS = ["forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions", "fuzz", "watch"];
+const CHECKS = ["forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions", "sharded", "fuzz", "watch"];
 const DTYPES = new Map(Object.entries({
   bool: "bool", uint8: "u8", int8: "i8", int16: "i16", int32: "i32", int64: "i64",
   float16: "f16", bfloat16: "bf16", float32: "f32", float64: "f64", complex64: "c64", complex128: "c128",

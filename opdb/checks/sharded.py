@@ -1,0 +1,128 @@
+"""The `sharded` check: a call on DTensors gives the same full tensors on every rank, and the reference's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from opdb.checks.base import Check
+from opdb.checks.call import check_call
+from opdb.checks.eager import eager_call
+from opdb.checks.trial import Trial
+from opdb.model.families import Axis, Rewrite, axis, option
+from opdb.model.findings import Finding
+from opdb.model.op import Op
+from opdb.model.recipes import Call, Dense, operands_in, shapes_of
+from opdb.model.sample import Sample
+from opdb.model.verdicts import NoReference, Verdict
+from opdb.runtime.devices import torch_release
+from opdb.tensors.shards import PLACEMENTS, Inconsistent, on_shards
+
+_OLDEST_RELEASE = (2, 10)
+_PARTIAL = {"sum", "avg", "max"}
+ALIKE = "alike"
+# How the second operand may be spread, where it differs from the first. It is an optimizer's gradients.
+SECONDS = ("replicated", "sharded", "last-dim", "partial", "partial-avg", "grid-partial", "plain")
+
+
+def _words(label: str) -> set[str]:
+    return {word for item in PLACEMENTS[label] for word in item.split()}
+
+
+def _mesh_dims(label: str) -> set[int]:
+    """Return the number of dims of each mesh that the placement uses."""
+    return {len(item.split()) for item in PLACEMENTS[label] if item}
+
+
+def _spreadable(call: Call) -> list[int]:
+    """Return the positions of the arguments that hold a model's numbers, and not a count, a flag or a rate."""
+    return [key for key, argument in enumerate(call.args) if any(each.differentiable for each in operands_in(argument))]
+
+
+def labels_of(sample: Sample) -> dict[int, str]:
+    """Return how each spreadable argument is spread, by position. Only the second may differ from the first."""
+    first, second = sample.check_picks["placement"], sample.check_picks["second"]
+    labels = dict.fromkeys(_spreadable(sample.call), first)
+    for key in list(labels)[1:2]:
+        is_scalar = isinstance(sample.call.args[key], Dense)
+        labels[key] = second if second != ALIKE else "plain" if is_scalar else first
+    return labels
+
+
+def _shard_tags(label: str, call: Call) -> Iterator[str]:
+    """Yield "empty-shard" and "uneven-shards" if the placement gives any tensor of the first list such shards."""
+    items, first = PLACEMENTS[label], operands_in(call.args[_spreadable(call)[0]])[0]
+    for index, shape in enumerate(shapes_of(first)):
+        words = items[index % len(items)].split() if shape else []
+        dims = [len(shape) - 1 if word == "columns" else 0 for word in words if word not in (*_PARTIAL, "whole")]
+        for dim in dims:
+            ranks = 2 ** dims.count(dim)
+            yield from ["uneven-shards"] * bool(shape[dim] % ranks) + ["empty-shard"] * (shape[dim] < ranks)
+
+
+def _with_tags(label: str, call: Call) -> Call:
+    tags = {*_shard_tags(label, call), *["partial"] * bool(_words(label) & _PARTIAL)}
+    tags.update(["plain-among-dtensors"] * ("" in PLACEMENTS[label]) + ["two-meshes"] * (len(_mesh_dims(label)) > 1))
+    return replace(call, labels=(*call.labels, *sorted(tags)))
+
+
+def _with_tags_of_second(label: str, call: Call) -> Call:
+    return replace(call, labels=(*call.labels, *["partial-second"] * bool(_words(label) & _PARTIAL)))
+
+
+def _axes(op: Op) -> tuple[Axis, ...]:
+    # A parameter is never partial, though its gradient may be.
+    has_parameters = op.coverage.sharding is not None and op.coverage.sharding.steps_parameters
+    firsts = (each for each in PLACEMENTS if _words(each) and not (has_parameters and _words(each) & _PARTIAL))
+    return (
+        axis("variant", *(each for each in op.variants if each != "out")),
+        axis("placement", *(option(each, Rewrite(partial(_with_tags, each))) for each in firsts)),
+        axis("second", ALIKE, *(option(each, Rewrite(partial(_with_tags_of_second, each))) for each in SECONDS)),
+    )
+
+
+def _accepts(sample: Sample) -> bool:
+    """Return whether a second operand that is spread in a way of its own exists, and is on the first one's mesh."""
+    first, second = sample.check_picks["placement"], sample.check_picks["second"]
+    if second == ALIKE:
+        return True
+    is_on_same_mesh = second == "plain" or _mesh_dims(first) == _mesh_dims(second)
+    return len(_spreadable(sample.call)) > 1 and second != first and is_on_same_mesh
+
+
+def _why_there_are_no_ranks() -> str | None:
+    if not torch.distributed.is_available():
+        return "this build of torch has no torch.distributed"
+    if torch_release() < _OLDEST_RELEASE:
+        return f"the sharded check needs torch {'.'.join(map(str, _OLDEST_RELEASE))} or later"
+    return None
+
+
+def _as_wrong_value(finding: Finding) -> Finding:
+    """Return the finding for ranks that disagree, if `finding` is the error with which `on_shards` reports that."""
+    if finding.error is None or finding.error.type != Inconsistent.__name__:
+        return finding
+    return Finding("wrong-value", finding.error.text, aspect="ranks")
+
+
+def check_sharded(trial: Trial) -> Verdict:
+    """Make the call on DTensors, and compare the full tensors with the reference's, which never sees a shard."""
+    if why := _why_there_are_no_ranks():
+        return NoReference(why, by_design=True)
+    spread = partial(on_shards, trial.function, labels_of(trial.sample))
+    op = trial.op.having(**{"call" if trial.variant == "functional" else trial.variant: spread})
+    verdict = check_call(replace(trial, op=op), versions=False)
+    return replace(verdict, findings=list(map(_as_wrong_value, verdict.findings)))
+
+
+SHARDED = Check(
+    "sharded",
+    check_sharded,
+    applies=lambda op: op.is_pytorchs and op.coverage.sharding is not None,
+    axes=_axes,
+    accepts=_accepts,
+    dtypes=("float32",),
+    builds_on=eager_call,
+    telling_axis="placement",
+)
