@@ -18,7 +18,7 @@ from opdb.engine.levels import LEVELS
 from opdb.model.results import Finding, Settings
 
 LEAST_CAUGHT = 0.95
-EAGER_CHECKS = ("forward", "inplace", "backward", "errors", "conditions")
+EAGER_CHECKS = ("forward", "inplace", "backward", "errors", "conditions", "sharded")
 
 
 class Verdict(NamedTuple):

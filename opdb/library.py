@@ -78,8 +78,8 @@ def list_samples(
         op: An op, or its name.
         dtype: A `torch.dtype` or its name. The default is the op's main dtype, which is float32 for most ops. The
             list is empty if the op or the check doesn't run in this dtype.
-        check: "forward", "inplace", "backward", "errors", "meta", "compile", "path" or "conditions". The default is
-            "forward", or "inplace" for an op that only works in place.
+        check: "forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions" or "sharded". The
+            default is "forward", or "inplace" for an op that only works in place.
         level: "quick", "default" or "full". A higher level has more samples.
         seed: The seed of the values in the samples' tensors.
 
@@ -186,8 +186,8 @@ def run(
 
     Args:
         ops: Ops, their names, or globs over names.
-        checks: Of "forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions" and "fuzz". The
-            default is those that the level runs for each op.
+        checks: Of "forward", "inplace", "backward", "errors", "meta", "compile", "path", "conditions", "sharded" and
+            "fuzz". The default is those that the level runs for each op.
         backend: Test this backend's kernels in place of PyTorch's. An op from `get(name, backend)` implies it.
         devices: The devices to run on. The default is every device present.
         dtypes: The dtypes to run in. The default is those that the level picks for each op and check.

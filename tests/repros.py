@@ -11,7 +11,9 @@ import torch
 from opdb.model.raised import Raised
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.nested._internal.ops", "opdb.model.raised", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch.nested._internal.ops", "torch.distributed.tensor", "opdb.model.raised", "pytest"]
+)
 
 
 def _run(source, folder, sender):

@@ -10,24 +10,25 @@ from opdb.checks.base import Check
 from opdb.checks.call import check_call
 from opdb.checks.eager import eager_call
 from opdb.checks.trial import Trial
-from opdb.model.families import Axis, Rewrite, axis, option
+from opdb.model.families import SPECIAL, Axis, Rewrite, axis, option
 from opdb.model.findings import Finding
 from opdb.model.op import Op
 from opdb.model.recipes import Call, Dense, operands_in, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.verdicts import NoReference, Verdict
 from opdb.runtime.devices import torch_release
-from opdb.tensors.shards import PLACEMENTS, Inconsistent, on_shards
+from opdb.tensors.shards import PARTIAL, PLACEMENTS, Inconsistent, on_shards
 
-_OLDEST_RELEASE = (2, 10)
-_PARTIAL = {"sum", "avg", "max"}
+OLDEST_RELEASE = (2, 10)
+# Each shard is a new, contiguous tensor on the case's device, so the samples with these tags would test nothing more.
+_LOST_IN_SHARDS = ("transposed", "channels-last", "strided", "expanded", "negative", "aliased", "mixed-devices")
 ALIKE = "alike"
 # How the second operand may be spread, where it differs from the first. It is an optimizer's gradients.
-SECONDS = ("replicated", "sharded", "last-dim", "partial", "partial-avg", "grid-partial", "plain")
+SECONDS = ("replicated", "sharded", "last-dim", "partial", "partial-avg", "grid-partial")
 
 
-def _words(label: str) -> set[str]:
-    return {word for item in PLACEMENTS[label] for word in item.split()}
+def _is_partial(label: str) -> bool:
+    return any(word in PARTIAL for item in PLACEMENTS[label] for word in item.split())
 
 
 def _mesh_dims(label: str) -> set[int]:
@@ -55,47 +56,45 @@ def _shard_tags(label: str, call: Call) -> Iterator[str]:
     items, first = PLACEMENTS[label], operands_in(call.args[_spreadable(call)[0]])[0]
     for index, shape in enumerate(shapes_of(first)):
         words = items[index % len(items)].split() if shape else []
-        dims = [len(shape) - 1 if word == "columns" else 0 for word in words if word not in (*_PARTIAL, "whole")]
+        dims = [len(shape) - 1 if word == "columns" else 0 for word in words if word not in (*PARTIAL, "whole")]
         for dim in dims:
             ranks = 2 ** dims.count(dim)
             yield from ["uneven-shards"] * bool(shape[dim] % ranks) + ["empty-shard"] * (shape[dim] < ranks)
 
 
 def _with_tags(label: str, call: Call) -> Call:
-    tags = {*_shard_tags(label, call), *["partial"] * bool(_words(label) & _PARTIAL)}
+    tags = {*_shard_tags(label, call), *["partial"] * _is_partial(label)}
     tags.update(["plain-among-dtensors"] * ("" in PLACEMENTS[label]) + ["two-meshes"] * (len(_mesh_dims(label)) > 1))
     return replace(call, labels=(*call.labels, *sorted(tags)))
-
-
-def _with_tags_of_second(label: str, call: Call) -> Call:
-    return replace(call, labels=(*call.labels, *["partial-second"] * bool(_words(label) & _PARTIAL)))
 
 
 def _axes(op: Op) -> tuple[Axis, ...]:
     # A parameter is never partial, though its gradient may be.
     has_parameters = op.coverage.sharding is not None and op.coverage.sharding.steps_parameters
-    firsts = (each for each in PLACEMENTS if _words(each) and not (has_parameters and _words(each) & _PARTIAL))
+    firsts = (each for each in PLACEMENTS if each != "plain" and not (has_parameters and _is_partial(each)))
     return (
         axis("variant", *(each for each in op.variants if each != "out")),
         axis("placement", *(option(each, Rewrite(partial(_with_tags, each))) for each in firsts)),
-        axis("second", ALIKE, *(option(each, Rewrite(partial(_with_tags_of_second, each))) for each in SECONDS)),
+        axis("second", ALIKE, *SECONDS),
     )
 
 
 def _accepts(sample: Sample) -> bool:
-    """Return whether a second operand that is spread in a way of its own exists, and is on the first one's mesh."""
+    """Return whether the sample can be spread. A second operand with a placement of its own needs the first's mesh."""
     first, second = sample.check_picks["placement"], sample.check_picks["second"]
+    # The shares of a partial tensor add up exactly only for ordinary values.
+    if SPECIAL in sample.traits or not sample.tags.isdisjoint(_LOST_IN_SHARDS):
+        return False
     if second == ALIKE:
         return True
-    is_on_same_mesh = second == "plain" or _mesh_dims(first) == _mesh_dims(second)
-    return len(_spreadable(sample.call)) > 1 and second != first and is_on_same_mesh
+    return len(_spreadable(sample.call)) > 1 and second != first and _mesh_dims(first) == _mesh_dims(second)
 
 
 def _why_there_are_no_ranks() -> str | None:
     if not torch.distributed.is_available():
         return "this build of torch has no torch.distributed"
-    if torch_release() < _OLDEST_RELEASE:
-        return f"the sharded check needs torch {'.'.join(map(str, _OLDEST_RELEASE))} or later"
+    if torch_release() < OLDEST_RELEASE:
+        return f"the sharded check needs torch {'.'.join(map(str, OLDEST_RELEASE))} or later"
     return None
 
 

@@ -173,7 +173,7 @@ STEPS = {
     "sharded": [
         Step("the simplest call", sharded.simplest, _Q, _Q, _Q, None),
         Step("every overload and variant, sharded and partial", sharded.sharded_and_partial, _D, _D, _D, None),
-        Step("each of those in 1 more placement", partial(sharded.in_turns, count=1), _D, _D, _D, None),
+        Step("every overload in 1 more placement", sharded.in_turns, _D, _D, _D, None),
         Step("with each argument that the ranks have to agree on", sharded.with_arguments, _D, _D, _D, None),
         Step("an optimizer with its options on", sharded.with_every_option_on, _D, _D, _D, None),
         Step("every placement, for the main ops", sharded.every_placement_if_thorough, _D, _D, _D, None),

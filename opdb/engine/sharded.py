@@ -4,8 +4,9 @@ DTensor has a rule for each overload and variant, which looks at the placements 
 samples vary those, on lists of two small tensors. `levels.STEPS` says which of the functions below a level uses.
 """
 
-import zlib
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from itertools import islice
 
 from opdb.checks.chooser import Chooser, Labels
 from opdb.checks.sharded import ALIKE, SECONDS
@@ -58,20 +59,27 @@ def _every_way(chooser: Chooser) -> list[Way]:
 
 
 def simplest(chooser: Chooser) -> Iterator[Sample]:
-    yield from _samples(chooser, *_calls(chooser)[0], [("sharded", ALIKE, {})])
+    yield from islice(sharded_and_partial(chooser), 1)
 
 
 def sharded_and_partial(chooser: Chooser) -> Iterator[Sample]:
-    """Yield each call on shards, and with a partial first or second operand, which only a linear op may leave so."""
-    ways: list[Way] = [("sharded", ALIKE, {}), ("partial", ALIKE, {}), ("replicated", "partial", {})]
-    yield from _in_every_call(chooser, ways)
+    """Yield each call on shards, and with a partial first or second operand, which only a linear op may leave so.
 
-
-def in_turns(chooser: Chooser, count: int) -> Iterator[Sample]:
-    """Yield each call in `count` further ways. Each call has its own order of them, which follows from its name."""
+    One list holds both kinds. But most in-place calls refuse a partial tensor, so they also get a list without one.
+    """
     for family, variant in _calls(chooser):
-        samples = _samples(chooser, family, variant, _every_way(chooser))
-        yield from sorted(samples, key=lambda each: zlib.crc32(f"{chooser.op.name} {each.name}".encode()))[:count]
+        writes = variant == "inplace" or _sharding(chooser).steps_parameters
+        ways: list[Way] = [("sharded", ALIKE, {}), ("mixed-partial", ALIKE, {}), ("sharded", "partial", {})]
+        yield from _samples(chooser, family, variant, ways if writes else ways[1:])
+
+
+def in_turns(chooser: Chooser) -> Iterator[Sample]:
+    """Yield one further sample of each family. Which one follows from the op's name, so the ops share them out."""
+    by_family: dict[str, list[Sample]] = {}
+    for sample in every_placement(chooser):
+        by_family.setdefault(sample.family, []).append(sample)
+    for samples in by_family.values():
+        yield min(samples, key=lambda each: sha256(f"{chooser.op.name} {each.name}".encode()).digest())
 
 
 def with_arguments(chooser: Chooser) -> Iterator[Sample]:
@@ -79,7 +87,7 @@ def with_arguments(chooser: Chooser) -> Iterator[Sample]:
     ways: list[Way] = [
         (placement, ALIKE, {**picks, **sizes})
         for picks in _sharding(chooser).arguments
-        for placement, sizes in (("sharded", {}), ("sharded", _TINY), ("mixed", {}), ("partial", {}), ("grid", {}))
+        for placement, sizes in (("sharded", _TINY), ("mixed", {}), ("grid-partial", {}))
     ]
     yield from _in_every_call(chooser, ways)
 

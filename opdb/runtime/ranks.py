@@ -153,6 +153,12 @@ def on_ranks(mesh_shape: tuple, device: torch.device, work: Callable) -> list:
 
     All ranks share `device`. If any raises, this raises the error of the first that wasn't just left waiting.
     """
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    # DTensor uses fake tensors. In a CUDA build with no GPU, some releases make up a device at their first use, and
+    # keep it in that thread's storage. They crash once that thread has ended, so it mustn't be a rank.
+    with FakeTensorMode():
+        pass
     grid = torch.arange(torch.Size(mesh_shape).numel(), device="cpu").view(mesh_shape)
     exchange = Exchange(grid.numel())
     results: dict[int, object] = {}

@@ -34,6 +34,7 @@ PLACEMENTS = {
     "two-meshes-replicated": ("whole", "rows columns"),
     "plain": ("",),
 }
+PARTIAL = ("sum", "avg", "max")
 
 
 class Inconsistent(AssertionError):
@@ -57,12 +58,12 @@ def all_tensors(value: object) -> list:
 
 def local_part(tensor: torch.Tensor, word: str, index: int) -> torch.Tensor:
     """Return what the rank with this `index` holds of a tensor, along a dim of the mesh that has two ranks."""
-    if word in ("sum", "avg", "max"):
+    if word in PARTIAL:
         # The two shares have opposite signs, and the ranks take turns at the larger, so an op that isn't linear can't
         # pass for linear. Their sum is exactly the tensor.
         has_larger = (torch.arange(tensor.numel(), device=tensor.device) % 2 == index).view(tensor.shape)
         if word == "max":
-            return torch.where(has_larger, tensor, tensor - 1)
+            return torch.where(has_larger, tensor, tensor - 2)
         larger = tensor * 1.25
         share = torch.where(has_larger, larger, torch.where(tensor.isfinite(), tensor - larger, 0))
         return share * 2 if word == "avg" else share
@@ -78,7 +79,7 @@ def distributed(tensor: torch.Tensor, item: str, mesh: Any) -> torch.Tensor:
     from torch.distributed.tensor.placement_types import _StridedShard
 
     def placement(word: str) -> Any:
-        if word in ("sum", "avg", "max"):
+        if word in PARTIAL:
             return Partial(word)
         if word == "whole" or tensor.dim() == 0:
             return Replicate()
@@ -114,7 +115,7 @@ def full_tensor(tensor: Any) -> torch.Tensor:
     if (full.shape, full.dtype) != (tensor.shape, tensor.dtype):
         said, found = (f"{each.dtype} {list(each.shape)}" for each in (tensor, full))
         raise Inconsistent(f"a DTensor says that it is {said}, but its shards make up {found}")
-    return full
+    return full.contiguous()
 
 
 def have_same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -128,7 +129,6 @@ def on_shards(function: Callable, labels: dict, /, *args: Any, **kwargs: Any) ->
     `labels` has a key of `PLACEMENTS` for each position of an argument that is spread. Of any other tensor, each rank
     gets a plain copy. What the ranks write to their arguments is copied back into the given ones.
     """
-    import torch.distributed.tensor  # here, since a first import that ran in a rank would see its process groups
 
     def on_one_rank(mesh: Any) -> list:
         own_args = [distributed_argument(each, labels.get(key, "plain"), mesh) for key, each in enumerate(args)]

@@ -19,7 +19,7 @@ AUTOMATIC_WORKERS = pytest.StashKey[bool]()  # `-n auto` was given: xdist puts a
 # Name, metavar, help. `--njt-update-known` has the ini key `njt_update_known`, and so on.
 _LISTS = (
     ("op", "GLOB", "ops to run, such as foreach.add or 'jagged.*' (default: all)"),
-    ("check", "NAME", "checks to run, of forward, inplace, backward, errors, meta, compile, path, conditions, fuzz"),
+    ("check", "NAME", "checks: forward, inplace, backward, errors, meta, compile, path, conditions, sharded, fuzz"),
     ("device", "NAME", "devices to run on (default: every device present)"),
     ("dtype", "NAME", "dtypes to run (default: all of the level)"),
     ("sample", "GLOB", "samples to run (default: all of the level)"),

@@ -10,6 +10,7 @@ from repros import outcome
 
 import opdb
 from opdb import known
+from opdb.checks.sharded import OLDEST_RELEASE
 from opdb.known.markdown import render_markdown
 from opdb.known.model import measured_as
 from opdb.runtime import devices, emulation
@@ -50,6 +51,8 @@ def test_plain_torch_shows_the_bug(bug):
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
         pytest.skip("not measured on this release, or on a device that is present")
+    if torch_release() < OLDEST_RELEASE and all(selector.checks == ("sharded",) for selector in here):
+        pytest.skip("DTensors are not checked on this release")
     listed = [selector for selector in here if not selector.versions or torch_release() in selector.versions]
     if bug.effect == "stray-read":
         return assert_reads_outside(bug)

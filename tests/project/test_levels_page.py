@@ -20,7 +20,7 @@ def table(*rows):
 
 def dtypes_table():
     def cell(row, level):
-        listed = "all" if len(getattr(row, level)) == len(DTYPES) else ", ".join(getattr(row, level))
+        listed = "all" if len(getattr(row, level)) == len(DTYPES) else ", ".join(getattr(row, level)) or "none"
         more = {"default": ", and one of ", "full": ", "}.get(level) if row.in_turns else None
         is_heavy_only = level == "quick" and row.light_ops_from != level
         return listed + (more + ", ".join(row.in_turns) if more else "") + " (not for light ops)" * is_heavy_only
