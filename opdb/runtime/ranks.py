@@ -5,7 +5,7 @@ and are gone when the function has run. Standalone scripts get a copy of this fi
 """
 
 # Torch declares the collectives of a process group with several overloads each.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 import threading
 from collections.abc import Callable
@@ -79,7 +79,7 @@ class ThreadGroup(dist.ProcessGroup):
     def reduced(self, collective: str, tensor: torch.Tensor, options: Any) -> torch.Tensor:
         name = options.reduceOp.op.name
         combine = {"SUM": torch.add, "AVG": torch.add, "PRODUCT": torch.mul, "MAX": torch.maximum, "MIN": torch.minimum}
-        total = reduce(combine[name], self.gathered(f"{collective} ({name})", tensor))  # type: ignore[arg-type]
+        total = reduce(combine[name], self.gathered(f"{collective} ({name})", tensor))  # type: ignore[call-overload]
         return total / len(self.members) if name == "AVG" else total
 
     def own_part(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -30,8 +30,8 @@ from opdb.scripts.shrink import shrink_picks, shrink_values
 
 STEP_SECONDS = 120.0
 HANG_SECONDS = 10.0  # how long a sample has to run for to count as hanging still
-# Samples to try. Each compiled one takes a fifth of a second, and each that hangs all of its time.
-_TRIES = {"compile": 25, "timeout": 4, "crash": 50}
+# Samples to try. Each compiled or sharded one takes up to a fifth of a second, and one that hangs all its time.
+_TRIES = {"compile": 25, "sharded": 25, "timeout": 4, "crash": 50}
 _USUAL_TRIES = 400
 
 

@@ -1,6 +1,5 @@
 """The `sharded` check catches what is wrong only across ranks, and its ranks neither hang nor leave anything behind."""
 
-import subprocess
 import sys
 import threading
 
@@ -115,9 +114,9 @@ def test_it_is_skipped_without_torch_distributed(monkeypatch):
     assert "no torch.distributed" in run("foreach.neg").skipped
 
 
-def test_the_script_brings_its_own_ranks(tmp_path):
+def test_the_script_brings_its_own_ranks():
     result = run("amp.unscale", samples="lone:sizes=4x6_5x3:placement=mixed")
     script = script_for(result.case, result.findings[0])
     assert "did not fail" not in script and "opdb" not in script, script
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "the ranks disagree" in done.stderr.splitlines()[-1], done.stderr
+    with pytest.raises(AssertionError, match="the ranks disagree"):
+        exec(script, {"__name__": "__main__"})
