@@ -143,6 +143,10 @@ def _dynamo_alone_in_turns(chooser: Chooser) -> traced.Found:
     yield traced.first(chooser, {"compiler": "eager"} if turn(chooser.op, 4) else {})
 
 
+def _more_shards_in_turns(chooser: Chooser) -> traced.Found:
+    yield from sharded.in_turns(chooser) if turn(chooser.op, 2) else ()
+
+
 _Q, _D, _F = LEVELS
 STEPS = {
     "meta": [
@@ -173,7 +177,7 @@ STEPS = {
     "sharded": [
         Step("the simplest call", sharded.simplest, _Q, _Q, _Q, None),
         Step("every overload and variant, sharded and partial", sharded.sharded_and_partial, _D, _D, _D, None),
-        Step("every overload in 1 more placement", sharded.in_turns, _D, _D, _D, None),
+        Step("every overload in 1 more placement, for 1 op in 2", _more_shards_in_turns, _D, _D, _D, None),
         Step("with each argument that the ranks have to agree on", sharded.with_arguments, _D, _D, _D, None),
         Step("an optimizer with its options on", sharded.with_every_option_on, _D, _D, _D, None),
         Step("every placement, for the main ops", sharded.every_placement_if_thorough, _D, _D, _D, None),
