@@ -1,6 +1,7 @@
 """Bugs of the kinds that kernels really have, planted under the torch op."""
 
-from benchmarks.planted import calling, corners, foreach, jagged, scale  # noqa: F401  (importing them lists their bugs)
+# Importing a module lists its bugs.
+from benchmarks.planted import calling, corners, foreach, jagged, scale, sharded  # noqa: F401
 from benchmarks.planted.planting import BUGS, Bug
 
 __all__ = ["BUGS", "Bug"]

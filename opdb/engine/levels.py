@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser
-from opdb.engine import conditioned, traced
+from opdb.engine import conditioned, sharded, traced
 from opdb.model.families import HUGE, LARGE, RARE
 from opdb.model.op import Op
 from opdb.model.results import Settings
@@ -84,6 +84,7 @@ SCHEDULES = {
     "path": Schedule(_FEW, _ALL, _ALL, 0.01),
     _PATH_ON_CPU: Schedule(_ONE, _ONE, _ONE, 0.002),
     "conditions": Schedule(_ONE, _ONE, _ONE, 0.05, DEFAULT),
+    "sharded": Schedule((), _ONE, _ONE, 0.1),
     "fuzz": Schedule(_ONE, _ONE, _FEW, 0.06, DEFAULT),
 }
 
@@ -142,6 +143,10 @@ def _dynamo_alone_in_turns(chooser: Chooser) -> traced.Found:
     yield traced.first(chooser, {"compiler": "eager"} if turn(chooser.op, 4) else {})
 
 
+def _more_shards_in_turns(chooser: Chooser) -> traced.Found:
+    yield from sharded.in_turns(chooser) if turn(chooser.op, 2) else ()
+
+
 _Q, _D, _F = LEVELS
 STEPS = {
     "meta": [
@@ -168,6 +173,15 @@ STEPS = {
         Step("on every overload", conditioned.in_every_overload, _D, _D, _D, _F),
         Step("with each argument, and 2 more options", partial(conditioned.varied, count=2), _D, None, None, None),
         Step("with each argument, and 8 more options", partial(conditioned.varied, count=8), _F, _F, _F, _F),
+    ],
+    "sharded": [
+        Step("the simplest call", sharded.simplest, _Q, _Q, _Q, None),
+        Step("every overload and variant, sharded and partial", sharded.sharded_and_partial, _D, _D, _D, None),
+        Step("every overload in 1 more placement, for 1 op in 2", _more_shards_in_turns, _D, _D, _D, None),
+        Step("with each argument that the ranks have to agree on", sharded.with_arguments, _D, _D, _D, None),
+        Step("an optimizer with its options on", sharded.with_every_option_on, _D, _D, _D, None),
+        Step("every placement, for the main ops", sharded.every_placement_if_thorough, _D, _D, _D, None),
+        Step("every placement", sharded.every_placement, _F, _F, _F, None),
     ],
 }
 
@@ -204,6 +218,8 @@ def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
 def has_case(op: Op, check: Check, level: str) -> bool:
     """Whether `level` runs the check for the op, without its being asked for by name."""
     coverage = op.coverage
+    if not getattr(schedule(check), level):
+        return False
     if level == QUICK and coverage.costs.get(check.name, 1) >= _TOO_COSTLY_FOR_QUICK:
         return False
     if coverage.light and not _reaches(level, schedule(check).light_ops_from):

@@ -79,7 +79,7 @@ def assertion_for(finding: Finding, scene: Scene) -> Assertion:
     return _RULES[finding.aspect](scene, finding)
 
 
-@_rule(*ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
+@_rule(*ERROR_ASPECTS, UNREPEATED, "recompile", "ranks", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
     """Assert nothing, as the call itself raises or crashes. A stray read does so under `emulate --strict-reads`."""
     return Assertion()

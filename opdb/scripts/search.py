@@ -30,8 +30,8 @@ from opdb.scripts.shrink import shrink_picks, shrink_values
 
 STEP_SECONDS = 120.0
 HANG_SECONDS = 10.0  # a shrunk sample still counts as hanging if it runs this long
-# How many smaller samples to try. A compiled one takes a fifth of a second, and one that hangs takes its whole timeout.
-_TRIES = {"compile": 25, "timeout": 4, "crash": 50}
+# How many smaller samples to try. A compiled or sharded one takes a fifth of a second, and one that hangs its timeout.
+_TRIES = {"compile": 25, "sharded": 25, "timeout": 4, "crash": 50}
 _USUAL_TRIES = 400
 # A sample with millions of elements, or with tens of thousands of tensors, takes about a second.
 _TRIES_AT_SCALE, _MANY_ELEMENTS, _MANY_TENSORS = 12, 10**6, 10**4
