@@ -17,6 +17,7 @@ from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import BothRefused, Compared, NoReference, Verdict, reference_refused
 from opdb.runtime import torch_private
+from opdb.runtime.errors import DEVICE_ASSERT
 from opdb.tensors.builder import Operands
 
 
@@ -205,7 +206,7 @@ def _verdict_if_reference_raised(
     # then the call just has an argument that neither takes.
     if refusal.is_slip and not _is_invalid(trial) and not (own is not None and own.type == refusal.type):
         return reference_refused(refusal, [broken_reference(refusal)])
-    if error is not None and own is not None and own.is_device_fault and "assert" not in own.text:
+    if error is not None and own is not None and own.is_device_fault and DEVICE_ASSERT not in own.text:
         return Compared([unexpected(error)])
     if own is not None:
         return BothRefused(own, list(_early_writes(operands, ref_operands)) if trial.variant == "inplace" else [])

@@ -32,7 +32,7 @@ from opdb.model.results import Settings
 from opdb.model.sample import Sample
 from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
 from opdb.runtime import devices, emulation
-from opdb.runtime.errors import BrokenReference, EmulatorGap
+from opdb.runtime.errors import DEVICE_ASSERT, BrokenReference, EmulatorGap
 
 
 class Answer(NamedTuple):
@@ -168,7 +168,7 @@ class Judge:
         verdict: Verdict
         if fatal := self._step(check, [trial.sample]):
             # An assert is how a kernel refuses what only it can see, such as an index. No other fault is a refusal.
-            is_refusal = check.invalid and fatal.kind == "unexpected-error" and "device-side assert" in fatal.message
+            is_refusal = check.invalid and fatal.kind == "unexpected-error" and DEVICE_ASSERT in fatal.message
             verdict = Compared([] if is_refusal else [fatal])
         elif self.device != "cpu" and (lack := _why_device_cannot_hold(trial.sample, self.device)):
             verdict = NoReference(lack)

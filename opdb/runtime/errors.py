@@ -4,9 +4,12 @@ import difflib
 import re
 from collections.abc import Iterable
 
+# How a failed assert in a kernel is reported. The last word matters, since torch ends the text of every CUDA error with
+# a hint on how to "enable device-side assertions".
+DEVICE_ASSERT = "device-side assert triggered"
 # No call is refused in these words, whether or not the device seems to go on.
 DEVICE_FAULT = re.compile(
-    r"illegal (memory access|instruction)|misaligned address|device-side assert|unspecified launch failure"
+    rf"illegal (memory access|instruction)|misaligned address|{DEVICE_ASSERT}|unspecified launch failure"
     r"|DEVICE_LOST|device (was )?lost|(CUDA error:|MPS backend) out of memory"
 )
 

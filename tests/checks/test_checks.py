@@ -209,6 +209,17 @@ def test_a_missing_error():
     assert kinds("foreach.add", "errors", sample, call=add) == ["missing-error"]
 
 
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("device-side assert triggered", []), ("an illegal memory access was encountered", ["unexpected-error"])],
+)
+def test_of_the_faults_on_a_device_only_an_assert_is_a_refusal(fault, expected):
+    def add(tensors, others):
+        raise RuntimeError(f"CUDA error: {fault}\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.")
+
+    assert kinds("foreach.add", "errors", "invalid:wrong=List-list-1-shorter", call=add) == expected
+
+
 def test_a_refusal_that_comes_after_a_write():
     def add_(tensors, others):
         for a, b in zip(tensors, others, strict=True):
