@@ -35,6 +35,13 @@ def clip_grad_value(gradients: Tensors, limit: float, *, absent: Collection[int]
     return [each.clamp(-limit, limit) for each in _present(gradients, absent)]
 
 
+def clipping(gradients: Tensors, limit: Any, norm_type: Any, **_: Any) -> list[Any]:
+    """Clip by norm, or by value if there is no `norm_type`. Both numbers may be tensors."""
+    if norm_type is None:
+        return [None, clip_grad_value(gradients, float(limit))]
+    return clip_grad_norm(gradients, float(limit), float(norm_type))
+
+
 def averaged_model(snapshots: Sequence[Tensors], decay: float | None, use_buffers: bool, **_: Any) -> list[Tensor]:
     """Each tensor's moving average, or without a decay its mean. The last tensor is a buffer."""
     averages = [each.clone() for each in snapshots[0]]

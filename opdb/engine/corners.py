@@ -24,6 +24,16 @@ _EAGER = (FORWARD, INPLACE)
 _MANY_ROWS = {"lengths": "1500_3_2700"}
 _NARROW = {"shape": "narrow", "cache": "both"}
 _POSITIVE = check_labels(cotangent="positive")
+_AROUND_A_FUSED_STEP = {
+    "lr": ("zero", "tensor-zero", "tiny", "one", "one-dim"),
+    "weight_decay": ("one",),
+    "eps": ("zero",),
+    "betas": ("zero",),
+    "grad_scale": ("one-dim",),
+    "found_inf": ("0-one-dim", "1-one-dim"),
+    "inv_scale": ("zero", "tiny"),
+    "odd": ("steps-one-dim", "steps-late"),
+}
 
 
 def _has_own_kernel(op: Op) -> bool:
@@ -78,6 +88,12 @@ CORNERS = (
             ({"sizes": "million", "steps": "1"}, ()),
             ({"steps": "280"}, ()),
         )
+    ),
+    # A fused step at the limits of its numbers, late in a run, and with one dim where a number or a flag has none.
+    *(
+        Corner((INPLACE,), {name: label}, {"values": "zeros"}, ("bfloat16", "float32"), lambda op: op.call is None)
+        for name, labels in _AROUND_A_FUSED_STEP.items()
+        for label in labels
     ),
     # A long reduction that loses its first or last element.
     *(

@@ -34,7 +34,7 @@ LARGE = "large"
 # Together with FRAGILE, ONCE or LARGE: the quick level never tries the option, and the default level at most in the
 # op's lead dtype. The full level tries it in all dtypes, but for pointwise jagged ops ("L" in docs/levels.md).
 RARE = "rare"
-# Together with LARGE: the option is tried only at the full level, and there only in the op's lead dtype ("XL").
+# Usually with LARGE: the option is tried only at the full level, and there only in the op's lead dtype ("XL").
 HUGE = "huge"
 # Together with ONCE or LARGE: the option gets one extra sample, with the simplest pick on every other axis. Adding such
 # an option therefore changes none of the other samples.

@@ -2,6 +2,7 @@
 
 from opdb.model.op import Op, PyTorch
 from opdb.ops import foreach, fused
+from opdb.ops.hyperparameters import hyperparameter_db
 from opdb.ops.jagged_constructors import jagged_constructor_db
 from opdb.ops.jagged_factories import jagged_factory_db
 from opdb.ops.jagged_indexing import jagged_indexing_db
@@ -13,6 +14,8 @@ from opdb.ops.jagged_programs import jagged_program_db
 from opdb.ops.jagged_reductions import jagged_reduce_db
 from opdb.ops.jagged_shapes import jagged_shape_db
 from opdb.ops.optimizers import optimizer_db
+from opdb.ops.resuming import resuming_db
+from opdb.ops.sparse_gradients import sparse_gradient_db
 from opdb.ops.training import training_db
 from opdb.ops.varlen import varlen_db
 
@@ -50,6 +53,7 @@ ALL = [
     *fused_db,
     *amp_db,
     *optim_db,
+    *_pytorchs(*hyperparameter_db, *resuming_db, *sparse_gradient_db),
     *jagged_db,
     *_pytorchs(*training_db, *varlen_db),
 ]

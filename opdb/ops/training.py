@@ -42,19 +42,23 @@ def clip_grad_value(
     return clipped(lambda params: torch.nn.utils.clip_grad_value_(params, limit, foreach), gradients, absent, given)[1]
 
 
+def averaging_options(function: str, decay: Any) -> dict[str, Any]:
+    """Return the keywords that give `AveragedModel` the "multi", "single" or "default" function."""
+    swa = torch.optim.swa_utils
+    if function == "multi":
+        return {"multi_avg_fn": swa.get_swa_multi_avg_fn() if decay is None else swa.get_ema_multi_avg_fn(decay)}
+    if function == "single":
+        return {"avg_fn": swa.get_swa_avg_fn() if decay is None else swa.get_ema_avg_fn(decay)}
+    return {}
+
+
 def averaged_model(
     snapshots: Sequence[Sequence[torch.Tensor]], decay: float | None, use_buffers: bool, *, function: str
 ) -> list[torch.Tensor]:
     """The last tensor of a snapshot is a buffer, and the others are parameters."""
-    swa = torch.optim.swa_utils
     model = torch.nn.ParameterList(map(copied, snapshots[0][:-1]))
     model.register_buffer("buffer", copied(snapshots[0][-1]))
-    options: dict[str, Any] = {}
-    if function == "multi":
-        options["multi_avg_fn"] = swa.get_swa_multi_avg_fn() if decay is None else swa.get_ema_multi_avg_fn(decay)
-    elif function == "single":
-        options["avg_fn"] = swa.get_swa_avg_fn() if decay is None else swa.get_ema_avg_fn(decay)
-    averaged = swa.AveragedModel(model, use_buffers=use_buffers, **options)
+    averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=use_buffers, **averaging_options(function, decay))
     for snapshot in snapshots:
         for tensor, values in zip((*model.parameters(), *model.buffers()), snapshot, strict=True):
             tensor.detach().copy_(values)

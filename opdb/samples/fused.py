@@ -10,7 +10,21 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from opdb.model.families import HUGE, RARE, SPECIAL, Axis, Family, Picks, axis, family, invalid, once, option, require
+from opdb.model.families import (
+    HUGE,
+    RARE,
+    SPECIAL,
+    Axis,
+    Family,
+    Picks,
+    aimed,
+    axis,
+    family,
+    invalid,
+    once,
+    option,
+    require,
+)
 from opdb.model.recipes import MAY_REFUSE, ORDINARY, Call, Dense, TensorList, Values
 from opdb.model.tags import CHUNK
 from opdb.runtime.dtypes import dtype_name
@@ -26,6 +40,7 @@ MAXIMIZE = axis("maximize", False, True)
 _PARAMS = Values("ordinary", (-2, 2))
 _SQUARES = Values("ordinary", (0.25, 9))
 _STEPS = Values(literal=(1, 2, 7, 3, 40, 1, 5))  # each parameter's step count; the period divides no launch limit
+_LATE_STEPS = Values(literal=(2**8 + 1, 2**16 + 1, 2**24, 2**31))  # past bfloat16, 16 bits, float32 and int32
 _HALVES_PER_CPU_VECTOR = 16
 
 
@@ -43,6 +58,8 @@ _ODD_LISTS = axis(
         for which in ("grads", "state")
         for how in ("unaligned", "transposed", "last-transposed", "strided", "bfloat16")
     ),
+    # Or how the step counts differ from the usual ones.
+    *(aimed(f"steps-{how}", ("steps", how)) for how in ("one-dim", "late")),
 )
 _COMMON = (
     WRITABLE_LAYOUTS,
@@ -56,18 +73,33 @@ _COMMON = (
         option("float", 0.7),
         option("tensor", number(0.6)),
         option("cpu-tensor", replace(number(0.6), on_cpu=True)),
+        aimed("zero", 0.0),
+        aimed("tensor-zero", number(0)),
+        aimed("tiny", 2.0**-100),
+        aimed("one", 1.0),
+        aimed("one-dim", number(0.6, (1,))),
     ),
-    axis("weight_decay", 0.0, 0.4),
+    axis("weight_decay", 0.0, 0.4, aimed("one", 1.0)),
     MAXIMIZE,
-    axis("grad_scale", option("absent", None), option("3", number(3))),
-    axis("found_inf", option("absent", None), option("0", number(0)), once("1", number(1))),
+    axis("grad_scale", option("absent", None), option("3", number(3)), aimed("one-dim", number(3, (1,)))),
+    axis(
+        "found_inf",
+        option("absent", None),
+        option("0", number(0)),
+        once("1", number(1)),
+        *(aimed(f"{flag}-one-dim", number(flag, (1,))) for flag in (0, 1)),
+    ),
 )
 _FORMS = axis("form", "plain", "dampened", "nesterov")
-_EPS = axis("eps", 1e-8, 0.5)
+_EPS = axis("eps", 1e-8, 0.5, aimed("zero", 0.0))
 # The usual betas are tried only in half precision. In a wider dtype, the rounding of 0.999 ** step alone would put a
 # correct kernel hundreds of ulps off.
 _BETAS = axis(
-    "betas", option("low", (0.6, 0.8)), option("no-momentum", (0.0, 0.5)), option("usual", (0.9, 0.999), dtypes=HALVES)
+    "betas",
+    option("low", (0.6, 0.8)),
+    option("no-momentum", (0.0, 0.5)),
+    option("usual", (0.9, 0.999), dtypes=HALVES),
+    aimed("zero", (0.0, 0.0)),
 )
 
 
@@ -100,11 +132,14 @@ def _step(p: Picks, state: Sequence[Values], arrange: Callable[..., tuple[Any, .
     """
     odd, how = p.odd
     require(odd == "grads" or state)
+    counts = _LATE_STEPS if how == "late" else _STEPS
     p = Picks(**vars(p), other=how)
     params = tensor_list(p, _PARAMS)
     grads = related_list(p, params) if odd == "grads" else replace(params, values=Values())
     states = [related_list(p, params, each) if odd == "state" else replace(params, values=each) for each in state]
-    steps = TensorList(((),) * len(p.sizes), ("float32",), values=_STEPS, differentiable=False)
+    steps = TensorList(
+        ((1,) if how == "one-dim" else (),) * len(p.sizes), ("float32",), values=counts, differentiable=False
+    )
     options |= {"lr": p.lr, "weight_decay": p.weight_decay, "maximize": p.maximize}
     options |= {name: getattr(p, name) for name in ("grad_scale", "found_inf") if getattr(p, name) is not None}
     labels = memory_labels(p, [params, grads, *states])
@@ -161,6 +196,7 @@ def sgd(p: Picks) -> Call:
 @family("momentum", *_axes(3, _FORMS, axis("first_step", False, True), at_full=_COSTLIEST))
 def momentum(p: Picks) -> Call:
     options = {"dampening": 0.3 * (p.form == "dampened"), "nesterov": p.form == "nesterov"}
+    require(p.odd[0] != "steps")
     return _step(p, [ORDINARY], lambda steps, *lists: lists, momentum=0.6, is_first_step=p.first_step, **options)
 
 
@@ -185,7 +221,7 @@ def misuse(valid: Family) -> Family:
     )
 
 
-_INV_SCALES = axis("inv_scale", 0.3, 1.0, 8.0)
+_INV_SCALES = axis("inv_scale", 0.3, 1.0, 8.0, aimed("zero", 0.0), aimed("tiny", 2.0**-100))
 _FLAG_SHAPES = axis("flag_shape", option("zero-dim", ()), option("one-dim", (1,)))
 _UNSCALED = (sizes(1, in_place=True), WRITABLE_LAYOUTS, ALIGNMENTS, FLOAT_MIXTURES, _INV_SCALES, _FLAG_SHAPES)
 
