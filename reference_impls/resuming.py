@@ -38,7 +38,8 @@ def _flattened(value: Any, device: torch.device) -> list[Any]:
 def _snapshot(optimizer: Any) -> list[Any]:
     """Return the parameters, their state and the hyperparameters, each as a flat list."""
     [group] = optimizer.param_groups
-    params, options = group["params"], {key: value for key, value in group.items() if key != "params"}
+    # `capturable` is left out, so that the result on a device can be compared with that on the CPU.
+    params, options = group["params"], {key: group[key] for key in group.keys() - {"params", "capturable"}}
     return [_flattened(each, params[0].device) for each in (params, [optimizer.state[p] for p in params], options)]
 
 
@@ -55,7 +56,7 @@ def _step(optimizer: Any, targets: Tensors) -> None:
     optimizer.step(closure)
 
 
-def resumed(
+def two_steps(
     name: str,
     initial: Tensors,
     targets: Tensors,

@@ -5,7 +5,7 @@ gradient, its state and the number of the step, which starts at 1. It updates th
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -191,7 +191,7 @@ def steps(
     warm_up: bool = False,
     count: int = 1,
     grad_scale: Tensor | None = None,
-    found_inf: Collection[Tensor] = (),
+    found_inf: Sequence[Tensor] = (),
     maximize: bool = False,
     **options: Any,
 ) -> list[Any]:
@@ -202,7 +202,7 @@ def steps(
     """
     options = {key: _as_floats(value) for key, value in options.items() if key not in _OF_THE_FORM}
     params, states = list(initial), [State() for _ in initial]
-    taken = [grads for grads, flag in zip(gradients, found_inf or [0] * len(gradients), strict=True) if not flag]
+    taken = [grads for index, grads in enumerate(gradients) if not (found_inf and found_inf[index])]
     factor = (-1 if maximize else 1) / (_as_floats(grad_scale) or 1)
     for index, grads in enumerate(taken):
         step, rate = count + index if index else 1, options["lr"] * (index if warm_up else 1)

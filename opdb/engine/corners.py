@@ -91,7 +91,7 @@ CORNERS = (
     ),
     # A fused step at the limits of its numbers, late in a run, and with one dim where a number or a flag has none.
     *(
-        Corner((INPLACE,), {name: label}, {"values": "zeros"}, ("bfloat16", "float32"), lambda op: op.call is None)
+        Corner((INPLACE,), {name: label}, {"values": "zeros"}, ops=lambda op: op.call is None)
         for name, labels in _AROUND_A_FUSED_STEP.items()
         for label in labels
     ),

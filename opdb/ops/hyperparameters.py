@@ -97,7 +97,7 @@ hyperparameter_db = [
     of_a_training_loop(
         "step_with_tensors", steps, update_rules.steps, *samples.with_tensors, dtypes=("bfloat16", "float32")
     ),
-    of_a_training_loop("late_step", steps, update_rules.steps, *samples.late),
+    of_a_training_loop("late_step", steps, update_rules.steps, *samples.late, lead_dtype="bfloat16"),
     of_a_training_loop(
         "compiled_hyperparameters", steps, update_rules.steps, *samples.compiled, cost=1500, dtypes=("float32",)
     ),

@@ -12,6 +12,7 @@ from opdb.ops.training import averaging_options
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import resuming as samples
 from reference_impls import resuming as reference
+from reference_impls.resuming import two_steps
 
 
 def reloaded(holder: Any, saved: str, make: Callable[[], Any]) -> Any:
@@ -33,7 +34,7 @@ def _reloaded_optimizer(optimizer: Any, saved: str) -> Any:
 
 
 def resumed(*args: Any, **options: Any) -> list[Any]:
-    return reference.resumed(*args, pause=_reloaded_optimizer, **options)
+    return two_steps(*args, pause=_reloaded_optimizer, **options)
 
 
 def grad_scaler(
@@ -86,7 +87,7 @@ resuming_db = [
     of_a_training_loop(
         "resumed",
         resumed,
-        reference.resumed,
+        two_steps,
         *samples.resumed,
         accuracy=Accuracy.EXACT,
         dtypes=(*FLOATS, "complex64"),

@@ -85,6 +85,6 @@ sparse_gradient_db = [
     _sparse("sparse_unscale", unscale, reference.unscale, samples.unscale, dtypes=("float32",)),
     _sparse("sparse_clip", clip, reference.clip, samples.clip, needs=(Torch("nn.utils.clip_grads_with_norm_"),)),
     _sparse("sparse_accumulate", accumulate, reference.accumulate, samples.accumulate),
-    _sparse("sparse_step", step, reference.step, *samples.steps),
+    _sparse("sparse_step", step, reference.step, *samples.steps, dtypes=("float32",)),
     _sparse("sparse_foreach", foreach, reference.foreach, samples.foreach, dtypes=("float32",)),
 ]

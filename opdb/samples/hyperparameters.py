@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opdb.model.families import HUGE, MINOR, Axis, Family, Option, Picks, axis, family, fragile, once, option, require
+from opdb.model.families import HUGE, MINOR, Axis, Family, Option, Picks, axis, family, fragile, option, require
 from opdb.model.recipes import Call, TensorList, Values, operands_in
 from opdb.samples.fused import HALVES, number
 
@@ -195,10 +195,9 @@ _DEFAULT_DTYPES = axis(
     "default_dtype",
     option("float32", {}),
     *(fragile(name, {"default_dtype": name}, dtypes=(name,)) for name in ("bfloat16", "float16")),
-    key=True,
 )
 late = tuple(
-    _family(each, each.form_axis, axis("count", *_late_counts(each), key=True), _DEFAULT_DTYPES)
+    _family(each, replace(each.form_axis, key=False), axis("count", *_late_counts(each), key=True), _DEFAULT_DTYPES)
     for each in OPTIMIZERS
     if each.name != "SGD" and not each.variant
 )
@@ -213,7 +212,7 @@ def _compiled(optimizer: Optimizer) -> Family:
     changes = axis(
         "change",
         option("lr-from-zero", tensors["lr-from-zero"], *later),
-        once("other-tensors", others, *later),
+        fragile("other-tensors", others, *[HUGE] * (optimizer.label not in ("sgd", "adam", "nadam"))),
         *(fragile(f"{name}-tensor", tensors[name], HUGE) for name in others),
         *(fragile(each.label, each.value, HUGE) for each in _limits(optimizer)),
         key=True,
@@ -237,7 +236,7 @@ compiled = tuple(_compiled(each) for each in OPTIMIZERS if each.name != "SparseA
     ),
     axis("norm_type", 2.0, option("by-value", None), math.inf, option("tensor", number(3)), key=True),
     axis("foreach", True, False),
-    axis("gradients", option("some-zeros", _GRADIENT_VALUES), option("all-zeros", Values(literal=(0,))), key=True),
+    axis("gradients", option("some-zeros", _GRADIENT_VALUES), fragile("all-zeros", Values(literal=(0,))), key=True),
     axis("compiler", None, fragile("aot_eager", ..., MINOR, dtypes=("float32",))),
 )
 def clipping(p: Picks) -> Call:

@@ -47,6 +47,7 @@ def test_plain_torch_shows_the_bug(bug):
     assert not any(word in ast.unparse(node) for node in imports for word in ("opdb", "reference_impls", "pytest"))
 
     measured = [name for name in devices.available() if torch_release() in bug.measured.get(measured_as(name), ())]
+    measured = [name for name in measured if name != "cpu" or bug.id != "copied-adafactor-cannot-step"]  # needs a GPU
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
         pytest.skip("not measured on this release, or on a device that is present")

@@ -68,7 +68,7 @@ def _cast_state(optimizer: Any, saved: str) -> Any:
 
 @model
 def state_takes_the_dtype_of_its_parameter(right: Reference, *args: Argument, **options: Argument) -> Result:
-    return right(*args, pause=_cast_state, **options)
+    return right.function(*args, pause=_cast_state, **options)
 
 
 @model
