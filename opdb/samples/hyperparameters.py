@@ -207,8 +207,9 @@ def _compiled(optimizer: Optimizer) -> Family:
     """Return the family of a compiled step. A trace is slow, so most single changes are left to the full level."""
     tensors = {each.label: each.value for each in _tensors(optimizer)}
     others = {name: tensors[name][name] for name in optimizer.numbers if name != "lr"}
-    # The first two share their code with another row, and Dynamo leaves most of the third to run eagerly.
-    later = [HUGE] * (optimizer.label in ("adamw", "rmsprop-momentum", "adafactor"))
+    # The first two share their code with another row, Dynamo leaves most of Adafactor to run eagerly, and Rprop reads
+    # its rate only before the first step.
+    later = [HUGE] * (optimizer.label in ("adamw", "rmsprop-momentum", "adafactor", "rprop"))
     changes = axis(
         "change",
         option("lr-from-zero", tensors["lr-from-zero"], *later),

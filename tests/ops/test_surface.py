@@ -35,6 +35,7 @@ NOT_SAMPLED = {
     "only complex input gets there, and this test runs each op in one real dtype": "_conj_physical.default",
 }
 EXCUSED = {name for names in NOT_SAMPLED.values() for name in names.split()}
+TOO_SLOW = ("optim.", "train.compiled_hyperparameters")  # and they reach no overload that other ops don't
 
 
 def takes_the_fallback(overload):
@@ -91,7 +92,7 @@ def reached():
 
     with pytest.MonkeyPatch.context() as patch, devices.comparable("cpu"):
         patch.setattr(jagged_ops, "lookup_jagged", recording_lookup)
-        for op in (op for op in opdb.list_ops() if op.missing() is None and not op.name.startswith("optim.")):
+        for op in (op for op in opdb.list_ops() if op.missing() is None and not op.name.startswith(TOO_SLOW)):
             for check in (CHECKS[name] for name in ("forward", "inplace", "backward")):
                 for sample in few_samples(op, check):
                     if crashes(op, check, sample, issues) or (op.routed and check.name == "backward"):
