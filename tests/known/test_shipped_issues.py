@@ -48,7 +48,8 @@ def test_plain_torch_shows_the_bug(bug):
     assert not any(word in ast.unparse(node) for node in imports for word in ("opdb", "reference_impls", "pytest"))
 
     measured = [name for name in devices.available() if torch_release() in bug.measured.get(measured_as(name), ())]
-    measured = [name for name in measured if name != "cpu" or bug.id != "copied-adafactor-cannot-step"]  # needs a GPU
+    if 'device="cuda"' in bug.repro:  # a bug in CPU code may need a GPU to be present
+        measured = [name for name in measured if name != "cpu"]
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
         pytest.skip("not measured on this release, or on a device that is present")
