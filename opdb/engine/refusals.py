@@ -16,7 +16,7 @@ from opdb.model.sample import Sample
 from opdb.model.verdicts import BothRefused, NoReference
 
 _ENOUGH_BY_DTYPES = 3  # refusals in the same words, of calls with the same types of arguments
-_ENOUGH_BY_ENTRY = 10  # refusals of samples that one `unsupported` known issue selects
+_ENOUGH_BY_ENTRY = 10  # refusals of samples that one known issue selects: an `unsupported` one, or a missing derivative
 
 
 def _argument_types(argument: object) -> Hashable:
@@ -87,7 +87,7 @@ class Refusals:
         verdict, judged = answer
         error = verdict.error if isinstance(verdict, BothRefused | NoReference) and not judged else None
         alike.append(None if error is None else error.text)
-        excusing = [rule.selector for _, rule in judged if rule is not None and rule.issue.type == "unsupported"]
+        excusing = [rule.selector for _, rule in judged if rule is not None and rule.is_refusal]
         for selector in (each for each in excusing if each not in self._by_entry):
             self._by_entry[selector] = defaultdict(list)
             for earlier in self._all:

@@ -147,6 +147,10 @@ def is_left_out(case: Case, measured_cases: Iterable[Selector]) -> bool:
     return bool(own) and not any(each.selects_case(case) for each in own)
 
 
+def _is_missing_derivative(issue: KnownIssue, selector: Selector) -> bool:
+    return issue.shipped and issue.effect == "missing-feature" and selector.aspects == ("backward",)
+
+
 @dataclass(frozen=True)
 class Rule:
     """A selector of an issue, on the torch and device at hand."""
@@ -154,6 +158,11 @@ class Rule:
     issue: KnownIssue
     selector: Selector
     listed: bool  # the issue was seen on this very release and device, so it has to show
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether it says that PyTorch doesn't do this at all, so that similar samples would only repeat the error."""
+        return self.issue.type == "unsupported" or _is_missing_derivative(self.issue, self.selector)
 
     def explains(self, kind: str) -> bool:
         if self.issue.type == "unsupported":
@@ -217,8 +226,8 @@ class KnownIssues:
         device = type_of(case.device)
         return [
             Rule(issue, _within(case, selector), listed)
-            for issue, selector in self._by_op[case.op]
-            if _binds(issue, selector, owner)
+            for entry, selector in self._by_op[case.op]
+            if _binds(issue := _as_it_bears_on(owner, entry, selector), selector, owner)
             and (not selector.dtypes or case.dtype in selector.dtypes)
             and (not selector.devices or device in selector.devices)
             and (not selector.is_of_stray_reads or is_emulated(case.device))
@@ -229,6 +238,12 @@ class KnownIssues:
 def _within(case: Case, selector: Selector) -> Selector:
     # A fuzz case's findings name the checks that it drew samples for, so "fuzz" alone stands for all of those.
     return replace(selector, checks=()) if case.check == "fuzz" and selector.checks == ("fuzz",) else selector
+
+
+def _as_it_bears_on(owner: Owner, issue: KnownIssue, selector: Selector) -> KnownIssue:
+    """A derivative that PyTorch lacks is PyTorch's bug. A backend may lack it too, so there it is a mere refusal."""
+    is_excused = isinstance(owner, Backend) and issue.backend is None and _is_missing_derivative(issue, selector)
+    return replace(issue, type="unsupported") if is_excused else issue
 
 
 def _binds(issue: KnownIssue, selector: Selector, owner: Owner) -> bool:
