@@ -115,6 +115,16 @@ def replay_dropout(result: Components, x: Components, p: float, training: bool) 
     return masked_scale(x, x.like(c != 0 for c in result), _scale(p) if training else 1.0)
 
 
+def _repeated_masks(dropped: Components, x: Components, p: float) -> int:
+    """Components whose first elements are dropped as an earlier one's are, as if each restarted the generator."""
+    if not 0 < (alike := p**2 + (1 - p) ** 2) < 1:  # the chance that two elements meet the same fate
+        return 0
+    count = math.ceil((_SURPRISE + 2 * math.log(len(x))) / -math.log(alike))
+    firsts = [(d.flatten()[:count], c.detach().flatten()[:count]) for d, c in zip(dropped, x, strict=True)]
+    masks = [tuple(d.tolist()) for d, c in firsts if len(c) == count and ((c != 0) & c.isfinite()).all()]
+    return len(masks) - len(set(masks))
+
+
 def dropout_statistics(result: Components, x: Components, p: float, training: bool) -> dict[str, Any]:
     p = p if training else 0.0
     dropped = x.like(c == 0 for c in result)
@@ -122,6 +132,7 @@ def dropout_statistics(result: Components, x: Components, p: float, training: bo
     return {
         "kept": x.like(torch.where(d, c * _scale(p), r) for d, c, r in zip(dropped, x, result, strict=True)),
         "share dropped": _bounded_mean(telling.double(), p, 1 if 0 < p < 1 else 0),
+        "repeated components": _repeated_masks(dropped, x, p),
     }
 
 

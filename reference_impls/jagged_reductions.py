@@ -29,7 +29,8 @@ def reduction(function: Function, *, identity: bool = True) -> Function:
 
     def reduce(x: Components, dim: Dims = None, keepdim: bool = False, **kwargs: Any) -> Any:
         if dim is None:
-            return function(_all_rows(x), **kwargs)
+            whole = function(_all_rows(x), **kwargs)
+            return whole.reshape([1] * x.ndim) if keepdim else whole
         dims = [x.wrap(each) for each in ([dim] if isinstance(dim, int) else dim)]
         if 0 in dims:
             if x.ragged_dim not in dims:
@@ -88,6 +89,11 @@ def extreme_and_index(result: Any, x: Components, dim: int | None = None, keepdi
     if dim is None:
         return result
     return [defined_part(result[0], x, dim), indexed_values(result[1], x, dim, keepdim)]
+
+
+def extreme_and_first_index(result: Any, x: Components, dim: int | None = None, keepdim: bool = False) -> Any:
+    """As `extreme_and_index`, where the index has to be the reference's own: the first of those that tie."""
+    return result if dim is None else [defined_part(each, x, dim) for each in result]
 
 
 def softmax(x: Components, dim: int, dtype: torch.dtype | None = None) -> Components:

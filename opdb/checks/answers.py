@@ -68,6 +68,8 @@ class Answers(ABC):
     written: tuple[int | str, ...] = field(init=False)  # the positions or keywords of the arguments that are written
 
     def __post_init__(self) -> None:
+        if self.op.is_pytorchs and (documented := self.op.judging.documented) is not None:
+            self.op = self.op.having(**documented(self.sample), documented=None)
         self.variant = self.op.variant_of(self.sample)
         self.written = self.op.mutates if self.variant == "inplace" else ("out",) if self.variant == "out" else ()
 

@@ -3,14 +3,14 @@
 A condition is one way to make a call, such as under autocast or on a side stream. `BY_LABEL` lists them all.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from opdb.checks import autocast, modes, placement
+from opdb.checks import autocast, earlier_calls, modes, placement, promised_calls, promises, spelling
 from opdb.checks.answers import REFUSALS
 from opdb.checks.backward import BACKWARD, check_backward, eager_questions
 from opdb.checks.base import Check
@@ -18,7 +18,8 @@ from opdb.checks.call import check_call, is_writable
 from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.trial import Trial
 from opdb.comparison.structure import leaves
-from opdb.model.families import Axis, Option, Rewrite, axis, require
+from opdb.model.families import AIMED, Axis, Option, Rewrite, axis, require
+from opdb.model.findings import GENERATOR, INPUT_STATE, Finding
 from opdb.model.op import Function, Op
 from opdb.model.recipes import Call, Jagged, Operand, Same, Values
 from opdb.model.sample import Sample
@@ -29,6 +30,7 @@ from opdb.tensors.builder import Builder, Operands
 ON_CPU, ON_ACCELERATOR = "on-cpu", "on-accelerator"  # traits of the conditions that make sense only there
 TWO_DEVICES, THREADS, SECOND_CALL = "two-devices", "threads", "second-call"
 NONDETERMINISTIC, EXPLICIT_DEFAULTS = "nondeterministic", "explicit-defaults"
+CONJUGATE_BIT, NEGATIVE_BIT, NO_DIM_KEPT = "conjugate-bit", "negative-bit", "no-dim-kept"
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,19 @@ class Condition:
     place: str | None = None
     dtypes: tuple[str, ...] | None = None
     preferred: Mapping[str, str] = field(default_factory=dict)  # picks that its first sample gets, where they fit
+    is_aimed: bool = False  # only `engine.promised` plans it, on calls that it chooses for their arguments
+    respell: spelling.Respell | None = None  # gives the op, but not its reference, the arguments in another spelling
+    wrapper: Function | None = None  # a function of `promises`, which is put around the op's function
+    # Returns the wrapper's further arguments, or None if it has nothing to test in this call.
+    settings: Callable[[Trial], dict[str, Any] | None] = lambda trial: {}
+    # Returns the sample of a call to make first. It is given the op, the sample and the check's axes.
+    earlier: Callable[[Op, Sample, Sequence[Axis]], Sample | None] | None = None
 
     @property
     def option(self) -> Option:
         value = self.rewrite and Rewrite(self.rewrite)
-        return Option(self.label, value, frozenset(filter(None, [self.place])), self.dtypes)
+        traits = frozenset(filter(None, [self.place, AIMED if self.is_aimed else None]))
+        return Option(self.label, value, traits, self.dtypes)
 
 
 def _aliased(first: int, second: int, call: Call) -> Call:
@@ -77,22 +87,25 @@ def left_to_default(op: Op, call: Call) -> dict[str, Any]:
 
 def _with_explicit_defaults(trial: Trial) -> Trial:
     """Return a trial in which the op, but not its reference, is passed every default value explicitly."""
-    name = "call" if trial.variant == "functional" else trial.variant
-    spelt_out: dict[str, Any] = {name: partial(trial.function, **left_to_default(trial.op, trial.sample.call))}
-    return replace(trial, op=trial.op.having(**spelt_out))
+    return _calling(trial, partial(trial.function, **left_to_default(trial.op, trial.sample.call)))
+
+
+def _calling(trial: Trial, function: Function) -> Trial:
+    """Return a trial that calls `function` in place of the op's own."""
+    changed: dict[str, Any] = {"call" if trial.variant == "functional" else trial.variant: function}
+    return replace(trial, op=trial.op.having(**changed))
 
 
 def first_call(op: Op, sample: Sample) -> Sample | None:
-    """Return the sample that runs first under `second-call`: the same picks, with the family's simplest sizes."""
-    family = next(each for each in op.families if each.name == sample.family)
-    simplest = {each.name: each.options[0].label for each in family.axes if each.free}
-    return family.with_labels(sample.picks | simplest, sample.dtype, sample.seed, _axes(op))
+    """Return the sample that runs before this one, if its condition has any."""
+    earlier = condition_of(sample).earlier
+    return None if earlier is None else earlier(op, sample, _axes(op))
 
 
 def _after_first_call(trial: Trial) -> Trial:
-    """Call the op once on other sizes, so that any state that it wrongly keeps is stale, and return `trial`."""
+    """Make the earlier call, so that any state that the op wrongly keeps is stale, and return `trial`."""
     if (sample := first_call(trial.op, trial.sample)) is not None:
-        earlier = replace(trial, sample=sample)
+        earlier = replace(trial, sample=sample, stray_reads=[])
         earlier.attempt(lambda: earlier.call(earlier.builder().build()))
     return trial
 
@@ -133,7 +146,7 @@ BY_LABEL = {
         Condition("function-mode", modes.under_a_function_mode),
         Condition(THREADS, modes.with_three_threads, backward_in_mode=True, grads=_BOTH, place=ON_CPU),
         Condition(NONDETERMINISTIC, modes.without_deterministic_algorithms, backward_in_mode=True, grads=_BOTH),
-        Condition(SECOND_CALL, prepare=_after_first_call, grads=_BOTH),
+        Condition(SECOND_CALL, earlier=earlier_calls.on_simplest_sizes, grads=_BOTH),
         Condition("changed-in-place", modes.after_operands_changed_in_place),
         Condition("result-held", modes.held_over_another_call, grads=_BOTH, writes=False),
         Condition(
@@ -161,6 +174,55 @@ BY_LABEL = {
         ),
     )
 }
+
+_aimed = partial(Condition, is_aimed=True, fits=promised_calls.is_torch_call)
+_for_any_kernel = partial(_aimed, fits=promised_calls.is_one_call)
+_with_bit = partial(_aimed, wrapper=promises.on_operands_with_bit, prepare=promised_calls.with_any_aliasing)
+_INPUTS_KEPT: dict[str, Any] = {"wrapper": promises.leaving_inputs_alone, "settings": promised_calls.what_is_kept}
+
+# The other spellings of a call, and the promises that aren't about its result.
+BY_LABEL |= {
+    each.label: each
+    for each in (
+        _aimed("by-keyword", respell=spelling.by_keyword),
+        _aimed("by-position", respell=spelling.by_position),
+        _aimed("none-by-keyword", respell=spelling.none_by_keyword),
+        _aimed(NO_DIM_KEPT, rewrite=promised_calls.keeping_all_dims, fits=promised_calls.takes_keepdim),
+        *(
+            _aimed(
+                f"tensor-for-number-{index}",
+                respell=partial(spelling.tensor_for_number, index),
+                fits=promised_calls.takes_tensors_for_numbers,
+                dtypes=("bool", "int32", "int64", "float32", "float64"),  # half precision would round the tensor
+            )
+            for index in range(4)
+        ),
+        *(_aimed(f"one-dim-{index}", respell=partial(spelling.with_one_dim, index)) for index in range(3)),
+        _for_any_kernel("inputs-kept", **_INPUTS_KEPT),
+        _for_any_kernel("parameters-kept", modes.under_no_grad, **_INPUTS_KEPT),
+        _aimed("draws-anew", wrapper=promises.drawing_anew, settings=promised_calls.what_makes_it_random),
+        _aimed("own-generator", wrapper=promises.with_its_own_generator, settings=promised_calls.if_always_random),
+        _for_any_kernel("after-other-dtype", earlier=earlier_calls.in_another_dtype),
+        _for_any_kernel("after-other-arguments", earlier=earlier_calls.with_other_arguments),
+        _for_any_kernel("after-refusal", earlier=earlier_calls.that_is_refused),
+        _with_bit(NEGATIVE_BIT, settings=partial(promised_calls.bit, "negative"), fits=promised_calls.meets_bits),
+        _with_bit(
+            CONJUGATE_BIT,
+            settings=partial(promised_calls.bit, "conjugate"),
+            rewrite=promised_calls.on_complex_operands,
+            fits=promised_calls.meets_bits,
+        ),
+    )
+}
+
+
+def has_effect(condition: Condition, trial: Trial, check_axes: Sequence[Axis]) -> bool:
+    """Return whether the condition has anything to change or to test in the trial's call."""
+    if condition.respell is not None:
+        return not spelling.is_as_given(condition.respell(trial))
+    if condition.earlier is not None:
+        return condition.earlier(trial.op, trial.sample, check_axes) is not None
+    return condition.settings(trial) is not None
 
 
 def condition_of(sample: Sample) -> Condition:
@@ -198,7 +260,40 @@ def under_condition(asked: Trial) -> Trial | NoReference:
             trial.gradients = partial(_backward_in_mode, condition.mode)
     if condition.builds_in_inference_mode:
         trial.building = torch.inference_mode
-    return condition.prepare(trial)
+    if condition.respell is not None:
+        trial = _calling(trial, partial(spelling.call_as_spelt, condition.respell(trial), trial.function))
+    if condition.wrapper is not None:
+        if (settings := condition.settings(trial)) is None:
+            return NoReference(f"{condition.label} has nothing to test in this call", by_design=True)
+        trial = _calling(trial, condition.wrapper(trial.function, **settings))
+    return condition.prepare(_after_first_call(trial))
+
+
+# The kind and the aspect of the finding for each error that a wrapper of `promises` raises.
+_BROKEN_PROMISES = {
+    promises.InputChanged.__name__: ("input-changed", INPUT_STATE),
+    promises.GeneratorMisused.__name__: ("wrong-value", GENERATOR),
+}
+
+
+def _as_broken_promise(finding: Finding) -> Finding:
+    """Return the finding for a broken promise in place of that for the wrapper's error, and any other as it is."""
+    if finding.error is None or finding.error.type not in _BROKEN_PROMISES:
+        return finding
+    kind, aspect = _BROKEN_PROMISES[finding.error.type]
+    return Finding(kind, finding.error.text, aspect=aspect)
+
+
+def _may_refuse(asked: Trial, prepared: Trial) -> bool:
+    """Return whether an aimed condition has made a call that the op needn't take.
+
+    That is a spelling that dense tensors don't have either, or complex operands that it refuses without their bit too.
+    """
+    condition = condition_of(asked.sample)
+    if condition.label == CONJUGATE_BIT:
+        return asked.attempt(lambda: asked.call(asked.builder().build())).error is not None
+    is_spelling = condition.respell is not None or condition.wrapper is promises.with_its_own_generator
+    return is_spelling and spelling.is_refused_for_dense_tensors(asked, prepared)
 
 
 def _is_stop_at_nan(error: object) -> bool:
@@ -235,8 +330,9 @@ def check_condition(asked: Trial) -> Verdict:
     if asked.sample.check_picks["grad"] == "all":
         return _check_gradients(prepared)
     verdict = check_call(prepared, versions=False)
+    verdict = replace(verdict, findings=list(map(_as_broken_promise, verdict.findings)))
     error = next((each.error for each in verdict.findings if each.aspect == "call"), None)
-    if error is not None and error.is_refusal and _reference_refuses_too(prepared):
+    if error is not None and ((error.is_refusal and _reference_refuses_too(prepared)) or _may_refuse(asked, prepared)):
         return BothRefused(error, [each for each in verdict.findings if each.aspect != "call"], by_design=True)
     return verdict
 

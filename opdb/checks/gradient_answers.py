@@ -131,7 +131,7 @@ class GradientAnswers(ABC):
         if self.trial.sample.call.overflowing is not None:
             ref_gradients = overflow.as_undefined(ref_gradients, self.undefined(ref_gradients))
         findings = self.comparison(ref).findings(got, ref_gradients)
-        may_be_ties = op.judging.ties and not self.is_second_order
+        may_be_ties = op.judging.ties and not op.judging.fixed_shares and not self.is_second_order
         if findings and may_be_ties and all(each.aspect == "gradient" for each in findings):
             true_at = partial(self.expected, WIDE)
             settled = with_fair_shares_settled(got, ref_gradients, self.point(), true_at, self.coarsest(ref))

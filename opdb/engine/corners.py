@@ -39,6 +39,10 @@ def _is_users_pointwise(op: Op) -> bool:
     return op.pointwise and not op.is_pytorchs
 
 
+def _has_documented_ties(op: Op) -> bool:
+    return op.is_pytorchs and op.judging.ties and op.judging.documented is not None
+
+
 def _is_users_optimizer(op: Op) -> bool:
     return op.arguments.optimizer is not None
 
@@ -100,6 +104,14 @@ CORNERS = (
     Corner((BACKWARD,), check_labels(grad="frozen-first")),
     Corner((BACKWARD,), check_labels(grad="frozen-first", variant="inplace")),
     *(Corner(_EAGER, {"mix": mix}) for mix in ("wider-first", "narrower-first")),
+    # Sizes at which `chunk` differs from an even split: 7 in three gives 3, 3 and 1, and 4 gives only two pieces.
+    *(
+        Corner((FORWARD, BACKWARD), {"chunks": "3", "shape": "coinciding", "lengths": lengths, "dim": dim})
+        for lengths in ("2_1_7_1_3_4_1", "2_1_4_3")
+        for dim in ("batch", "first", "last")
+    ),
+    # Many equal elements in long components, so that tied extremes lie in different tiles of a reduction.
+    Corner((FORWARD,), {"values": "ties", "lengths": "around-256"}, _NARROW, ops=_has_documented_ties),
     # Where there is nothing to move, a kernel is tempted to return its input. The other ops meet these in pairs.
     *(
         Corner((FORWARD,), {"lengths": lengths}, ops=lambda op: op.coverage.light and not op.pointwise)

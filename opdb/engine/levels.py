@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser
-from opdb.engine import conditioned, traced
+from opdb.engine import conditioned, promised, traced
 from opdb.model.families import HUGE, LARGE, RARE
 from opdb.model.op import Op
 from opdb.model.results import Settings
@@ -166,6 +166,8 @@ STEPS = {
     "conditions": [
         Step("each condition on the simplest call", conditioned.once_each, _Q, _Q, _Q, _Q),
         Step("on every overload", conditioned.in_every_overload, _D, _D, _D, _F),
+        Step("spellings and promises, on the simplest call", promised.on_the_simplest_call, _D, _D, _D, _D),
+        Step("spellings and promises, in every form", promised.in_every_form, _D, _D, _D, _F),
         Step("with each argument, and 2 more options", partial(conditioned.varied, count=2), _D, None, None, None),
         Step("with each argument, and 8 more options", partial(conditioned.varied, count=8), _F, _F, _F, _F),
     ],

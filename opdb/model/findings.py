@@ -28,12 +28,14 @@ UNTESTED_KINDS = ("broken-reference", "nothing-compared")
 STRAY_READ = "stray-read"
 ERROR_ASPECTS = ("call", "backward")  # whether the forward call or the backward pass raised
 UNREPEATED = "unrepeated"  # the aspect of a crash that didn't happen again in a fresh process
+INPUT_STATE = "input-state"  # something other than its elements has changed of an argument, such as its `.grad`
+GENERATOR = "generator"  # a random generator was used in the wrong way
 # What is wrong, more finely than the kind says it.
 ASPECTS = (
     *("values", "gradient", "bias", "truncation"),
     *("type", "dtype", "shape", "device", "strides", "aliasing", "version-counter", "requires-grad", "sequence-number"),
     *("ragged-dim", "ragged-size", "offsets", "cached-length"),
-    *("input", "input-offsets", "input-cache", "early-write", "output-gradient"),
+    *("input", "input-offsets", "input-cache", "early-write", "output-gradient", INPUT_STATE, GENERATOR),
     *("unused-rows", "gaps", "outside", STRAY_READ),
     *(*ERROR_ASPECTS, "refusal", "route", "recompile", UNREPEATED),
 )

@@ -153,6 +153,12 @@ class Judging:
     other_orders: tuple[Function, ...] = ()
     coarsest: torch.dtype | None = None  # the op keeps some state in this dtype, so no result is more precise
     ties: bool = False  # the op may pick either of two equal operands, and so either sign of a zero
+    fixed_shares: bool = False  # tied elements have to share a gradient just as the reference's do
+    # The keywords that make a call random, such as a chance of dropout. It is {} if every call is, and None if none is.
+    random_with: Mapping[str, Any] | None = None
+    # For a choice that a user's kernel is free to make, but that PyTorch's documentation settles for PyTorch's own op.
+    # It takes a sample, and returns the stricter values of the fields here.
+    documented: Callable[[Sample], Mapping[str, Any]] | None = None
     aliasing: str = "fresh"  # whether results share memory with the operands: "fresh", "view" or "either"
     keeps_ragged_size: bool = False  # a jagged result that has an operand's lengths can be added to that operand
     # What autocast does to a float32 call: "keeps" its dtype, "lowers" it to half precision, or "either".

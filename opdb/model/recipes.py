@@ -212,6 +212,7 @@ def call(*args: Any, **kwargs: Any) -> Call:
 
 # Labels that the checks act on.
 MAY_REFUSE = "may-refuse"  # part of the result is undefined, so raising is as right as answering
+NOT_RANDOM = "not-random"  # a random op has only one possible result here, as dropout has when it drops nothing
 # The output gradient has zeros, and not poison such as NaN, in the rows that belong to no component.
 CLEAN_GRADIENT = "clean-gradient"
 # PyTorch chooses to refuse the call, but another implementation may answer it

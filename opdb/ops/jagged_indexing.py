@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opdb.model.op import Op, Torch, after
-from opdb.ops.jagged_shapes import QUERY, REPACKS, moving
+from opdb.ops.jagged_shapes import QUERY, REPACKS, moving, returns_its_input
 from opdb.samples import jagged_copying as copies
 from opdb.samples import jagged_indexing as picks
 from opdb.samples.jagged_views import whole
@@ -50,6 +50,7 @@ jagged_indexing_db = [
         copies.contiguous,
         observe=jagged_copying.with_packing,
         aliasing="either",
+        documented=returns_its_input("layout=contiguous"),
         dtype_blind=True,
         **REPACKS,
     ),

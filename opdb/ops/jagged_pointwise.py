@@ -7,6 +7,7 @@ import numpy as np
 from opdb.model.families import Axis, Family
 from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
 from opdb.model.recipes import Values, call
+from opdb.ops.jagged_shapes import returns_its_input
 from opdb.runtime.dtypes import FLOATS
 from opdb.samples import jagged_pointwise as samples
 from opdb.samples.jagged_pointwise import NO_ARGUMENTS, Domain, arguments
@@ -111,7 +112,7 @@ jagged_unary_db = [
     unary("sin", np.sin, light=False),
     unary("neg", np.negative, accuracy=EXACT),
     unary("abs", np.abs),
-    unary("positive", np.positive, accuracy=EXACT, aliasing="either"),
+    unary("positive", np.positive, accuracy=EXACT, aliasing="either", documented=returns_its_input()),
     unary("sign", with_numpy.sign, accuracy=EXACT, ties=True),
     unary("sgn", ties=True),
     unary("ceil", np.ceil, accuracy=EXACT),
@@ -136,7 +137,7 @@ jagged_unary_db = [
     unary("sinc"),
     unary("i0"),
     unary("angle"),
-    unary("conj_physical", np.conj, accuracy=EXACT, aliasing="either"),
+    unary("conj_physical", np.conj, accuracy=EXACT, aliasing="either", documented=returns_its_input(without="complex")),
     unary("deg2rad", np.deg2rad),
     unary("rad2deg", np.rad2deg),
     unary("relu", accuracy=EXACT, ties=True),

@@ -43,6 +43,7 @@ def product(name: str, call: Function, expected: Function, *families: Family, **
 def attention(name: str, call: Function, *families: Family, **fields: Any) -> Op:
     """They are light, since the math fallback takes 20 ms to differentiate."""
     fields |= {"dtypes": FLOATS, "light": True, "costs": _ATTENTION_COSTS, "accelerator_dtype": _FLASH_DTYPE}
+    fields["random_with"] = {"dropout_p": 0.5}
     return product(name, call, getattr(attention_reference, name), *families, **fields)
 
 

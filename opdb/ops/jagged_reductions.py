@@ -34,6 +34,9 @@ def reduction(
 
 
 def extreme(name: str, family: Family, observe: Function, **fields: Any) -> Op:
+    """PyTorch documents that the first of tied indices comes back, and how tied elements share a gradient."""
+    strict = reference.extreme_and_first_index if observe is reference.extreme_and_index else reference.defined_part
+    fields["documented"] = lambda sample: {"observe": strict, "fixed_shares": True}
     return reduction(name, family, EXACT, identity=False, observe=observe, ties=True, **fields)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from opdb.model.families import Family
 from opdb.model.op import NO_GRADIENT, Accuracy, Function, Op, Torch, after
+from opdb.model.tags import has_tags
 from opdb.samples import jagged_joining as joins
 from opdb.samples import jagged_views as views
 from reference_impls import jagged_joining, jagged_views
@@ -24,6 +25,11 @@ def moving(name: str, call: Function | None, reference: Function | None, *famili
     return Op(f"jagged.{name}", call, reference, families, Accuracy.EXACT).having(
         **{"keeps_ragged_size": True, **fields}
     )
+
+
+def returns_its_input(*tags: str, without: str = "") -> Function:
+    """Return `Judging.documented` for an op that PyTorch documents not to copy in the samples with all of `tags`."""
+    return lambda sample: {"aliasing": "view"} if has_tags(sample.tags, tags, [without]) else {}
 
 
 def viewing(name: str, reference: Function, *families: Family, call: Function | None = None, **fields: Any) -> Op:
@@ -106,6 +112,7 @@ jagged_shape_db = [
         views.flatten,
         views.BAD_FLATTEN,
         defaults=after(1, start_dim=0, end_dim=-1),
+        documented=returns_its_input("dims=last+last"),
         **_MAY_COPY,
     ),
     viewing("unflatten", jagged_views.unflatten, views.unflatten, views.BAD_UNFLATTEN, light=True),

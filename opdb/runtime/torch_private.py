@@ -1,6 +1,7 @@
 """Every private torch API that the checks use. When a torch release moves one, this is the file to change."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -70,6 +71,24 @@ def has_jagged_kernel(overload: str) -> bool:
     from torch.nested._internal.ops import JAGGED_OPS_TABLE
 
     return f"aten.{overload}" in map(str, JAGGED_OPS_TABLE)
+
+
+class SchemaArgument(NamedTuple):
+    name: str
+    type: str  # such as "Tensor" or "List[int]", whether or not it is optional
+    keyword_only: bool
+    has_default: bool
+    default: object
+
+
+def schemas_of(name: str) -> list[list[SchemaArgument]]:
+    """Return the arguments of each overload of the ATen op with this name. There are none if there is no such op."""
+
+    def described(each: Any) -> SchemaArgument:
+        required = re.sub(r"Optional\[(.*?)\]", r"\1", str(each.type))
+        return SchemaArgument(each.name, required, each.kwarg_only, each.has_default_value(), each.default_value)
+
+    return [list(map(described, each.arguments)) for each in torch._C._jit_get_schemas_for_operator(f"aten::{name}")]
 
 
 def jagged_shape(tensor: Any) -> tuple[Any, ...]:

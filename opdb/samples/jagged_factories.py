@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opdb.model.families import ONCE, Axis, Family, Picks, axis, family, fragile, invalid, option, require
-from opdb.model.recipes import ORDINARY, Call, call
+from opdb.model.recipes import NOT_RANDOM, ORDINARY, Call, call
 from opdb.runtime.dtypes import DTYPES
 from opdb.samples.jagged import jagged, small_jagged
 from opdb.samples.jagged_copying import FILLS, FORMATS, format_argument
@@ -51,13 +51,15 @@ def _random_like(rest: Axis) -> Family:
 
     @family("like", *moved_axes(lengths=_DRAWS), rest, _FLOAT_RESULTS, FORMATS)
     def make(p: Picks) -> Call:
-        return call(jagged(p), *p.args.args, **_result_argument(p), **format_argument(p))
+        made = call(jagged(p), *p.args.args, **_result_argument(p), **format_argument(p))
+        return replace(made, labels=p.args.labels)
 
     return make
 
 
 random_like = _random_like(NO_ARGUMENTS)
-randint_like = _random_like(arguments(high=call(7), low_high=call(3, 100), two_values=call(0, 2), one_value=call(5, 6)))
+_ONE_VALUE = Call((5, 6), labels=(NOT_RANDOM,))
+randint_like = _random_like(arguments(high=call(7), low_high=call(3, 100), two_values=call(0, 2), one_value=_ONE_VALUE))
 BAD_RANDINT = invalid("invalid", {"empty-range": call(small_jagged(), 3, 3), "no-range": call(small_jagged(), 0)})
 
 _CHANCES = axis("p", 0.3, 0.9, 0.0, 1.0)
@@ -67,7 +69,8 @@ _CHANCES = axis("p", 0.3, 0.9, 0.0, 1.0)
 def dropout(p: Picks) -> Call:
     # Only the large sample can show a wrong rate, so it mustn't be spent on a call that drops all or nothing.
     require(sum(p.lengths) < 5000 or (p.training and 0 < p.p < 1))
-    return call(jagged(p, values=ORDINARY), p.p, p.training)  # no ordinary value is 0, so a 0 was dropped
+    operand = jagged(p, values=ORDINARY)  # no ordinary value is 0, so a 0 was dropped
+    return Call((operand, p.p, p.training), labels=(NOT_RANDOM,) * (not p.training or p.p in (0, 1)))
 
 
 BAD_DROPOUT = invalid(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opdb.comparison.structure import kind_in_words
-from opdb.model.findings import ERROR_ASPECTS, STRAY_READ, UNREPEATED, Finding, Path, describe
+from opdb.model.findings import ERROR_ASPECTS, GENERATOR, INPUT_STATE, STRAY_READ, UNREPEATED, Finding, Path, describe
 from opdb.runtime.errors import UsageError
 from opdb.scripts.literals import literal
 
@@ -77,6 +77,12 @@ def assertion_for(finding: Finding, scene: Scene) -> Assertion:
 @_rule("", *ERROR_ASPECTS, UNREPEATED, "recompile", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
     """The call raises or crashes by itself. For a stray read it does so under `pytest-njt emulate --strict-reads`."""
+    return Assertion()
+
+
+@_rule(INPUT_STATE, GENERATOR)
+def _the_wrapper_fails(scene: Scene, finding: Finding) -> Assertion:
+    """The script makes the call through its condition's wrapper, which has the assertion."""
     return Assertion()
 
 

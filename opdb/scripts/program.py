@@ -126,6 +126,8 @@ class _Writer:
         else:
             name = self.script.kernel.function(function)
             self.script.live[name] = function
+        trial = Trial(op, sample, writer.device)
+        name, arguments = self.condition.function(trial, name), self.condition.respelt(trial, arguments)
         words = (source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items())
         expression = self.condition.call(f"{name}({', '.join(words)})", writer.operands)
         lines = [f"{result} = {expression}"]
@@ -210,11 +212,10 @@ class _Writer:
         second = self._second_batch() if self.check.compiles else None
         writer = self.operands(second or self.trial.sample)
         lines, scene = self.condition.operands(list(writer.lines)), self.scene(writer)
-        if self.condition.condition.label == conditions.SECOND_CALL and (
-            earlier := conditions.first_call(op, writer.sample)
-        ):
+        if self.condition.condition.earlier and (earlier := conditions.first_call(op, writer.sample)):
             first = self.operands(earlier, "first_")
-            lines = [*first.lines, *self.call(first, "first_result"), *lines]
+            attempt = ["try:", indented(self.call(first, "first_result")), "except Exception:\n    pass"]
+            lines = [*first.lines, *attempt, *lines]
         if self.check.compiles:
             definition, call = self.compiled(writer)
             lines += definition
