@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opdb.comparison.structure import kind_in_words
-from opdb.model.findings import ERROR_ASPECTS, FATAL_KINDS, STRAY_READ, UNREPEATED, Finding, Path, describe
+from opdb.model.findings import (
+    ERROR_ASPECTS,
+    FATAL_KINDS,
+    GENERATOR,
+    INPUT_STATE,
+    STRAY_READ,
+    UNREPEATED,
+    Finding,
+    Path,
+    describe,
+)
 from opdb.runtime.errors import UsageError
 from opdb.scripts.literals import literal
 
@@ -82,6 +92,12 @@ def assertion_for(finding: Finding, scene: Scene) -> Assertion:
 @_rule(*ERROR_ASPECTS, UNREPEATED, "recompile", "ranks", STRAY_READ)
 def _the_call_fails(scene: Scene, finding: Finding) -> Assertion:
     """Assert nothing, as the call itself raises or crashes. A stray read does so under `emulate --strict-reads`."""
+    return Assertion()
+
+
+@_rule(INPUT_STATE, GENERATOR)
+def _the_wrapper_fails(scene: Scene, finding: Finding) -> Assertion:
+    """Assert nothing more, as the script makes the call through its condition's wrapper, which has the assertion."""
     return Assertion()
 
 
