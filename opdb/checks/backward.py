@@ -35,8 +35,8 @@ _NO_AUTOGRAD = ("support automatic differentiation", "no autograd formula", "num
 # How it says that a function wrote to an operand, or to a tensor that autograd had saved.
 _OVERWRITTEN = re.compile(r"in-?place operation")
 # Output gradients that only hand-picked samples use. Positive ones make a long sum stall if it is kept in half
-# precision. Ones stall it soonest, and under them PyTorch's gradients are held to the true value. Infinite ones are what
-# a backward pass gets after a scaled loss has overflowed.
+# precision. Ones stall it soonest, and under them PyTorch's gradients are held to the true value. Infinite ones are
+# what a backward pass gets after a scaled loss has overflowed.
 _AIMED_COTANGENTS = aimed("positive"), aimed("infinite", ..., SPECIAL), aimed("ones")
 
 
