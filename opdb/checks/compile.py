@@ -1,12 +1,14 @@
-"""The `compile` check: calls traced whole by strict Dynamo, held to the reference.
+"""The `compile` check: calls traced whole by strict Dynamo or `torch.export`, and held to the reference.
 
 Tracing is the cost, so a graph holds one call for each group of samples, and then runs once for each member.
 """
 
+import io
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +17,9 @@ from opdb.checks.backward import eager_questions
 from opdb.checks.base import Batching, Check
 from opdb.checks.call import check_call, operands_for, result_findings
 from opdb.checks.chooser import Chooser
+from opdb.checks.compile_export import exported
 from opdb.checks.compile_program import Step, as_compiled, program, taken_apart
+from opdb.checks.compile_staging import NUMBERS, TENSORS, Staging, staging_of
 from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.eager import eager_call
 from opdb.checks.gradient_answers import differentiate, requires_grad
@@ -30,8 +34,33 @@ from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
 from opdb.runtime import torch_private
+from opdb.runtime.inductor import why_inductor_cannot_run
 from opdb.runtime.strict_dynamo import strict_dynamo
 from opdb.tensors.builder import Operands
+
+
+class _GraphKind(NamedTuple):
+    """What the calls of one graph have in common."""
+
+    compiler: str
+    has_gradients: bool  # AOTAutograd has one path for graphs with gradients and another for those without
+    reads_numbers: bool  # some releases trace `.item()` only if they are told to
+
+
+def _obstacle(trial: Trial) -> str | None:
+    """Return why the sample's call can't be asked of the compiler here, or None."""
+    picks, staging = trial.sample.check_picks, staging_of(trial.sample)
+    if picks["compiler"] == "inductor" and (lack := why_inductor_cannot_run(trial.device)):
+        return lack
+    if staging is not None and picks["numbers"] == TENSORS and not trial.modelled:
+        eager = replace(trial, debug=False, rounding=None, around=partial(_without_compiler, trial.function, staging))
+        if check_call(eager, versions=False).findings:
+            return "even in eager mode, a tensor doesn't take the place of this number"
+    return None
+
+
+def _without_compiler(function: Function, staging: Staging, plain_call: object, operands: Operands) -> Result:
+    return staging.traced(function, staging.before(operands.args, operands.kwargs, staging.setting))
 
 
 @dataclass
@@ -46,6 +75,8 @@ class _Member:
 
     @classmethod
     def of(cls, asked: Trial) -> "_Member | NoReference":
+        if obstacle := _obstacle(asked):
+            return NoReference(obstacle, by_design=True)
         trial = as_compiled(asked)
         needs_grad = gradient_plan(trial.sample) if trial.sample.check_picks["grad"] == "all" else None
         if needs_grad is not None:
@@ -56,9 +87,9 @@ class _Member:
         return reference_refused(Raised.of(refused)) if refused else cls(trial, ref)
 
     @property
-    def graph_kind(self) -> tuple[str, bool]:
-        """AOTAutograd has one path for graphs with gradients and another for those without."""
-        return self.trial.sample.check_picks["compiler"], self.differentiation is not None
+    def graph_kind(self) -> _GraphKind:
+        picks = self.trial.sample.check_picks
+        return _GraphKind(picks["compiler"], self.differentiation is not None, picks["numbers"] in NUMBERS)
 
 
 @dataclass
@@ -67,6 +98,7 @@ class _Call:
 
     member: _Member
     operands: Operands = field(init=False)
+    staging: Staging | None = field(init=False)
     step: Step = field(init=False)
     result: Any = None
 
@@ -83,6 +115,17 @@ class _Call:
             args = taken_apart(args, jagged=jagged)
             kwargs = {name: taken_apart(value, jagged=jagged) for name, value in kwargs.items()}
         self.step = Step(trial.function, args, kwargs, builds)
+        self.staging = staging_of(trial.sample)
+        if self.staging is not None:
+            inputs = self.staging.before(args, kwargs, self.staging.setting)
+            self.step = Step(self.staging.traced, [trial.function, inputs], {}, builds=False)
+
+    def returned(self, from_graph: Result) -> Result:
+        """Return what the op returned, given what the graph did."""
+        if self.staging is None or self.staging.after is None:
+            return from_graph
+        _, inputs = self.step.args
+        return self.staging.after(inputs, from_graph)
 
     def result_findings(self, returned: Result) -> list[Finding]:
         trial = self.member.trial
@@ -125,7 +168,8 @@ class _Call:
 def _run_once(compiled: Function, members: list[_Member]) -> tuple[Finding, Exception] | None:
     """One run of the graph, forward and backward, which judges its members. Returns what stopped it, if anything."""
     calls, attempt = [_Call(member) for member in members], members[0].trial.attempt
-    results, error = attempt(lambda: compiled([call.step for call in calls]))
+    steps = [call.step for call in calls]
+    results, error = attempt(lambda: [call.returned(each) for call, each in zip(calls, compiled(steps), strict=True)])
     if error is not None:
         return _failure(error, "compiled, ", "call"), error
     verdicts = [call.result_findings(result) for call, result in zip(calls, results, strict=True)]
@@ -163,22 +207,28 @@ def _failure(error: Exception, doing: str, aspect: str) -> Finding:
 
 
 @contextmanager
-def _compiled(compiler: str) -> Iterator[Function]:
+def _compiled(kind: _GraphKind) -> Iterator[Function]:
     with ExitStack() as stack:
         stack.callback(torch_private.trim_fake_cache)
         stack.enter_context(strict_dynamo())
         stack.enter_context(torch_private.untimed_guards())
         stack.enter_context(torch_private.without_graph_dumps())
         stack.enter_context(torch_private.patched_dynamo_config(error_on_recompile=True))
-        if compiler == "inductor":
+        if kind.reads_numbers:
+            stack.enter_context(torch_private.patched_dynamo_config(capture_scalar_outputs=True))
+        if kind.compiler == "inductor":
             # A pool of workers would outlive the case, and a cached graph would say nothing about this torch.
             stack.enter_context(torch_private.patched_inductor_config(compile_threads=1, fx_graph_cache=False))
-        yield torch.compile(program, backend=compiler, fullgraph=True)
+        if kind.compiler in compile_samples.EXPORTERS:
+            stack.enter_context(redirect_stderr(io.StringIO()))  # a failed export prints its graph
+            yield exported(program, strict=compile_samples.EXPORTERS[kind.compiler])
+        else:
+            yield torch.compile(program, backend=kind.compiler, fullgraph=True)
 
 
 def _run_graph(groups: list[list[_Member]]) -> None:
     """Where the graph raises, the members from there on stay unjudged, unless only one group can be to blame."""
-    with _compiled(groups[0][0].graph_kind[0]) as compiled:
+    with _compiled(groups[0][0].graph_kind) as compiled:
         for turn in range(max(map(len, groups))):
             stopped = _run_once(compiled, [group[min(turn, len(group) - 1)] for group in groups])
             if stopped is None:
@@ -226,7 +276,7 @@ def check_together(groups: list[list[Trial]]) -> dict[Sample, Verdict]:
     if len(groups) == len(groups[0]) == 1:
         return {groups[0][0].sample: check_compiled(groups[0][0])}
     settled: dict[Sample, Verdict] = {}
-    graphs: dict[tuple[str, bool], list[list[_Member]]] = {}
+    graphs: dict[_GraphKind, list[list[_Member]]] = {}
     for trials in groups:
         found = {trial.sample: _Member.of(trial) for trial in trials}
         settled |= {sample: each for sample, each in found.items() if isinstance(each, NoReference)}

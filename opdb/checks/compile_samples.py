@@ -8,6 +8,7 @@ from opdb.checks.backward import BACKWARD
 from opdb.checks.base import variant_axis
 from opdb.checks.call import is_writable
 from opdb.checks.chooser import Chooser, Labels, distinct
+from opdb.checks.compile_staging import NUMBERS, VIEWS, numbers_axis, staging_of, view_options
 from opdb.checks.differentiation import gradient_plan
 from opdb.model.families import SPECIAL, Axis, Family, aimed, axis
 from opdb.model.op import Op
@@ -16,6 +17,11 @@ from opdb.model.sample import Sample
 from opdb.runtime.dtypes import INEXACT
 
 _VALUES = ("ties", "negative", "nan", "inf")
+EXPORTERS = {"export": False, "export-strict": True}  # the options of `compiler` that export, and their `strict`
+# The tags of operands that the graph can't view, or whose bases it can't write and have exactly restored.
+_NOT_VIEWED = {"aliased", "nonfinite", "unused-rows", "complex"} | {
+    prefix + layout for prefix in ("", "dense-") for layout in ("expanded", "conjugate", "negative")
+}
 
 
 def axes(op: Op) -> tuple[Axis, ...]:
@@ -25,8 +31,9 @@ def axes(op: Op) -> tuple[Axis, ...]:
         axis("grad", "none", *["all"] * BACKWARD.suits(op)),
         # built: each operand is made inside the graph, as a view of a dense input.
         # from-target: a later operand is the in-place target, reversed inside the graph.
-        axis("operands", "inputs", "built", "from-target"),
-        axis("compiler", "aot_eager", "inductor", aimed("eager")),
+        axis("operands", "inputs", "built", "from-target", *view_options(op)),
+        axis("compiler", "aot_eager", "inductor", *map(aimed, ("eager", *EXPORTERS))),
+        numbers_axis(op),
     )
 
 
@@ -57,24 +64,31 @@ def accepts(sample: Sample) -> bool:
         "aliased" in sample.tags or "view" in sample.tags or (has_grad and variant == "inplace")
     ):
         return False
+    if operands in VIEWS and (
+        has_grad or variant == "out" or SPECIAL in sample.traits or not sample.tags.isdisjoint(_NOT_VIEWED)
+    ):
+        return False
+    if sample.check_picks["numbers"] in NUMBERS and operands != "inputs":
+        return False
     return is_writable(sample) and MAY_REFUSE not in sample.tags
 
 
-def _specialized_on(argument: object, *, exact_extremes: bool = False) -> Hashable:
+def _specialized_on(argument: object, *, exact_extremes: bool = False, exact_rows: bool = False) -> Hashable:
     """Return the argument with only what Dynamo may specialize a graph on.
 
     Values and ragged lengths are dropped, except for whether a size is 0 or 1. With `exact_extremes`, the cached
-    shortest and longest lengths are kept as they are.
+    shortest and longest lengths are kept as they are, and with `exact_rows` so is the buffer's number of rows.
     """
     if isinstance(argument, list | tuple):
-        return tuple(_specialized_on(item, exact_extremes=exact_extremes) for item in argument)
+        return tuple(_specialized_on(item, exact_extremes=exact_extremes, exact_rows=exact_rows) for item in argument)
     if isinstance(argument, Dense | TensorList):
         return replace(argument, values=Values())
     if not isinstance(argument, Jagged):
         return repr(argument)
     ragged = argument.ragged
     cached = [extreme(ragged.lengths) for extreme in (min, max) if ragged.cache in ("both", extreme.__name__)]
-    sizes = (min(ragged.offsets[-1], 2), *(length if exact_extremes else min(length, 2) for length in cached))
+    rows = ragged.offsets[-1] if exact_rows else min(ragged.offsets[-1], 2)
+    sizes = (rows, *(length if exact_extremes else min(length, 2) for length in cached))
     structure = replace(ragged, lengths=(len(ragged.lengths), *sizes), gaps=ragged.gaps and (), start=0)
     return replace(argument, ragged=structure, values=Values())
 
@@ -83,8 +97,11 @@ def signature(sample: Sample) -> Hashable:
     """Return a key shared by samples that differ only in values and ragged lengths. One graph must serve them."""
     call, picks = sample.call, sample.check_picks
     is_built = picks["operands"] == "built"  # the cached lengths are then Python ints
-    arguments = _specialized_on([call.args, list(call.kwargs.items())], exact_extremes=is_built)
-    return call.overload, arguments, *(picks[name] for name in ("variant", "grad", "operands", "compiler"))
+    # An exported program is for fixed sizes, and which view a buffer allows depends on its size too.
+    is_fixed = picks["compiler"] in EXPORTERS or picks["operands"] in VIEWS
+    arguments = [call.args, list(call.kwargs.items())]
+    specialized = _specialized_on(arguments, exact_extremes=is_built or is_fixed, exact_rows=is_fixed)
+    return call.overload, specialized, *picks.values()
 
 
 def _other_lengths(lengths: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -120,8 +137,11 @@ def _with_other_lengths(chooser: Chooser, family: Family, sample: Sample) -> Ite
 def followers(chooser: Chooser, sample: Sample) -> list[Sample]:
     """Return further samples to run through the graph of `sample`, which must not make it recompile.
 
-    They have other lengths, and other kinds of values.
+    They have other lengths, and other kinds of values. The plain compiled call has had those, so an exported one gets
+    only one, and a sample with a `Staging` gets none.
     """
+    if staging_of(sample) is not None:
+        return []
     family = next(each for each in chooser.families if each.name == sample.family)
     batches = list(_with_other_lengths(chooser, family, sample))
     found = []
@@ -129,4 +149,5 @@ def followers(chooser: Chooser, sample: Sample) -> list[Sample]:
         labels = batch or sample.picks
         other = kind and chooser.exactly(family, {**labels, "values": kind})
         found.append(other if other and signature(other) == signature(sample) else chooser.exactly(family, labels))
-    return [other for other in distinct(found) if other != sample]
+    others = [other for other in distinct(found) if other != sample]
+    return others[:1] if sample.check_picks["compiler"] in EXPORTERS else others

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opdb.checks import autocast, modes, placement
+from opdb.checks import autocast, checkpointing, modes, placement
 from opdb.checks.answers import REFUSALS
 from opdb.checks.backward import BACKWARD, check_backward, eager_questions
 from opdb.checks.base import Check
@@ -158,6 +158,10 @@ BY_LABEL = {
             EXPLICIT_DEFAULTS,
             prepare=_with_explicit_defaults,
             fits=lambda op: op.arguments.defaults is not None and op.backend is None,
+        ),
+        *(
+            Condition(label, prepare=checkpointing.Through(wrapper), grads=("all",), writes=False, **fields)
+            for label, wrapper, fields in checkpointing.WAYS
         ),
     )
 }

@@ -17,7 +17,7 @@ from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser
 from opdb.engine import conditioned, traced
 from opdb.model.families import HUGE, LARGE, RARE
-from opdb.model.op import Op
+from opdb.model.op import EXPORT, INDUCTOR, NUMBERS_IN_TENSORS, Op
 from opdb.model.results import Settings
 from opdb.runtime.dtypes import DTYPES
 from opdb.samples.covering import Strength
@@ -142,7 +142,18 @@ def _dynamo_alone_in_turns(chooser: Chooser) -> traced.Found:
     yield traced.first(chooser, {"compiler": "eager"} if turn(chooser.op, 4) else {})
 
 
+def _by_path(what: str, samples: Callable[[Chooser], traced.Found], part: str, *others: str | None) -> list[Step]:
+    """Return a row for the ops that stand for a code path, at `default`, and one with the levels for the `others`."""
+    rows = [Step(f"{what}, for one op on each path", traced.for_each_path(samples, part), *[DEFAULT] * 4)]
+    if others:
+        rows.append(Step(f"{what}, for PyTorch's other ops", traced.for_each_path(samples), *others))
+    return rows
+
+
 _Q, _D, _F = LEVELS
+# Further samples for the `compile` case in this dtype, which an op that stands for others under Inductor always has.
+_COMPLEX = "complex64"
+_COMPILE_IN_COMPLEX = f"compile, in {_COMPLEX}"
 STEPS = {
     "meta": [
         Step("the first family, in each variant", traced.first_family_on_meta, _Q, _Q, _Q, _Q),
@@ -162,7 +173,19 @@ STEPS = {
         Step("every overload", traced.graph_of_each_family, None, None, _F, _F),
         Step("4 varied calls, and 2 under inductor", traced.few_further_graphs, None, None, _F, None),
         Step("gradients of every overload, 10 varied calls, inductor", traced.further_graphs, _F, _F, None, None),
+        *_by_path("`torch.export`", traced.exported_graphs, EXPORT, _F, _F, _F, _F),
+        *_by_path("numbers in tensors", traced.graphs_with_numbers_in_tensors, NUMBERS_IN_TENSORS, _F, _F, _F, _F),
+        *_by_path("inductor, in place and on views", traced.inductor_graphs_and_views, INDUCTOR),
+        Step(
+            "views of what is then written, for PyTorch's ops",
+            traced.for_each_path(traced.graphs_on_views),
+            _F,
+            _F,
+            None,
+            None,
+        ),
     ],
+    _COMPILE_IN_COMPLEX: _by_path("inductor, in place too", traced.inductor_graphs, INDUCTOR, None, _F, None, None),
     "conditions": [
         Step("each condition on the simplest call", conditioned.once_each, _Q, _Q, _Q, _Q),
         Step("on every overload", conditioned.in_every_overload, _D, _D, _D, _F),
@@ -194,10 +217,13 @@ def depth(op: Op, check: Check, dtype: str, level: str) -> Depth:
 
 
 def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
-    """Return the rows of `STEPS` that a case runs. Outside the lead dtype, `compile` runs only the quick ones."""
+    """Return the rows of `STEPS` that a case runs. Outside the lead dtype, `compile` has few but the quick ones."""
     column = "usual" if kind_of(op) is Kind.USERS else kind_of(op).name.lower()
     is_in_turn = schedule(check).in_turns and dtype != op.coverage.lead_dtype
-    return [each for each in STEPS[check.name] if _reaches(QUICK if is_in_turn else level, getattr(each, column))]
+    rows = [each for each in STEPS[check.name] if _reaches(QUICK if is_in_turn else level, getattr(each, column))]
+    if check.compiles and dtype == _COMPLEX:
+        rows += [each for each in STEPS[_COMPILE_IN_COMPLEX] if _reaches(level, getattr(each, column))]
+    return rows
 
 
 def has_case(op: Op, check: Check, level: str) -> bool:
@@ -222,6 +248,7 @@ def dtypes(op: Op, check: Check, level: str, possible: Sequence[str]) -> list[st
         listed = [lead, *(each for each in listed if keeps_float32 or each != "float32")]
     if further and level != QUICK and not op.coverage.light:
         listed += further if level == FULL else [further[turn(op, len(further))]]
+        listed += [_COMPLEX] * (op.is_pytorchs and INDUCTOR in op.coverage.stands_for)
     return [each for each in possible if each in listed] or list(possible[:1])
 
 

@@ -1,18 +1,23 @@
 """Chooses the samples of the `meta` and `compile` checks, which cost too much to cover every option.
 
-Each public function but `first` yields the samples of a row of `levels.STEPS`, which says at which level they run.
+Each public function but `first` and `for_each_path` yields the samples of a row of `levels.STEPS`, which says
+at which level they run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 
-from opdb.checks.chooser import Chooser, Labels, distinct
-from opdb.model.families import Family, check_labels
+from opdb.checks.arguments import replaced
+from opdb.checks.chooser import Chooser, Labels, distinct, holds_data
+from opdb.checks.compile_staging import NUMBERS, VIEWS
+from opdb.model.families import LARGE, ONCE, SPECIAL, Family, check_labels
+from opdb.model.recipes import Jagged, Operand, Same
 from opdb.model.sample import Sample
 
 Found = Iterator[Sample | None]  # None stands for a sample that the op doesn't have
 
 _GRADIENTS = {"grad": "all"}
+_EVEN_SIZES = {"sizes": "2x3x4_38"}  # only a last dim of even size can be viewed as a dtype that is twice as wide
 
 
 def first(chooser: Chooser, *alternatives: Labels, row: int = 0) -> Sample | None:
@@ -121,3 +126,83 @@ def further_graphs(chooser: Chooser) -> Found:
         yield chooser.sample(family, check_labels(**_GRADIENTS), chooser.row(family, 1))
     yield from _varied_graphs(chooser, 10, [*_variants(chooser), _GRADIENTS])
     yield from _essential_graphs(chooser, "inductor")
+
+
+def for_each_path(samples: Callable[[Chooser], Found], part: str | None = None) -> Callable[[Chooser], Found]:
+    """Return `samples` for PyTorch's ops alone, and with a `part` only for those that stand for others in it.
+
+    A user's kernel gets none of them, since it would be blamed for the compiler's own faults.
+    """
+
+    def limited(chooser: Chooser) -> Found:
+        if chooser.op.is_pytorchs and (part is None or part in chooser.op.coverage.stands_for):
+            yield from samples(chooser)
+
+    return limited
+
+
+def exported_graphs(chooser: Chooser) -> Found:
+    """Yield the simplest call in both kinds of export, and then each overload, gradients and operands made inside.
+
+    Only a strict export takes a jagged input. For other calls, the further samples use the default, which isn't strict.
+    """
+    simplest = first(chooser, {"compiler": "export"})
+    yield from (simplest, first(chooser, {"compiler": "export-strict"}))
+    if simplest is not None and not chooser.op.shares_its_kernel:
+        has_jagged = any(isinstance(operand, Jagged) for operand in simplest.call.operands)
+        yield from _essential_graphs(chooser, "export-strict" if has_jagged else "export")
+        yield first(chooser, {"operands": "built", "compiler": "export"})
+
+
+def graphs_on_views(chooser: Chooser, compiler: str = "aot_eager") -> Found:
+    """Yield a call on each kind of view of tensors that the graph then writes, and an in-place call on two kinds."""
+    ways = [{"operands": view} for view in VIEWS]
+    ways += [{"operands": view, "variant": "inplace"} for view in ("view", "view-of-narrower")]
+    for way in ways:
+        labels = check_labels(**way, compiler=compiler)
+        yield next(distinct(chooser.sample(family, labels, _EVEN_SIZES) for family in chooser.families), None)
+
+
+def inductor_graphs(chooser: Chooser) -> Found:
+    """Yield each overload under Inductor, in place too. A complex case also gets conjugate views."""
+    for family in chooser.families:
+        for variant in _variants(chooser):
+            yield chooser.sample(family, check_labels(**variant, compiler="inductor"))
+        for each in family.axes if chooser.dtype.startswith("complex") else ():
+            if each.lists("conjugate"):
+                yield chooser.sample(family, {each.name: "conjugate", **check_labels(compiler="inductor")})
+
+
+def inductor_graphs_and_views(chooser: Chooser) -> Found:
+    yield from inductor_graphs(chooser)
+    yield from graphs_on_views(chooser, "inductor")
+
+
+def _spelling(sample: Sample) -> Hashable:
+    """Return a key shared by calls that have the same keywords, and numbers of the same types in the same places."""
+    call = sample.call
+    without_operands = replaced([call.args, call.kwargs], Operand | Same, lambda _: "tensor")
+    return repr(replaced(without_operands, int | float | complex, type))
+
+
+def _spellings(chooser: Chooser, family: Family) -> list[Labels]:
+    """Return picks for each `_spelling` that the family's simplest call has, or gets from one other option."""
+    arguments = (each for each in family.axes if not each.free and not holds_data(each))
+    changes: list[Labels] = [
+        {each.name: option.label} for each in arguments for option in each.usable(chooser.dtype, {LARGE, ONCE, SPECIAL})
+    ]
+    found: dict[Hashable, Labels] = {}
+    for picks in [{}, *changes]:
+        if (sample := chooser.sample(family, picks)) is not None:
+            found.setdefault(_spelling(sample), picks)
+    return list(found.values())
+
+
+def graphs_with_numbers_in_tensors(chooser: Chooser) -> Found:
+    """Yield each way to pass a tensor for a number, with each of the op's keywords. The variants take turns."""
+    variants = _variants(chooser)
+    for family in chooser.families:
+        for start, picks in enumerate(_spellings(chooser, family)):
+            for turn, numbers in enumerate(NUMBERS, start):
+                labels = {**picks, **check_labels(numbers=numbers)}
+                yield chooser.sample(family, labels, check_labels(**variants[turn % len(variants)]))

@@ -23,6 +23,8 @@ Function = Callable[..., Any]
 # Values for `Coverage.without_checks`.
 NO_GRADIENT = ("backward",)
 ONLY_EAGER = ("backward", "compile", "meta")  # for code that runs outside any graph and needs real data, such as a step
+# Values for `Coverage.stands_for`.
+INDUCTOR, EXPORT, NUMBERS_IN_TENSORS = "inductor", "export", "numbers in tensors"
 
 _ALL_KERNELS_SINCE = (2, 11)
 
@@ -225,6 +227,8 @@ class Coverage:
     promised_dtypes: tuple[str, ...] | None = None  # the dtypes that have to work; None means all of `Op.dtypes`
     # The axes whose options the op's author listed. The reference has to answer each option that the op answers.
     promised_axes: tuple[str, ...] = ()
+    # The costly parts of the `compile` check that it gets at the default level, for all ops that share its code path.
+    stands_for: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

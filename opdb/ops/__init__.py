@@ -2,6 +2,7 @@
 
 from opdb.model.op import Op, PyTorch
 from opdb.ops import foreach, fused
+from opdb.ops.compiler_paths import stood_for_by
 from opdb.ops.jagged_constructors import jagged_constructor_db
 from opdb.ops.jagged_factories import jagged_factory_db
 from opdb.ops.jagged_indexing import jagged_indexing_db
@@ -18,7 +19,7 @@ from opdb.ops.varlen import varlen_db
 
 
 def _pytorchs(*rows: Op) -> list[Op]:
-    return [op.having(owner=PyTorch()) for op in rows]
+    return [op.having(owner=PyTorch(), stands_for=stood_for_by(op.name)) for op in rows]
 
 
 foreach_unary_db = _pytorchs(*foreach.foreach_unary_db)

@@ -14,7 +14,9 @@ from opdb.checks.answers import REFUSALS
 from opdb.checks.base import Check
 from opdb.checks.call import operands_for
 from opdb.checks.chooser import Chooser
+from opdb.checks.compile_export import exported
 from opdb.checks.compile_program import as_compiled
+from opdb.checks.compile_staging import Staging, staging_of
 from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.trial import Trial
 from opdb.model.findings import Finding
@@ -30,6 +32,7 @@ from opdb.scripts.showing import showing
 from opdb.tensors.reference_modes import ReferenceMode
 
 _WATCHDOG_SECONDS = 30
+_STAGED = "call_through_graph"  # what a script calls the op through, if the sample has a `Staging`
 _FAKE = """
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -70,6 +73,10 @@ class _Writer:
     def condition(self) -> ConditionWriter:
         is_set = "condition" in self.trial.sample.check_picks
         return ConditionWriter(conditions.condition_of(self.trial.sample) if is_set else AS_USUAL, self.script.copied)
+
+    @property
+    def staging(self) -> Staging | None:
+        return staging_of(self.trial.sample) if self.check.compiles else None
 
     def on_cpu(self, sample: Sample) -> Trial:
         trial = Trial(self.trial.op, sample)
@@ -126,7 +133,9 @@ class _Writer:
         else:
             name = self.script.kernel.function(function)
             self.script.live[name] = function
-        words = (source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items())
+        words = [source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items()]
+        if wrapper := _STAGED if self.staging else self.condition.wrapper():
+            name, words = wrapper, [name, *words]
         expression = self.condition.call(f"{name}({', '.join(words)})", writer.operands)
         lines = [f"{result} = {expression}"]
         if plan is not None:
@@ -199,11 +208,35 @@ class _Writer:
         """What defines the compiled function, and what calls it."""
         parameters = ", ".join(writer.variables)
         body = [*writer.inner, *self.call(writer), "return result"]
-        definition = [
-            f'\n\n@torch.compile(backend="{writer.sample.check_picks["compiler"]}", fullgraph=True)',
-            f"def compiled({parameters}):\n{indented(body)}\n\n",
-        ]
+        function = f"def compiled({parameters}):\n{indented(body)}\n\n"
+        compiler = writer.sample.check_picks["compiler"]
+        if self.staging is not None:
+            definition = [*self._staged(self.staging, compiler), function]
+        elif compiler in compile_samples.EXPORTERS:
+            definition = [f"\n\n{function}", f"compiled = {self._compiling('compiled', compiler)}"]
+        else:
+            definition = [f'\n\n@torch.compile(backend="{compiler}", fullgraph=True)', function]
         return definition, [f"result = compiled({parameters})", *writer.inner]
+
+    def _compiling(self, function: str, compiler: str) -> str:
+        """Return source that compiles or exports the function with this name."""
+        if compiler not in compile_samples.EXPORTERS:
+            return f'torch.compile({function}, backend="{compiler}", fullgraph=True)'
+        return f"{self.script.copied.function(exported)}({function}, strict={compile_samples.EXPORTERS[compiler]})"
+
+    def _staged(self, staging: Staging, compiler: str) -> list[str]:
+        """Return what defines a function that prepares a call's arguments, and runs the compiled part on them."""
+        name_of = self.script.copied.function
+        body = [
+            f"inputs = {name_of(staging.before)}(args, kwargs, {staging.setting!r})",
+            "with torch._dynamo.config.patch(capture_scalar_outputs=True):",
+            "    result = graph(function, inputs)",
+            "return result" if staging.after is None else f"return {name_of(staging.after)}(inputs, result)",
+        ]
+        return [
+            f"graph = {self._compiling(name_of(staging.traced), compiler)}",
+            f"\n\ndef {_STAGED}(function, /, *args, **kwargs):\n{indented(body)}\n\n",
+        ]
 
     def eager_or_compiled(self) -> list[str]:
         finding, op = self.finding, self.trial.op

@@ -4,6 +4,6 @@ Each takes the right answer as a function, then the call's arguments as a refere
 answer. A jagged operand is `Stored`: it knows the rest of its buffer.
 """
 
-from opdb.known.models import foreach, gradients, jagged, optimizers, reductions
+from opdb.known.models import compiler, foreach, gradients, jagged, optimizers, reductions
 
-__all__ = ["foreach", "gradients", "jagged", "optimizers", "reductions"]
+__all__ = ["compiler", "foreach", "gradients", "jagged", "optimizers", "reductions"]

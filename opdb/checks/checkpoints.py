@@ -1,0 +1,102 @@
+"""Ways to make a call under activation checkpointing, which runs it a second time in the backward pass.
+
+Each takes the op's function and then its arguments. Standalone scripts get a copy of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opdb.checks.arguments import replaced, with_tensors, without_tensors
+from opdb.runtime.torch_private import JaggedParts, is_jagged, jagged_parts
+
+
+class NextLayer(torch.autograd.Function):
+    """Passes a tensor on, and saves it for the backward pass, as most layers do with their input.
+
+    With it, a region has something to compute again even if the op saves nothing, as a constructor doesn't.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        [_recomputed] = ctx.saved_tensors
+        return gradient
+
+
+def in_checkpoint(function: Callable, args: Any, kwargs: Any, **options: Any) -> Any:
+    """Call `function` in a checkpointed region, whose inputs and outputs are flat lists of tensors."""
+    from torch.utils.checkpoint import checkpoint
+
+    arguments, inputs = without_tensors([args, kwargs])
+    results = []
+
+    def region(*tensors: torch.Tensor) -> tuple:
+        own_args, own_kwargs = with_tensors(arguments, tensors)
+        result, outputs = without_tensors(function(*own_args, **own_kwargs))
+        results.append(result)
+        return tuple(NextLayer.apply(each) if each.requires_grad else each for each in outputs)
+
+    outputs = checkpoint(region, *inputs, **options)
+    return with_tensors(results[0], outputs)
+
+
+def checkpointed(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return in_checkpoint(function, args, kwargs, use_reentrant=False)
+
+
+def checkpointed_reentrantly(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return in_checkpoint(function, args, kwargs, use_reentrant=True)
+
+
+def checkpointed_selectively(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep the result of each op that neither views nor writes an operand, so that the second run reuses it."""
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+    def is_kept(context: object, operator: Any, *_args: Any, **_kwargs: Any) -> bool:
+        return not operator.is_view and not operator.overloadpacket.__name__.endswith("_")
+
+    def contexts() -> Any:
+        return create_selective_checkpoint_contexts(is_kept)
+
+    return in_checkpoint(function, args, kwargs, use_reentrant=False, context_fn=contexts)
+
+
+def checkpointed_from_buffers(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Pass the region each jagged tensor's buffer and offsets, from which it builds the tensor itself."""
+
+    def as_parts(tensor: Any) -> Any:
+        return jagged_parts(tensor)._replace(values=tensor.values()) if is_jagged(tensor) else tensor
+
+    def building(*parts: Any) -> Any:
+        own_args, own_kwargs = replaced(parts, JaggedParts, lambda each: torch.nested.nested_tensor_from_jagged(*each))
+        return function(*own_args, **own_kwargs)
+
+    return checkpointed(building, *replaced([args, kwargs], torch.Tensor, as_parts))
+
+
+class Loss(torch.autograd.Function):
+    """A dense scalar, whose backward pass gives each of `outputs` its gradient from `grad_outputs`."""
+
+    @staticmethod
+    def forward(ctx: Any, grad_outputs: list, *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.grad_outputs = grad_outputs
+        return torch.zeros((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple:  # type: ignore[override]
+        return (None, *ctx.grad_outputs)
+
+
+def gradients_from_a_loss(outputs: list, inputs: list, grad_outputs: list) -> list:
+    """Return the gradients from `loss.backward()`, as in training. A reentrant checkpoint refuses any other way."""
+    gradients: list = [None] * len(inputs)
+    for index, each in enumerate(inputs):
+        each.register_hook(lambda gradient, index=index: gradients.__setitem__(index, gradient))
+    Loss.apply(grad_outputs, *outputs).backward()
+    return gradients
