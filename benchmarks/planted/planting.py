@@ -20,6 +20,7 @@ class Bug:
     kind: str
     plant: Callable[[], None]
     witness: Callable[[], Any]  # plain torch whose result the bug changes
+    checks: tuple[str, ...] = ()  # those to run, if it takes others than the eager ones
 
 
 BUGS: list[Bug] = []

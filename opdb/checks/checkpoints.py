@@ -34,15 +34,25 @@ def in_checkpoint(function: Callable, args: Any, kwargs: Any, **options: Any) ->
     from torch.utils.checkpoint import checkpoint
 
     arguments, inputs = without_tensors([args, kwargs])
-    results = []
+    results: list[Any] = []
+    errors: list[Exception] = []
 
     def region(*tensors: torch.Tensor) -> tuple:
         own_args, own_kwargs = with_tensors(arguments, tensors)
-        result, outputs = without_tensors(function(*own_args, **own_kwargs))
+        try:
+            result, outputs = without_tensors(function(*own_args, **own_kwargs))
+        except Exception as error:
+            if results:
+                raise
+            # If its first run raises, torch 2.11 leaves the checkpoint's hooks on for later calls. So raise outside.
+            errors.append(error)
+            return ()
         results.append(result)
         return tuple(NextLayer.apply(each) if each.requires_grad else each for each in outputs)
 
     outputs = checkpoint(region, *inputs, **options)
+    if errors:
+        raise errors.pop()
     return with_tensors(results[0], outputs)
 
 

@@ -134,7 +134,7 @@ def test_each_overload_is_traced_at_the_default_level():
 
 def test_the_full_level_gives_inductor_an_operand_computed_from_the_target():
     def picks(level):
-        samples = selection.samples_of(Case("foreach.add", "compile"), Settings(level=level))
+        samples = selection.samples_of(Case("foreach.mul", "compile"), Settings(level=level))
         return {(sample.picks["compiler"], sample.picks["operands"]) for sample in samples}
 
     assert ("inductor", "from-target") in picks("full")
