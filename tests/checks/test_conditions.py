@@ -46,7 +46,8 @@ def test_a_kernel_that_is_wrong_under_one_mode(condition):
         return [each * (-2 if SHOWS[condition](each) else -1) for each in tensors]
 
     assert kinds(run(["forward", "backward"])) == set()
-    assert conditions_of(run("conditions")) == {condition}
+    also = {"checkpoint-reentrant"} if condition == "no-grad" else set()  # whose first run is under no_grad
+    assert conditions_of(run("conditions")) == {condition, *also}
     assert torch.get_num_threads() == 1
 
 
