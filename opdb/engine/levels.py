@@ -179,7 +179,7 @@ STEPS = {
         Step(
             "views of what is then written, for PyTorch's ops",
             traced.for_each_path(traced.graphs_on_views),
-            _F,
+            None,
             _F,
             None,
             None,
