@@ -13,7 +13,7 @@ def exported(function: Callable, *, strict: bool) -> Callable:
 
     The tensors among the arguments are the program's inputs. All else is a constant of it, and so are the sizes.
     """
-    programs = []
+    programs: list[Callable] = []
 
     def run(*args: Any) -> Any:
         outline, tensors = without_tensors(args)
