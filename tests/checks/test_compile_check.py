@@ -121,7 +121,8 @@ def test_an_eager_bug_is_reported_as_one_and_not_compiled(run, graphs):
 
 def test_a_bug_that_stays_away_makes_its_entry_stale(run, tmp_path):
     path = tmp_path / "known.toml"
-    path.write_text('format = 1\n[[issue]]\nid = "gone"\ntitle = "t"\nops = ["jagged.cos"]\nchecks = ["compile"]\n')
+    entry = 'id = "gone"\ntitle = "t"\nops = ["jagged.cos"]\nchecks = ["compile"]\nwithout = ["compiler=export"]\n'
+    path.write_text(f"format = 1\n[[issue]]\n{entry}")
     assert run("jagged.cos", issues=known.load([path])).stale == ["gone"]
 
 
