@@ -121,7 +121,8 @@ def test_an_eager_bug_is_reported_as_one_and_not_compiled(run, graphs):
 
 def test_a_bug_that_stays_away_makes_its_entry_stale(run, tmp_path):
     path = tmp_path / "known.toml"
-    path.write_text('format = 1\n[[issue]]\nid = "gone"\ntitle = "t"\nops = ["jagged.cos"]\nchecks = ["compile"]\n')
+    entry = 'id = "gone"\ntitle = "t"\nops = ["jagged.cos"]\nchecks = ["compile"]\nwithout = ["compiler=export"]\n'
+    path.write_text(f"format = 1\n[[issue]]\n{entry}")
     assert run("jagged.cos", issues=known.load([path])).stale == ["gone"]
 
 
@@ -134,7 +135,7 @@ def test_each_overload_is_traced_at_the_default_level():
 
 def test_the_full_level_gives_inductor_an_operand_computed_from_the_target():
     def picks(level):
-        samples = selection.samples_of(Case("foreach.add", "compile"), Settings(level=level))
+        samples = selection.samples_of(Case("foreach.mul", "compile"), Settings(level=level))
         return {(sample.picks["compiler"], sample.picks["operands"]) for sample in samples}
 
     assert ("inductor", "from-target") in picks("full")

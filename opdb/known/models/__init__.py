@@ -4,6 +4,28 @@ Each takes the right answer as a function, then the call's arguments as a refere
 answer. A jagged operand is `Stored`: it knows the rest of its buffer.
 """
 
-from opdb.known.models import bits, foreach, gradients, jagged, optimizers, reductions, scale, sharded, training
+from opdb.known.models import (
+    bits,
+    compiler,
+    foreach,
+    gradients,
+    jagged,
+    optimizers,
+    reductions,
+    scale,
+    sharded,
+    training,
+)
 
-__all__ = ["bits", "foreach", "gradients", "jagged", "optimizers", "reductions", "scale", "sharded", "training"]
+__all__ = [
+    "bits",
+    "compiler",
+    "foreach",
+    "gradients",
+    "jagged",
+    "optimizers",
+    "reductions",
+    "scale",
+    "sharded",
+    "training",
+]
