@@ -1,7 +1,5 @@
 """Prepares a trial for the conditions that checkpoint its call. `checkpoints` has the ways to do that."""
 
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,16 +16,10 @@ from opdb.model.verdicts import NoReference
 from opdb.runtime import torch_private
 
 
-@dataclass(frozen=True)
-class Through:
-    """A condition's `prepare`, after which the op is called as `wrapper(function, *args, **kwargs)`."""
-
-    wrapper: Function
-
-    def __call__(self, trial: Trial) -> Trial | NoReference:
-        if not trial.op.is_pytorchs and (obstacle := _obstacle(trial)):
-            return NoReference(obstacle, by_design=True)
-        return replace(trial, op=trial.op.having(call=partial(self.wrapper, trial.function)))
+def if_possible(trial: Trial) -> Trial | NoReference:
+    """Return the trial, unless it is of a user's kernel that PyTorch can't checkpoint."""
+    obstacle = None if trial.op.is_pytorchs else _obstacle(trial)
+    return trial if obstacle is None else NoReference(obstacle, by_design=True)
 
 
 def _obstacle(trial: Trial) -> str | None:

@@ -1,6 +1,7 @@
 """Ways to make a call under activation checkpointing, which runs it a second time in the backward pass.
 
-Each takes the op's function and then its arguments. Standalone scripts get a copy of them.
+Each takes the op's function, and returns one with the same arguments and result. Standalone scripts get a copy of
+them.
 """
 
 from collections.abc import Callable
@@ -56,28 +57,25 @@ def in_checkpoint(function: Callable, args: Any, kwargs: Any, **options: Any) ->
     return with_tensors(results[0], outputs)
 
 
-def checkpointed(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    return in_checkpoint(function, args, kwargs, use_reentrant=False)
+def checkpointed(function: Callable, **options: Any) -> Callable:
+    return lambda *args, **kwargs: in_checkpoint(function, args, kwargs, **{"use_reentrant": False, **options})
 
 
-def checkpointed_reentrantly(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    return in_checkpoint(function, args, kwargs, use_reentrant=True)
+def checkpointed_reentrantly(function: Callable) -> Callable:
+    return checkpointed(function, use_reentrant=True)
 
 
-def checkpointed_selectively(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed_selectively(function: Callable) -> Callable:
     """Keep the result of each op that neither views nor writes an operand, so that the second run reuses it."""
     from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
     def is_kept(context: object, operator: Any, *_args: Any, **_kwargs: Any) -> bool:
         return not operator.is_view and not operator.overloadpacket.__name__.endswith("_")
 
-    def contexts() -> Any:
-        return create_selective_checkpoint_contexts(is_kept)
-
-    return in_checkpoint(function, args, kwargs, use_reentrant=False, context_fn=contexts)
+    return checkpointed(function, context_fn=lambda: create_selective_checkpoint_contexts(is_kept))
 
 
-def checkpointed_from_buffers(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed_from_buffers(function: Callable) -> Callable:
     """Pass the region each jagged tensor's buffer and offsets, from which it builds the tensor itself."""
 
     def as_parts(tensor: Any) -> Any:
@@ -87,7 +85,7 @@ def checkpointed_from_buffers(function: Callable, /, *args: Any, **kwargs: Any) 
         own_args, own_kwargs = replaced(parts, JaggedParts, lambda each: torch.nested.nested_tensor_from_jagged(*each))
         return function(*own_args, **own_kwargs)
 
-    return checkpointed(building, *replaced([args, kwargs], torch.Tensor, as_parts))
+    return lambda *args, **kwargs: checkpointed(building)(*replaced([args, kwargs], torch.Tensor, as_parts))
 
 
 class Loss(torch.autograd.Function):

@@ -54,7 +54,7 @@ class Condition:
     is_aimed: bool = False  # only the samples that ask for it by name get it
     preferred: Mapping[str, str] = field(default_factory=dict)  # picks that its first sample gets, where they fit
     respell: spelling.Respell | None = None  # gives the op, but not its reference, the arguments in another spelling
-    wrapper: Function | None = None  # a function of `promises`, which is put around the op's function
+    wrapper: Function | None = None  # takes the op's function, and returns the one to call in its place
     # Returns the wrapper's further arguments, or None if it has nothing to test in this call.
     settings: Callable[[Trial], dict[str, Any] | None] = lambda trial: {}
     # Returns the sample of a call to make first. It is given the op, the sample and the check's axes.
@@ -87,13 +87,7 @@ def left_to_default(op: Op, call: Call) -> dict[str, Any]:
 
 def _with_explicit_defaults(trial: Trial) -> Trial:
     """Return a trial in which the op, but not its reference, is passed every default value explicitly."""
-    return _calling(trial, partial(trial.function, **left_to_default(trial.op, trial.sample.call)))
-
-
-def _calling(trial: Trial, function: Function) -> Trial:
-    """Return a trial that calls `function` in place of the op's own."""
-    changed: dict[str, Any] = {"call" if trial.variant == "functional" else trial.variant: function}
-    return replace(trial, op=trial.op.having(**changed))
+    return trial.calling(partial(trial.function, **left_to_default(trial.op, trial.sample.call)))
 
 
 def first_call(op: Op, sample: Sample) -> Sample | None:
@@ -182,7 +176,7 @@ BY_LABEL = {
             fits=lambda op: op.arguments.defaults is not None and op.backend is None,
         ),
         *(
-            Condition(label, prepare=checkpointing.Through(wrapper), grads=("all",), writes=False, **fields)
+            Condition(label, wrapper=wrapper, prepare=checkpointing.if_possible, grads=("all",), writes=False, **fields)
             for label, wrapper, fields in checkpointing.WAYS
         ),
     )
@@ -194,7 +188,7 @@ _with_bit = partial(_aimed, wrapper=promises.on_operands_with_bit, prepare=promi
 _INPUTS_KEPT: dict[str, Any] = {"wrapper": promises.leaving_inputs_alone, "settings": promised_calls.what_is_kept}
 
 # The other spellings of a call, and the promises that aren't about its result.
-BY_LABEL |= {
+SPELLINGS_AND_PROMISES = {
     each.label: each
     for each in (
         _aimed("by-keyword", respell=spelling.by_keyword),
@@ -227,6 +221,7 @@ BY_LABEL |= {
         ),
     )
 }
+BY_LABEL |= SPELLINGS_AND_PROMISES
 
 
 def has_effect(condition: Condition, trial: Trial, check_axes: Sequence[Axis]) -> bool:
@@ -273,13 +268,16 @@ def under_condition(asked: Trial) -> Trial | NoReference:
             trial.gradients = partial(_backward_in_mode, condition.mode)
     if condition.builds_in_inference_mode:
         trial.building = torch.inference_mode
+    prepared = condition.prepare(_after_first_call(trial))
+    if isinstance(prepared, NoReference):
+        return prepared
     if condition.respell is not None:
-        trial = _calling(trial, partial(spelling.call_as_spelt, condition.respell(trial), trial.function))
-    if condition.wrapper is not None:
-        if (settings := condition.settings(trial)) is None:
-            return NoReference(f"{condition.label} has nothing to test in this call", by_design=True)
-        trial = _calling(trial, condition.wrapper(trial.function, **settings))
-    return condition.prepare(_after_first_call(trial))
+        return prepared.calling(partial(spelling.call_as_spelt, condition.respell(trial), prepared.function))
+    if condition.wrapper is None:
+        return prepared
+    if (settings := condition.settings(trial)) is None:
+        return NoReference(f"{condition.label} has nothing to test in this call", by_design=True)
+    return prepared.calling(condition.wrapper(prepared.function, **settings))
 
 
 # The kind and the aspect of the finding for each error that a wrapper of `promises` raises.

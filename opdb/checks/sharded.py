@@ -110,8 +110,7 @@ def check_sharded(trial: Trial) -> Verdict:
     if why := _why_there_are_no_ranks():
         return NoReference(why, by_design=True)
     spread = partial(on_shards, trial.function, labels_of(trial.sample))
-    op = trial.op.having(**{"call" if trial.variant == "functional" else trial.variant: spread})
-    verdict = check_call(replace(trial, op=op), versions=False)
+    verdict = check_call(trial.calling(spread), versions=False)
     return replace(verdict, findings=list(map(_as_wrong_value, verdict.findings)))
 
 

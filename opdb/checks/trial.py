@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,11 @@ class Trial(Answers):
     def function(self) -> Function:
         function = self.op.function(self.variant, self.sample.call.overload)
         return function.for_sample(self.sample) if isinstance(function, PerSample) else function
+
+    def calling(self, function: Function) -> "Trial":
+        """Return a copy of the trial that calls `function` in place of the op's own."""
+        changed: dict[str, Any] = {"call" if self.variant == "functional" else self.variant: function}
+        return replace(self, op=self.op.having(**changed))
 
     def builder(
         self, *, needs_grad: NeedsGrad | None = None, separate: bool = False, shift: Shift | None = None

@@ -7,7 +7,14 @@ each form that the arguments can take. `levels.STEPS` says which of the function
 from collections.abc import Iterator
 
 from opdb.checks.chooser import Chooser, Labels
-from opdb.checks.conditions import BY_LABEL, CONJUGATE_BIT, NEGATIVE_BIT, NO_DIM_KEPT, has_effect
+from opdb.checks.conditions import (
+    BY_LABEL,
+    CONJUGATE_BIT,
+    NEGATIVE_BIT,
+    NO_DIM_KEPT,
+    SPELLINGS_AND_PROMISES,
+    has_effect,
+)
 from opdb.checks.trial import Trial
 from opdb.model.families import LARGE, Family, check_labels
 from opdb.model.op import Accuracy
@@ -40,7 +47,7 @@ def _under(chooser: Chooser, family: Family, plain: Sample | None, conditions: l
 
 
 def _conditions(chooser: Chooser) -> list[str]:
-    return [each.label for each in chooser.check_axes[-1].options if BY_LABEL[each.label].is_aimed]
+    return [each.label for each in chooser.check_axes[-1].options if each.label in SPELLINGS_AND_PROMISES]
 
 
 def on_the_simplest_call(chooser: Chooser) -> Iterator[Sample]:

@@ -6,7 +6,6 @@ A script doesn't set up other streams or devices.
 import textwrap
 from dataclasses import dataclass
 
-from opdb.checks.checkpointing import Through
 from opdb.checks.conditions import EXPLICIT_DEFAULTS, Condition, left_to_default
 from opdb.checks.spelling import Given
 from opdb.checks.trial import Trial
@@ -48,11 +47,6 @@ class ConditionWriter:
         if not self.condition.builds_in_inference_mode:
             return lines
         return ["with torch.inference_mode():", textwrap.indent("\n".join(lines), "    ")]
-
-    def wrapper(self) -> str | None:
-        """Return the name of a function that is called in place of the op's, and gets that as its first argument."""
-        prepare = self.condition.prepare
-        return self.copied.function(prepare.wrapper) if isinstance(prepare, Through) else None
 
     def call(self, expression: str, operands: list[str]) -> str:
         if self.condition.mode is None:

@@ -142,8 +142,8 @@ class _Writer:
         trial = Trial(op, sample, writer.device)
         name, arguments = self.condition.function(trial, name), self.condition.respelt(trial, arguments)
         words = [source if isinstance(key, int) else f"{key}={source}" for key, source in arguments.items()]
-        if wrapper := _STAGED if self.staging else self.condition.wrapper():
-            name, words = wrapper, [name, *words]
+        if self.staging:
+            name, words = _STAGED, [name, *words]
         if self.check is sharded.SHARDED:
             spread = f"{self.script.copied.function(shards.on_shards)}, {name}, {literal(sharded.labels_of(sample))}"
             self.script.copied.statements.append("import functools")
