@@ -43,10 +43,15 @@ def _results_in_half_precision(trial: Trial) -> list[bool]:
     return [any(tensor.dtype == torch.bfloat16 for tensor in leaves(each)) for each in each_result(result)]
 
 
+def is_tried_on(device: str) -> bool:
+    """Whether the device is of a type that is known to have autocast."""
+    return devices.type_of(device) in _DEVICE_TYPES
+
+
 def expected_under_autocast(trial: Trial) -> Trial | NoReference:
     """Return `trial` with the reference and the precision that its op is held to under autocast."""
     op = trial.op
-    if devices.type_of(trial.device) not in _DEVICE_TYPES:
+    if not is_tried_on(trial.device):
         return NoReference(f"autocast is not tried on {trial.device}", by_design=True)
     # Autocast may lower all of a user's op, a part of it or none, so either dtype is accepted.
     policy = op.judging.autocast if op.is_pytorchs else "either"

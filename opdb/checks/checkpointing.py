@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opdb.checks import checkpoints
+from opdb.checks import autocast, checkpoints
 from opdb.checks.differentiation import gradient_plan
 from opdb.checks.gradient_answers import requires_grad
 from opdb.checks.trial import Trial
@@ -17,7 +17,9 @@ from opdb.runtime import torch_private
 
 
 def if_possible(trial: Trial) -> Trial | NoReference:
-    """Return the trial, unless it is of a user's kernel that PyTorch can't checkpoint."""
+    """Return the trial, unless PyTorch can't checkpoint on its device, or can't checkpoint this kernel of a user's."""
+    if not autocast.is_tried_on(trial.device):
+        return NoReference(f"a checkpoint needs autocast, which is not tried on {trial.device}", by_design=True)
     obstacle = None if trial.op.is_pytorchs else _obstacle(trial)
     return trial if obstacle is None else NoReference(obstacle, by_design=True)
 

@@ -89,6 +89,7 @@ class JaggedCopy:
     has_lengths: bool
     cached: tuple[int | None, int | None]  # the shortest and the longest length, where the tensor has cached them
     is_view: bool
+    bit: str | None = None  # "conjugate" or "negative", if the program's buffer has that bit, which a copy loses
 
     @classmethod
     def viewing(cls, tensor: torch.Tensor) -> "JaggedCopy":
@@ -98,7 +99,8 @@ class JaggedCopy:
             raise Unchecked("no reference for a batch of no components")
         cached, is_view = (parts.min_length, parts.max_length), torch_private.view_base(tensor) is not None
         has_lengths = parts.lengths is not None
-        return cls(parts.values.detach(), offsets, lengths, parts.ragged_dim, has_lengths, cached, is_view)
+        bit = "conjugate" if parts.values.is_conj() else "negative" if parts.values.is_neg() else None
+        return cls(parts.values.detach(), offsets, lengths, parts.ragged_dim, has_lengths, cached, is_view, bit)
 
     def only(self, chosen: Sequence[int]) -> "JaggedCopy":
         """Return a copy of some components. Each keeps the unused rows after it, since some bugs read those."""

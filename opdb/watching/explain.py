@@ -41,7 +41,10 @@ def _for_watching(selector: Selector) -> Selector:
         has_evidence = selector.behaves_like or (selector.raises and all(each.pattern for each in selector.raises))
         return not has_evidence and not all(tag.partition("=")[0] in _INCIDENTAL_AXES for tag in tags)
 
-    checks = (*selector.checks, "forward", "inplace") if "errors" in selector.checks else selector.checks
+    # A program's plain call may be an invalid one, or be under a condition that its tags show.
+    has_condition = any(either.startswith("condition=") for either in selector.tags)
+    fits_plain_calls = "errors" in selector.checks or ("conditions" in selector.checks and has_condition)
+    checks = (*selector.checks, "forward", "inplace") if fits_plain_calls else selector.checks
     return replace(selector, tags=tuple(filter(is_needed, selector.tags)), checks=checks)
 
 

@@ -96,7 +96,9 @@ class RecordedCall(Answers):
         device = next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
         is_special = op.routed and not all(are_finite(tensors))
         picks = {"variant": "inplace" if in_place else "functional"}
-        call = Call(tuple(map(recipe_of, args)), _recipes_of(kwargs), labels=(WATCHED, *tags))
+        bits = {each.bit for each in tensors_in([args, kwargs]) if isinstance(each, JaggedCopy) and each.bit}
+        labels = WATCHED, *tags, *(f"condition={bit}-bit" for bit in sorted(bits))
+        call = Call(tuple(map(recipe_of, args)), _recipes_of(kwargs), labels=labels)
         sample = Sample("", WATCHED, call, dtype_of(lead), picks, frozenset([SPECIAL] * is_special), check_picks=picks)
 
         # The least precise dtype that the program's settings let the computation go through.

@@ -30,6 +30,8 @@ from opdb.watching.tally import WatchFinding
 
 _MOST_LITERALS = 256  # elements of one tensor; a larger one goes to a file beside the script
 _HOMES = ("Tensor.", "", "nn.functional.", "special.", "nested.")  # where in `torch` to look for a function's name
+# What gives a tensor a conjugate or negative bit, and leaves its values as they are.
+_WITH_BIT = {None: "", "conjugate": ".conj_physical().conj()", "negative": ".neg()._neg_view()"}
 
 
 @dataclass(kw_only=True)
@@ -60,7 +62,8 @@ class _RecordedOperands(WrittenOperands):
     def define(self, copy: Copy, *, is_tracked: bool, is_written: bool) -> None:
         """Add the lines that define one operand."""
         name = self._names[id(copy)] = f"x{len(self._names)}"
-        source = self.tensor(dense_of(copy)) + ".requires_grad_()" * is_tracked
+        bit = _WITH_BIT[copy.bit if isinstance(copy, JaggedCopy) else None]
+        source = self.tensor(dense_of(copy)) + bit + ".requires_grad_()" * is_tracked
         if isinstance(copy, JaggedCopy):
             words = [source, self._index("offsets", copy.offsets, copy.values)]
             words += [self._index("lengths", copy.lengths, copy.values)] if copy.has_lengths else []

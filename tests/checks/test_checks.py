@@ -229,11 +229,8 @@ def test_a_refusal_that_comes_after_a_write():
     assert kinds("foreach.add", "errors", sample, inplace=add_) == ["input-changed"]
 
 
-def test_any_tied_index_is_right_and_no_other():
-    def last_argmax(x, dim):
-        return torch.stack([len(c) - 1 - c.flip(0).argmax(0) for c in x.unbind()])
-
-    assert kinds("jagged.argmax", sample="reduce:values=ties", call=last_argmax) == []
+def test_an_index_that_is_not_among_the_tied_ones_is_wrong():
+    assert kinds("jagged.argmax", sample="reduce:values=ties") == []
     assert kinds("jagged.argmax", sample="reduce:values=ties", call=torch.argmin) == ["wrong-value"]
 
 

@@ -54,7 +54,8 @@ def test_a_right_kernel_is_compared_in_every_place(faulty, op):
     case = faulty.case(op, "conditions")
     listed = samples_of(Case(op, "conditions", "simulated"), Settings("quick"))
     assert {"side-stream", "second-device"} <= {sample.picks["condition"] for sample in listed}
-    compared = [sample for sample in listed if sample.picks["condition"] != "autocast"]  # the device has none
+    needs_autocast = ("autocast", "checkpoint")  # which the device lacks
+    compared = [sample for sample in listed if not sample.picks["condition"].startswith(needs_autocast)]
     if op == "foreach.copy":  # which has no derivative
         compared = [sample for sample in compared if sample.picks["grad"] == "none"]
     assert (case["outcome"], case["compared"]) == ("passed", len(compared))

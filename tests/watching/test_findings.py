@@ -24,13 +24,28 @@ def shows_here(bug):
 
 
 SILENT = [bug for bug in known.load().issues if bug.effect == "silent" and not bug.duplicate_of and shows_here(bug)]
-# A watch judges one call at a time, and each call of these is right to the precision of the float32 number that it is
-# given or that it stores.
-BETWEEN_CALLS = ("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-float32")
-SILENT = [bug for bug in SILENT if bug.id not in BETWEEN_CALLS]
+# The bugs that a watch can't see, by the reason that docs/watching.md gives.
+UNSEEN = {
+    "each call is right by itself": (
+        *("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-float32", "clipping-zeroes-large-gradients"),
+        *("loading-casts-scalar-state", "scaler-inverts-a-tiny-scale"),
+    ),
+    "the single-tensor form has it too": (
+        *("adam-rounds-a-tensor-beta", "step-count-stops-in-float32", "asgd-schedule-in-the-default-dtype"),
+    ),
+    "the dense op has it too": (
+        *("norm-gradient-takes-powers-in-half", "normalization-squares-overflow", "embedding-bag-of-a-million-drifts"),
+    ),
+    "sparse tensors have no reference": (
+        *("sparse-gradients-share-their-values", "sparse-gradient-shares-the-batchs-indices"),
+    ),
+}
+SILENT = [bug for bug in SILENT if not any(bug.id in ids for ids in UNSEEN.values())]
+# Nor does it check what DTensors exchange between ranks.
+SILENT = [bug for bug in SILENT if any(each.checks != ("sharded",) for each in bug.selectors)]
 # What the line of the wrong call holds, where that isn't the first line with a call.
 MARKS = re.compile(
-    r"_foreach_|mul_|\.step\(|narrow\(|to_padded_tensor\("
+    r"_foreach_|mul_|2 \* |\.step\(|narrow\(|to_padded_tensor\("
     r"|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_"
 )
 
