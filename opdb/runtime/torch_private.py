@@ -291,3 +291,8 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def is_in_bad_fork(device: str) -> bool:
+    """Whether this process was forked from one that had already touched the device, and so can't use it."""
+    return bool(getattr(torch, device.partition(":")[0])._is_in_bad_fork())

@@ -12,11 +12,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
-import torch
-
+from opdb.runtime import torch_private
 from opdb.runtime.channel import Board, Death, Failed, Interrupted
 
 T = TypeVar("T")
+_PROBE_SECONDS = 60.0
 
 
 class TaskFailed(Exception):
@@ -44,9 +44,15 @@ class Steps:
 
 
 def can_fork(device: str) -> bool:
-    module = getattr(torch, device.partition(":")[0], None)
-    is_started = device.startswith(("cuda", "xpu")) and module is not None and module.is_initialized()
-    return hasattr(os, "fork") and not is_started and not device.startswith("mps")
+    """Whether a forked child can use the device.
+
+    It can't once this process has touched CUDA, if only by `torch.cuda.is_available()`. Only a child can tell that.
+    """
+    if not hasattr(os, "fork") or device.startswith("mps"):
+        return False
+    if not device.startswith(("cuda", "xpu")):
+        return True
+    return run_isolated(lambda _: str(torch_private.is_in_bad_fork(device)), _PROBE_SECONDS) == "False"
 
 
 def _attempt(task: Callable[[Steps], str], results: dict[str, Any], seconds: float) -> object:
