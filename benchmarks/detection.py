@@ -45,7 +45,8 @@ def try_bug(bug: Bug, level: str = "default") -> Verdict:
     bug.plant()
     changes_result = _witnessed(bug) != before
     settings, issues = Settings(level), known.load()
-    for case in selection.select_cases(settings, ops=[bug.op], checks=bug.checks or EAGER_CHECKS, devices=["cpu"]):
+    cases = selection.select_cases(settings, ops=[bug.op], checks=bug.checks or EAGER_CHECKS, devices=["cpu"])
+    for case in sorted(cases, key=lambda case: case.dtype != "float32"):  # most bugs show there, which ends the search
         # An error from the planted code itself would be no sign that the bug was seen.
         found = [f for f in runner.run_case(case, settings, issues).new_findings if f.kind != "unexpected-error"]
         if found:
