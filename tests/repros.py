@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
+import types
 import warnings
 from unittest import mock
 
@@ -21,8 +23,10 @@ def _run(source, folder, sender):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    # Some releases of Dynamo look a function's globals up in the module that it names.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
-        exec(compile(source, "<repro>", "exec"), {"__name__": "__main__"})
+        exec(compile(source, "<repro>", "exec"), vars(main))
     except Exception as error:
         causes = [error]
         while cause := causes[-1].__cause__ or causes[-1].__context__:

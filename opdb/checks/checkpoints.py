@@ -21,7 +21,9 @@ class NextLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(tensor)
+        # An op may return its input. If that leaf itself were saved, torch 2.6 would drop the hook that reads its
+        # gradient.
+        ctx.save_for_backward(tensor.detach())
         return tensor.detach()
 
     @staticmethod

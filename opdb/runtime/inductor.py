@@ -17,6 +17,8 @@ def why_inductor_cannot_run(device: str) -> str | None:
         return f"Inductor is not tried on {kind}"
     if kind != "cpu" and find_spec("triton") is None:
         return f"Inductor needs Triton on {kind}"
+    if find_spec("setuptools") is None:  # before 2.11, installing torch doesn't always install it
+        return "Inductor needs setuptools, which is not installed"
     # A graph for a GPU may have CPU tensors too.
     compiler = os.environ.get("CXX", _CPP_COMPILERS.get(sys.platform, "g++"))
     return None if shutil.which(compiler) else f"Inductor needs a C++ compiler, and {compiler!r} was not found"

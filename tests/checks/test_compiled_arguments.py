@@ -1,6 +1,7 @@
 """The `compile` check catches what goes wrong only in an export, on views, or with numbers that come in tensors."""
 
 import runpy
+import sys
 
 import pytest
 import torch
@@ -65,6 +66,12 @@ def test_inductor_is_skipped_without_a_cpp_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     [result] = run("compile", "foreach.add", None, level="default", samples="*compiler=inductor*")
     assert result.outcome == "skipped" and "C++ compiler" in result.skipped
+
+
+def test_inductor_is_skipped_without_setuptools(monkeypatch):
+    monkeypatch.setitem(sys.modules, "setuptools", None)
+    [result] = run("compile", "foreach.add", None, level="default", samples="*compiler=inductor*")
+    assert result.outcome == "skipped" and "setuptools" in result.skipped
 
 
 def picks_of(name, axis, dtype=None, level="default"):

@@ -32,6 +32,11 @@ def is_described(seen, selectors):
     return any(pin.matches(error) for selector in selectors for pin in selector.raises for error in seen)
 
 
+def skip_if_about_unchecked_dtensors(selectors):
+    if torch_release() < OLDEST_RELEASE and all(selector.checks == ("sharded",) for selector in selectors):
+        pytest.skip("DTensors are not checked on this release")
+
+
 def assert_reads_outside(bug):
     if not emulation.is_emulated("cuda"):
         pytest.skip("only the emulator sees a stray read")
@@ -53,8 +58,7 @@ def test_plain_torch_shows_the_bug(bug):
     here = [s for s in bug.selectors if measured and (not s.devices or set(s.devices) & set(measured))]
     if not here:
         pytest.skip("not measured on this release, or on a device that is present")
-    if torch_release() < OLDEST_RELEASE and all(selector.checks == ("sharded",) for selector in here):
-        pytest.skip("DTensors are not checked on this release")
+    skip_if_about_unchecked_dtensors(here)
     listed = [selector for selector in here if not selector.versions or torch_release() in selector.versions]
     if bug.effect == "stray-read":
         return assert_reads_outside(bug)
@@ -92,6 +96,7 @@ NEED_A_WORKAROUND = [bug for bug in BUGS if bug.effect in ("silent", "crash") an
 @pytest.mark.parametrize("bug", NEED_A_WORKAROUND, ids=lambda bug: bug.id)
 def test_the_workaround_works(bug):
     assert isinstance(ast.parse(bug.workaround).body[-1], ast.Assert)
+    skip_if_about_unchecked_dtensors(bug.selectors)
     assert outcome(bug.workaround) == []
 
 

@@ -35,6 +35,7 @@ UNSEEN = {
     ),
     "the dense op has it too": (
         *("norm-gradient-takes-powers-in-half", "normalization-squares-overflow", "embedding-bag-of-a-million-drifts"),
+        "tensor-as-dim-reduces-everything",
     ),
     "sparse tensors have no reference": (
         *("sparse-gradients-share-their-values", "sparse-gradient-shares-the-batchs-indices"),

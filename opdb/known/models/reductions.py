@@ -19,6 +19,11 @@ def reduces_unused_rows(right: Reference, x: Stored, *args: Argument, **kwargs: 
     return right(x.like([x.buffer()]), *args, **kwargs)
 
 
+@model
+def reduces_every_dim(right: Reference, x: Components, dim: Argument, *args: Argument, **kwargs: Argument) -> Result:
+    return right(x, None, *args, **kwargs)
+
+
 def padded_width(x: Components, tags: frozenset[str]) -> int:
     """What PyTorch pads to: the longest length if that is cached, and else the size of the buffer's first dim."""
     if "cached-max" in tags:
