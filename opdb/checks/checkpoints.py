@@ -21,9 +21,9 @@ class NextLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        # An op may return its input. If that leaf itself were saved, torch 2.6 would drop the hook that reads its
-        # gradient.
-        ctx.save_for_backward(tensor.detach())
+        # An op may return its input, a leaf. If that were saved, torch 2.8 and older would drop the hook that reads
+        # its gradient.
+        ctx.save_for_backward(tensor.detach() if tensor.is_leaf else tensor)
         return tensor.detach()
 
     @staticmethod
