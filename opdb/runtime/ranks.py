@@ -174,14 +174,21 @@ def on_ranks(mesh_shape: tuple, device: torch.device, work: Callable) -> list:
                 errors[rank] = error
             exchange.ended.add(rank)
             exchange.turn.notify_all()
+        may_exit[rank].wait()
 
+    # Threads that have used DTensor can deadlock if they exit at the same time, as their thread-local state is freed.
+    # So they exit one by one, after all have finished.
+    may_exit = [threading.Event() for _ in range(exchange.size)]
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(exchange.size)]
     c10d: Any = dist.distributed_c10d
     usual, c10d._world = c10d._world, WorldByThread(c10d._world)
     try:
         for thread in threads:
             thread.start()
-        for thread in threads:
+        with exchange.turn:
+            exchange.turn.wait_for(lambda: len(exchange.ended) == exchange.size)
+        for thread, event in zip(threads, may_exit, strict=True):
+            event.set()
             thread.join()
     finally:
         c10d._world = usual
