@@ -83,10 +83,12 @@ def step_from(
 
 
 def stepped(params: Sequence[Tensor], states: Any) -> dict[str, Any]:
-    """The parameters, and their state by name."""
+    """The parameters, and their state by name. A step count is given as an integer, since it has to be exact."""
     result: dict[str, Any] = {"parameters": list(params)}
     for index, param in enumerate(params):
         for key, value in states.get(param, {}).items():
             if isinstance(value, Tensor):
-                result[f"{key} of parameter {index}"] = value.to(param.device)
+                result[f"{key} of parameter {index}"] = (value.long().reshape(()) if key == "step" else value).to(
+                    param.device
+                )
     return result

@@ -4,13 +4,16 @@ They call nothing of `torch.optim`, so its single-tensor form can be held to the
 gradient, its state and the number of the step, which starts at 1. It updates the state and returns the new parameter.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from reference_impls.optimizers import stepped
 
 State = dict[str, Tensor]
 Pair = tuple[float, float]
@@ -23,7 +26,7 @@ def _average(state: State, name: str, new: Tensor, decay: float) -> Tensor:
 
 
 def _scalar(value: float, like: Tensor) -> Tensor:
-    return torch.tensor(value, device=like.device)
+    return torch.tensor(value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device=like.device)
 
 
 def sgd(
@@ -178,7 +181,7 @@ _OF_THE_FORM = ("foreach", "fused", "capturable", "differentiable", "compiler", 
 
 
 def _as_floats(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple(map(_as_floats, value))
     return value.item() if isinstance(value, Tensor) else value
 
@@ -212,3 +215,44 @@ def steps(
         ]
     counts = [] if name == "SGD" else [count + len(taken) - 1] * len(params)
     return [params, [[state[key] for key in sorted(state)] for state in states], counts]
+
+
+@cache
+def _keywords(name: str) -> tuple[set[str], set[str]]:
+    """Return the options that one of torch's optimizers takes, and those that its rule here does."""
+    theirs = inspect.signature(getattr(torch.optim, name)).parameters.keys() - {"params", *_OF_THE_FORM}
+    rule = getattr(RULES[name], "args", [RULES[name]])[0]
+    return theirs, {*inspect.signature(rule).parameters, *inspect.signature(_decaying).parameters, "maximize"}
+
+
+def has_rule(name: str, group: dict[str, Any]) -> bool:
+    """Whether `one_step` can take a parameter group's step, which it then does for each dense element by itself."""
+    if name not in RULES or RULES[name] in (adafactor, sparse_adam):
+        return False
+    theirs, ours = _keywords(name)
+    return not any(group.get(key) for key in theirs - ours)
+
+
+def options_of(name: str, group: dict[str, Any]) -> dict[str, Any]:
+    """Return a parameter group's options as `one_step` takes them, without such keys as a scheduler's `initial_lr`."""
+    theirs, ours = _keywords(name)
+    return {key: _as_floats(group[key]) for key in sorted(theirs & ours & group.keys())}
+
+
+def one_step(
+    name: str,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    states: Sequence[dict[str, Any]],
+    options: dict[str, Any],
+    grad_scale: float | None = None,
+) -> dict[str, Any]:
+    """Return the parameters, and their state by name, after one step from the given state."""
+    options, new_states = dict(options), {}
+    factor = (-1 if options.pop("maximize", False) else 1) / (grad_scale or 1)
+    for param, grad, old in zip(params, grads, states, strict=True):
+        state = {key: value for key, value in old.items() if value is not None}
+        step = round(float(state.pop("step", 0))) + 1
+        moved = RULES[name](param, grad * factor, state, step, **options)
+        new_states[moved] = state | {"step": torch.tensor(step)}
+    return stepped(list(new_states), new_states)

@@ -219,6 +219,8 @@ def map_tensors(function: Callable[..., torch.Tensor], value: Any, *others: Any)
     if all(isinstance(each, _SEQUENCES) and len(each) == len(value) for each in (value, *others)):
         items = [map_tensors(function, *row) for row in zip(value, *others, strict=True)]
         return value.like(items) if isinstance(value, Components) else items
+    if all(isinstance(each, dict) for each in (value, *others)):
+        return {key: map_tensors(function, own, *(each.get(key) for each in others)) for key, own in value.items()}
     return value
 
 

@@ -83,11 +83,13 @@ def _merged(bugs: list[KnownIssue]) -> list[KnownIssue]:
 
 
 def _section(bug: KnownIssue, duplicates: list[KnownIssue]) -> str:
+    # A watch files a call under the dtype of its first tensor, which says little about the bug.
+    sampled = tuple(each for each in bug.selectors if "watched" not in each.tags) or bug.selectors
     facts = {
         "Ops": _ops(bug),
         "Torch": _versions(bug),
         "Devices": _name(", ".join(_union(bug, "devices"))) or "any",
-        "Dtypes": dtypes_in_words(_union(bug, "dtypes")),
+        "Dtypes": dtypes_in_words(_union(replace(bug, selectors=sampled), "dtypes")),
         "Shows as": ", ".join(_union(bug, "kinds")),
         "In newer source": _text(bug.in_newer_source),
         "Backend": _name(bug.backend or ""),

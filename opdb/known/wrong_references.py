@@ -10,6 +10,7 @@ from opdb.model.op import Function, Op
 from opdb.model.sample import Sample
 from opdb.model.types import Argument, Result
 from opdb.runtime.errors import UsageError, unknown_name
+from opdb.tensors.spread import Spread
 
 Model = Callable[..., Any]  # takes a `Reference`, and then the call's arguments as the reference does
 
@@ -22,6 +23,7 @@ class Reference:
 
     function: Function
     tags: frozenset[str]  # the sample's
+    spread: Sequence[Sequence[Spread]] = ()  # in a watched call on DTensors: what the ranks hold of each list's tensors
 
     def __call__(self, *args: Any, **kwargs: Argument) -> Any:
         return self.function(*args, **kwargs)
@@ -46,12 +48,12 @@ def model_named(name: str) -> Model:
     return imported
 
 
-def with_models(op: Op, sample: Sample, models: Sequence[Model]) -> Op:
+def with_models(op: Op, sample: Sample, models: Sequence[Model], spread: Sequence[Sequence[Spread]] = ()) -> Op:
     """The first model spoils what the others have made of the reference."""
 
     def spoilt(function: Function | None) -> Function | None:
         for each in reversed(models):
-            function = function and partial(each, Reference(function, sample.tags))
+            function = function and partial(each, Reference(function, sample.tags, spread))
         return function
 
     return replace(op, reference=spoilt(op.reference), inplace_reference=spoilt(op.inplace_reference))

@@ -162,3 +162,8 @@ _COLLISIONS = (
 )
 
 ROWS = (*_MILLIONS, *_OUT_OF_RANGE, *_PAST_16_BITS, *_LONG_SUMS, *_COLLISIONS)
+
+
+def gets(op: str, word: str) -> bool:
+    """Whether any level gives the op with this name a sample that has `word` among its picks."""
+    return any(word in row.picks and row.names(op, at_full=True) for row in ROWS)

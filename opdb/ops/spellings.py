@@ -92,6 +92,7 @@ def _sizes(sizes: Sequence[Any], ragged: object) -> list[Any]:
 
 def _reduction(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **numpy_names: Any) -> Bound:
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
+    dim = dim.tolist() if isinstance(dim, torch.Tensor) else dim
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     _require(not numpy_names and (dims or not keepdim), "for these arguments")
     divisible = bool(dims) and _avoids_batch_dim(input, *dims)

@@ -52,6 +52,17 @@ def local(value: Any) -> Any:
     return value._local_tensor if type(value) is not torch.Tensor and is_sharded(value) else value
 
 
+def default_store() -> Any:
+    """Return the key-value store through which the program's ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_so_far(mesh: Any) -> list[int]:
+    """Return for each dim of a device mesh how many collectives its ranks have called, if their backend counts."""
+    groups = (each for each in mesh.get_all_groups() if each.name() in ("gloo", "nccl"))
+    return [each._get_sequence_number_for_group() for each in groups]
+
+
 def share_ragged_size(original: torch.Tensor, copy: torch.Tensor) -> None:
     """Give jagged tensors with `copy` as their offsets or lengths the same ragged size as those with `original`."""
     if original in _tensor_symint_registry:
@@ -167,3 +178,12 @@ def has_own_hooks(optimizer: Any) -> bool:
 
     is_global = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 2
     return is_global or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def has_loading_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values of a sparse tensor as it stores them, coalesced or not, and any other tensor as it is."""
+    return tensor._values() if tensor.is_sparse else tensor

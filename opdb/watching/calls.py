@@ -14,13 +14,13 @@ from opdb.model.op import Function, Op
 from opdb.model.raised import Raised
 from opdb.model.recipes import by_argument
 from opdb.ops.spellings import Bound, Spelling, op_named
-from opdb.runtime import torch_private
+from opdb.runtime import torch_hooks, torch_private
 from opdb.runtime.errors import Unchecked
 from opdb.watching import shards
 from opdb.watching.copies import JaggedCopy, dense_of, mapped, require_data, tensors_in
 from opdb.watching.dividing import parts_of
 from opdb.watching.frames import Line
-from opdb.watching.parts import Copier, Part
+from opdb.watching.parts import Copier, Part, SomeItems
 from opdb.watching.recorded import RecordedCall
 from opdb.watching.script import Repro
 
@@ -84,6 +84,8 @@ class WatchedCall:
     repro: Repro | None
     targets: Any = None  # what the call writes
     is_for_gradients: bool = False  # only this part's gradients are compared, and not its result
+    flags: Sequence[torch.Tensor] = ()  # see `shared_flags`
+    positions: Sequence[int] = field(default=(), init=False)  # of a pooled call's items, in the program's lists
     got: Any = field(default=None, init=False)  # the part of the result, with jagged tensors as components
     changed: torch.Tensor | None = field(default=None, init=False)  # an operand that it should only have read
 
@@ -120,6 +122,8 @@ class WatchedCall:
         except Malformed as malformed:
             return [malformed.finding]
         self.got = mapped(self.copier.part.result, got)
+        for flag in self.flags:  # another rank may have raised it, so the reference starts from a raised one too
+            dense_of(self.copier.pairs[id(flag)][1]).masked_fill_(flag == 1, 1)
         if self.bound.following is not None:
             self.recorded = replace(self.recorded, kwargs=self.recorded.kwargs | self.bound.following(self.got))
         return self.held_to(self.recorded)
@@ -164,7 +168,8 @@ class WatchedCall:
 
     def for_user(self, finding: Finding) -> Finding:
         """Return the finding with its index in the program's whole tensor, and not in the checked part."""
-        return located(finding, self.copier.part, at(self.got, finding.path))
+        part = SomeItems(self.positions, 0) if self.positions else self.copier.part
+        return located(finding, part, at(self.got, finding.path))
 
     def concerns(self, finding: Finding) -> list[torch.Tensor]:
         """Return the program's tensors that a finding is about. One of them may be a parameter, and have a name."""
@@ -177,6 +182,12 @@ class WatchedCall:
     def lines(self, finding: Finding) -> list[Line] | None:
         """Return the lines to file a finding under, if they aren't those of the call."""
         return None
+
+
+def shared_flags(op: Op, bound: Bound) -> list[torch.Tensor]:
+    """Return the plain tensors that a call on DTensors writes from the shards of all ranks, such as `found_inf`."""
+    lone = [each for key, each in enumerate(bound.args) if key in op.mutates and type(each) is torch.Tensor]
+    return lone if lone and any(map(torch_hooks.is_sharded, tensors_in(bound.args))) else []
 
 
 def before_call(
@@ -205,6 +216,7 @@ def before_call(
         op = op.having(reference=spelling.lift(function), inplace_reference=spelling.lift(function))
     written = op.mutates if in_place or kwargs.get("inplace") else ()
     parts = parts_of(op, bound, spelling, turn)
+    flags = shared_flags(op, bound)
     bound = replace(bound, args=shards.local(bound.args), kwargs=shards.local(bound.kwargs))
     args, given, out = shards.local((args, given, out))
     targets = list(tensors_in([[bound.args[position] for position in written], out, bound.written]))
@@ -224,6 +236,6 @@ def before_call(
         repro = Repro(function, copier.copy(tuple(map(part.items, args))), copier.copy(keywords))
         lists = [own.args[position] for position in written]
         target = own_out if not lists else lists[0] if len(lists) == 1 else lists
-        return WatchedCall(recorded, copier, own, repro, target, is_for_gradients)
+        return WatchedCall(recorded, copier, own, repro, target, is_for_gradients, flags)
 
     return [watched(*each) for each in parts]

@@ -83,15 +83,23 @@ def _unusual(jagged: list[JaggedCopy]) -> list[int]:
     return found
 
 
-def _of_lists(op: Op, bound: Bound, turn: int) -> list[Part]:
-    """Return the parts of a foreach or fused call: windows of elements if it is pointwise, or else runs of tensors."""
+def rows_of(bound: Bound) -> list[list[torch.Tensor]]:
+    """Return for each position in a foreach or fused call's lists the tensors that are combined there."""
     lists = [each for each in bound.args if isinstance(each, list) and each and torch.is_tensor(each[0])]
     if not lists or len(set(map(len, lists))) > 1:  # such as a fused step's lists, of which some are empty
         lists = [each for each in lists if len(each) == len(lists[0])]
+    return list(map(list, zip(*lists, strict=True)))
+
+
+def needing_other_ranks(bound: Bound) -> list[int]:
+    """Return the positions in a call's lists at which a rank can't compute its result from its own shards."""
     lone = [each for each in (*bound.args, *bound.kwargs.values()) if torch.is_tensor(each) and not each.dim()]
-    rows = list(zip(*lists, strict=True))
-    shards.require_alike([*row, *lone] for row in rows)
-    rows = shards.local(rows)
+    return [index for index, row in enumerate(rows_of(bound)) if not shards.is_alike([*row, *lone])]
+
+
+def _of_lists(op: Op, bound: Bound, turn: int) -> list[Part]:
+    """Return the parts of a foreach or fused call: windows of elements if it is pointwise, or else runs of tensors."""
+    rows = shards.local(rows_of(bound))
     if op.pointwise or op.call is None:
         part = Windows.of(rows, turn) if rows else Part()
         if type(part) is Windows:  # a 0-dim operand's gradient sums all elements, so windows can't check it

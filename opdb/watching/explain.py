@@ -16,8 +16,9 @@ from opdb.model.raised import Raised
 from opdb.model.results import Case
 from opdb.model.tags import STRUCTURE_TAGS, alternatives
 from opdb.model.verdicts import Compared, NoReference, Verdict
+from opdb.ops import scale
 from opdb.runtime.devices import torch_release
-from opdb.watching.recorded import WATCHED, RecordedCall
+from opdb.watching.recorded import OWN_REFERENCE, POOLED, WATCHED, RecordedCall
 
 _OBSERVABLE_TAGS = STRUCTURE_TAGS | {WATCHED, "dense-needs-grad", "complex", "fused", "first-step-skipped"}
 # The axes on which it is known what a watched call has: for example, it is eager, and differentiated once.
@@ -44,8 +45,9 @@ def _for_watching(selector: Selector) -> Selector:
     # A program's plain call may be an invalid one, or be under a condition that its tags show.
     has_condition = any(either.startswith("condition=") for either in selector.tags)
     fits_plain_calls = "errors" in selector.checks or ("conditions" in selector.checks and has_condition)
-    checks = (*selector.checks, "forward", "inplace") if fits_plain_calls else selector.checks
-    return replace(selector, tags=tuple(filter(is_needed, selector.tags)), checks=checks)
+    is_of_dtensors = selector.checks == ("sharded",)
+    checks = (*selector.checks, "forward", "inplace") if fits_plain_calls or is_of_dtensors else selector.checks
+    return replace(selector, tags=(*filter(is_needed, selector.tags), *[POOLED] * is_of_dtensors), checks=checks)
 
 
 def as_watched(findings: Sequence[Finding], call: RecordedCall, check: str, where: str) -> list[Finding]:
@@ -54,11 +56,24 @@ def as_watched(findings: Sequence[Finding], call: RecordedCall, check: str, wher
     return [replace(each, check=check, sample=where, tags=tags) for each in findings]
 
 
-def _rules(call: RecordedCall, case: Case, known: KnownIssues) -> list[Rule]:
+def _is_of_the_dense_op(rule: Rule, op: str) -> bool:
+    """Whether the rule selects samples that are held to the true value, where the dense op may be wrong too."""
+    picks = (tag.partition("=") for either in rule.selector.tags for tag in alternatives(either))
+    return any(axis in ("values", "cotangent") and scale.gets(op, label) for axis, _, label in picks)
+
+
+def _rules(call: RecordedCall, case: Case, known: KnownIssues, *, of_the_dense_op: bool = False) -> list[Rule]:
     """Return the known issues' rules that apply to a call, adapted to watching and in the order to try them."""
+
+    def can_fit(rule: Rule) -> bool:
+        if OWN_REFERENCE in call.sample.tags:  # the models that were written for the op cases take other arguments
+            return WATCHED in rule.selector.tags
+        return not of_the_dense_op or _is_of_the_dense_op(rule, case.op)
+
     rules = [
         replace(each, selector=_for_watching(each.selector))
         for each in known.rules(case, torch_release(), call.op.owner)
+        if not each.issue.shipped or can_fit(each)
     ]
     # If two shipped entries fit, the one that names the op is more specific than one with a glob, so it goes first.
     return sorted(rules, key=lambda rule: rule.issue.shipped and case.op not in rule.selector.ops)
@@ -90,7 +105,10 @@ def explained(
         first = findings[0]
         return Compared([replace(each, check=first.check, sample=first.sample, tags=first.tags) for each in left])
 
-    judged = judge(findings, [rule for rule in _rules(call, case, known) if rule.issue.type == "bug"], ask_again)
+    # If the result is as wrong as the dense op's, then it agrees with every model that changes nothing in this call.
+    is_dense = call.is_reference_unreliable and not ask_again([]).findings
+    rules = _rules(call, case, known, of_the_dense_op=is_dense)
+    judged = judge(findings, [rule for rule in rules if rule.issue.type == "bug"], ask_again)
     # If no bug explains anything, report how the result differs from the right answer, and not from some bug's model.
     if all(rule is None for _, rule in judged):
         return [(finding, None) for finding in findings]

@@ -87,7 +87,8 @@ class RecordedGradients(GradientAnswers):
         expected = self.run_reference()
         if (ref := expected.gradients) is None:
             raise Unchecked("no reference for its gradient")
-        if self.coarsest(None) == torch.float16 and not all(are_finite(leaves(got))) and self._overflows(ref):
+        has_overflowed = self.coarsest(None) == torch.float16 and not all(are_finite(leaves(got)))
+        if has_overflowed and self._overflows(ref) and not self._overflows_unscaled(expected.result):
             raise Unchecked(OVERFLOWED)
         # A parameter's gradient is a long sum, which the reference may also keep in half precision, and so get wrong.
         # For those operands, the gradient in float64 is used instead.
@@ -106,3 +107,8 @@ class RecordedGradients(GradientAnswers):
     def _overflows(self, ref: Result) -> bool:
         """Whether the reference's gradients leave float16's range too. Under autocast they were computed in float32."""
         return not self.trial.modelled and not all(are_finite([each.half() for each in leaves(ref)]))
+
+    def _overflows_unscaled(self, result: Result) -> bool:
+        """Whether an overflow comes from the operands' squares, with a finite result and no sign of a loss scale."""
+        is_unscaled = all(bool((each.abs() <= 1).all()) for each in leaves(list(self.cotangents.values())))
+        return self.trial.has_overflowing_squares and is_unscaled and all(are_finite(leaves(result)))

@@ -7,6 +7,7 @@ difference between the two runs is then the compiler's fault.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ from opdb.watching.recorded import AS_CALLED, RecordedCall
 from opdb.watching.replay import Graph
 from reference_impls.components import Components
 
-COMPILED = Op("torch.compile", Graph.run, None, (), Accuracy.MATMUL, owner=PyTorch())
+# Its reference takes a function that runs the graph, and that function's arguments. So does a bug's model.
+COMPILED = Op(
+    "torch.compile", Graph.run, lambda run, inputs, held: run(inputs, held), (), Accuracy.MATMUL, owner=PyTorch()
+)
 RANDOM = "the compiler's own result: it draws other random numbers"
 # The share of elements that may differ. A rounding error can tip a ReLU or an argmax the other way, which changes a few
 # elements by any amount.
@@ -80,8 +84,10 @@ class RecordedGraph(RecordedCall):
         with same_random_numbers([self.device]), autocast, torch.set_grad_enabled(self.is_grad_enabled):
             before = random_state([self.device])
             try:
-                with self.listening() if mode is AS_CALLED else nullcontext():
-                    outputs = self.graph.run(inputs, held, self.caller, is_wide=mode.wide)
+                with self.listening() if mode is AS_CALLED and not self.modelled else nullcontext():
+                    assert self.op.reference is not None
+                    run = partial(self.graph.run, caller=self.caller, is_wide=mode.wide)
+                    outputs = self.op.reference(run, inputs, held)
             except Exception as error:  # it is the program's code, and may refuse float64 or windows in any way
                 raise RuntimeError(f"the graph can't be run again: {error}") from error
             self.is_random |= not all(torch.equal(each.get_state(), state) for each, state in before)
@@ -182,5 +188,5 @@ def before_graph(graph: Graph, inputs: Sequence[Any], turn: int, **settings: Any
     floor = None if graph.is_elementwise else torch.float16
     coarsest = max(filter(None, (graph.coarsest, floor)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
     fields = {"graph": graph, "index_tensors": index_tensors, "originals": originals, **settings}
-    recorded: Any = RecordedGraph.of(COMPILED.having(coarsest=coarsest), args, held, **fields)
+    recorded: Any = RecordedGraph.of(COMPILED.having(coarsest=coarsest), args, held, tags=graph.tags, **fields)
     return [WatchedGraph(recorded, copier, Bound(tuple(inputs), graph.held), None)]

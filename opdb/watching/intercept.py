@@ -1,4 +1,4 @@
-"""Intercepts a program's jagged calls, foreach calls, optimizer steps and compiled graphs, in each of its threads.
+"""Intercepts a program's jagged calls, foreach calls, optimizer steps, routines and compiled graphs, in each thread.
 
 Most calls arrive through a torch function mode, the `Listener`. What no mode sees, such as the `torch.nested`
 constructors, is patched while a watch is on. While a compiled function runs, the listeners are suspended, since Dynamo
@@ -23,6 +23,7 @@ from opdb.watching import own_kernels
 from opdb.watching.aside import AsideThread
 from opdb.watching.frames import Relay, drop_our_frames, relay_from
 from opdb.watching.replay import Graph
+from opdb.watching.routines import ROUTINES, RoutineCall, rereadable
 
 # Functions that compute nothing, and so aren't checked: attributes, autograd's bookkeeping, and the internals of
 # `offsets()` and the constructors.
@@ -46,6 +47,10 @@ class Listener(torch.overrides.TorchFunctionMode):
 
     def on_graph(self, graph: Graph, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         """Call `run`, which runs the compiled form of `graph` on `inputs`, and return its result."""
+        raise NotImplementedError
+
+    def on_routine(self, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
+        """Call `run`, which makes the call of a routine that `describe` gives, and return its result."""
         raise NotImplementedError
 
     def on_unseen_graph(self) -> None:
@@ -144,6 +149,22 @@ def _intercepted_constructor(real: Function) -> Function:
     )
 
 
+def _intercepted_routine(real: Function, describe: Callable[..., RoutineCall]) -> Function:
+    """Wrap one of the `ROUTINES`, so that the listeners are told of each call, and still hear those inside it."""
+
+    @functools.wraps(real)
+    def routine(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return real(*args, **kwargs)
+        ours, theirs = rereadable(args, kwargs)
+        run = functools.partial(relay_from(sys._getframe(1)), real, *theirs)
+        for listener in _listeners():
+            run = functools.partial(listener.on_routine, functools.partial(describe, *ours[0], **ours[1]), run)
+        return run()
+
+    return routine
+
+
 def _call_layer(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call a transformer layer without the listeners if it might take its fast path."""
     if layer.training or any(map(torch_private.is_jagged, (*args, *kwargs.values()))):
@@ -160,7 +181,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             listener.before_step(optimizer)
 
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-    is_known = type(optimizer).__module__.startswith("torch.optim.") or own_kernels.declared_optimizers()
+    is_known = type(optimizer).__module__.startswith("torch.optim") or own_kernels.declared_optimizers()
     if not callable(closure) or len(args) > 2 or not is_known:
         return tell()
 
@@ -282,6 +303,8 @@ class _Patches:
             stack.enter_context(
                 mock.patch.object(torch.nested, name, _intercepted_constructor(getattr(torch.nested, name)))
             )
+        for holder, name, describe in ROUTINES:
+            stack.enter_context(mock.patch.object(holder, name, _intercepted_routine(getattr(holder, name), describe)))
         for layer in _WITH_A_FAST_PATH:
             stack.enter_context(mock.patch.object(layer, "__call__", _call_layer))
         stack.enter_context(register_optimizer_step_pre_hook(_before_step))

@@ -110,7 +110,7 @@ class Ledger:
         site.distinct[facts] = True
 
     def stepping(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Note that a fused or foreach step is about to update these parameters, and return those that are new."""
+        """Note that a step is about to update these parameters, and return those that are new."""
         new = [each for each in parameters if each not in self._parameters]
         self._parameters.update((each, False) for each in new)
         self.watched.parameters += len(new)
@@ -159,7 +159,7 @@ class Ledger:
         if self.scripts is not None and not finding.excused:
             try:
                 if wrong.write_script is None:
-                    raise Unchecked("none is written for a compiled graph or an optimizer of your own")
+                    raise Unchecked("none is written for such a call")
                 finding.script = wrong.write_script(self.scripts, finding)
             except Exception as error:  # the finding stands without it
                 finding.message += f" (no script: {error})"

@@ -93,15 +93,15 @@ class Windows(Part):
     _shapes: dict[int, tuple[torch.Tensor, torch.Size]] = field(default_factory=dict)  # by the id of a cut
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[torch.Tensor]], turn: int) -> Part:
-        """Choose the windows, or return a whole `Part` if the call is small.
+    def of(cls, rows: Sequence[Sequence[torch.Tensor]], turn: int, elements: int = ELEMENTS) -> Part:
+        """Choose windows with about so many `elements`, or return a whole `Part` if the call is small.
 
         Each of the `rows` has the tensors that are combined element by element, such as a parameter and its gradient.
         The windows include the first NaN or infinity of each tensor.
         """
-        if sum(row[0].numel() for row in rows) <= ELEMENTS:
+        if sum(row[0].numel() for row in rows) <= elements:
             return Part()
-        most = max(ELEMENTS // len(rows), 8 * BLOCK)
+        most = max(elements // len(rows), 8 * BLOCK)
         large = [each for row in rows for each in row if each.numel() > most]
         including: dict[torch.Size, list[int]] = {each.shape: [] for each in large}
         for tensor, is_finite in zip(large, are_finite(large), strict=True):

@@ -1,18 +1,19 @@
 """A watched call in the form that `checks/answers.py` compares, with copies of the program's tensors as operands."""
 
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdb.checks.answers import Answers
 from opdb.comparison.compare import Comparison
 from opdb.comparison.structure import map_tensors
-from opdb.comparison.tolerance import Precision
+from opdb.comparison.tolerance import LONGEST_RUNNING_SUM, Precision, running_sum_error
 from opdb.known.wrong_references import Model, with_models
 from opdb.model.families import SPECIAL
 from opdb.model.findings import Finding
@@ -21,18 +22,23 @@ from opdb.model.recipes import Call, Dense, TensorList, by_argument
 from opdb.model.results import Case
 from opdb.model.sample import Sample
 from opdb.model.types import Result
+from opdb.ops import scale
 from opdb.runtime import devices
-from opdb.runtime.dtypes import INEXACT
+from opdb.runtime.dtypes import DTYPES, INEXACT
 from opdb.tensors.builder import NeedsGrad, Operands, Shift
 from opdb.tensors.reference_modes import ReferenceMode
+from opdb.tensors.spread import Spread
 from opdb.watching import parts
 from opdb.watching.aside import same_random_numbers
 from opdb.watching.copies import Copy, JaggedCopy, dense_of, dtype_of, mapped, strided_copy, tensors_in
 from opdb.watching.facts import are_finite
 
 WATCHED = "watched"  # the tag of every watched call
+POOLED = "pooled"  # the tag of a call whose operands were put together from the shards of several ranks
+OWN_REFERENCE = "own-reference"  # the tag of a call that is held to a reference which only the watch has
 AS_CALLED = ReferenceMode("as-called")  # each operand on its own device, in its own dtype
 _HALF = (torch.float16, torch.bfloat16)
+_NARROW = ("float16", "bfloat16", "float32")  # their true values can be found in float64
 _INDICES = ("int32", "int64")
 _LONG_SUM = 1 << 20  # from so many terms on, a dense reduction in float32 may be a percent off
 
@@ -85,6 +91,7 @@ class RecordedCall(Answers):
     tracked: Collection[int] = ()  # the ids of the copies whose gradients are compared
     borrowed: Collection[int] = ()  # the ids of the operands that weren't copied, and so must not be written
     further_room: Function | None = None  # given the reference's result, returns extra tolerance for each element
+    spread: Sequence[Sequence[Spread]] = ()  # for a pooled call: what the ranks hold of the tensors of each list
 
     @classmethod
     def of(
@@ -125,9 +132,13 @@ class RecordedCall(Answers):
         sample = replace(self.sample, call=call, check_picks=self.sample.check_picks | {"grad": "all"})
         return replace(self, sample=sample, tracked=tracked)
 
+    def tagged(self, *tags: str) -> "RecordedCall":
+        call = replace(self.sample.call, labels=(*self.sample.call.labels, *tags))
+        return replace(self, sample=replace(self.sample, call=call))
+
     def with_models(self, models: list[Model]) -> "RecordedCall":
         """Return the call with the models of known bugs in place of its reference."""
-        return replace(self, op=with_models(self.op, self.sample, models), modelled=True)
+        return replace(self, op=with_models(self.op, self.sample, models, self.spread), modelled=True)
 
     @property
     def reference_mode(self) -> ReferenceMode:
@@ -211,16 +222,42 @@ class RecordedCall(Answers):
 
     @property
     def is_reference_unreliable(self) -> bool:
-        """Whether it is a norm of millions, or a look-up whose gradient the dense op sums in half precision."""
+        """Whether the dense ops are likely to go wrong on it too, as they do in the samples of `opdb.ops.scale`.
+
+        That is so for squares that overflow, a norm or a bag of millions, and a look-up's half-precision gradient.
+        """
+        if self.has_overflowing_squares:
+            return True
+        indices = [each for each in self.copies if isinstance(each, JaggedCopy) and dtype_of(each) in _INDICES]
         if self.op.accuracy is Accuracy.REDUCTION:
-            return self.op.routed and self.terms >= _LONG_SUM
-        has_indices = any(isinstance(each, JaggedCopy) and dtype_of(each) in _INDICES for each in self.copies)
-        return self.op.accuracy is Accuracy.EXACT and has_indices and self.sample.dtype in ("float16", "bfloat16")
+            is_long_bag = any(max(each.lengths) >= _LONG_SUM // 2 for each in indices) and self.sample.dtype in INEXACT
+            return self.terms >= _LONG_SUM if self.op.routed else is_long_bag
+        return self.op.accuracy is Accuracy.EXACT and bool(indices) and self.sample.dtype in ("float16", "bfloat16")
+
+    @cached_property
+    def has_overflowing_squares(self) -> bool:
+        """Whether the op squares its operands, and one of those squares is out of range.
+
+        A jagged op takes them in float32. A foreach norm's gradient takes them in the operand's own dtype.
+        """
+        if not scale.gets(self.op.name, "squares-overflow") or self.sample.dtype not in _NARROW:
+            return False
+        limit = torch.finfo(DTYPES[self.sample.dtype] if self.op.routed else torch.float32).max ** 0.5
+        tensors = [each for each in map(dense_of, self.copies) if each.is_floating_point() and each.numel()]
+        return all(are_finite(tensors)) and any(abs(end.item()) > limit for each in tensors for end in each.aminmax())
+
+    def _room_for_cancellation(self) -> Result:
+        """Return the error that a sum which is taken in parts may have, given the sizes of its terms."""
+        operands = self._operands(lambda copy: dense_of(copy).abs(), lambda value: value)
+        share = float(running_sum_error(np.ones(()), LONGEST_RUNNING_SUM, Precision.of(torch.float32)))
+        return map_tensors(lambda sizes: sizes * share, self.call_reference(operands, AS_CALLED))
 
     def comparison(self, ref: Result, *, is_by_name: bool = False) -> Comparison:
         comparison = super().comparison(ref, is_by_name=is_by_name)
         comparison.opinions_terms = comparison.terms
         comparison.further_room = self.further_room and partial(self.further_room, ref)
+        if comparison.held_to_truth and self.op.accuracy is Accuracy.REDUCTION and not self.op.routed:
+            comparison.further_room = self._room_for_cancellation  # unlike a sample's terms, a program's may cancel
         return self.sized(comparison)
 
     def sized(self, comparison: Comparison) -> Comparison:

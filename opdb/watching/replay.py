@@ -54,6 +54,7 @@ class Graph:
     coarsest: torch.dtype | None = None  # the least precise dtype that occurs in it
     is_elementwise: bool = False  # as an optimizer's step is
     obstacle: str | None = None  # why it can't be replayed, or None if it can
+    tags: tuple[str, ...] = ()  # what some known bugs of the compiler need it to have
 
     @classmethod
     def of(cls, module: fx.GraphModule) -> "Graph | None":
@@ -66,6 +67,10 @@ class Graph:
         graph, dtypes = cls._copied(module), {each.dtype for each in examples if each.is_floating_point()}
         graph.coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
         graph.is_elementwise = not has_jagged and all(map(_treats_elements_apart, nodes))
+        has_foreach_write = any(_name(each).startswith(LIST_PREFIXES) and _name(each)[-1] == "_" for each in nodes)
+        graph.tags = ("alpha",) * any("alpha" in each.kwargs for each in nodes) + (
+            "foreach-writes",
+        ) * has_foreach_write
         targets = (f"{getattr(each.target, '__module__', '')} {each.target}" for each in nodes if each.op[0] == "c")
         if any(map(_COLLECTIVE.search, targets)):  # the other ranks wouldn't join in
             graph.obstacle = "the graph communicates with other ranks"

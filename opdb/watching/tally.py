@@ -64,7 +64,7 @@ class Watched:
         note: A note on the exception that ended the program, if a known issue explains it.
         distinct_calls: How many calls differed in their line, op, dtypes or layouts, or in cheap facts of their data.
         distinct_compared: How many of those were compared.
-        parameters: How many parameters a fused or foreach step has updated.
+        parameters: How many parameters a watched optimizer step has updated.
         parameters_compared: How many of those had an update compared.
         faults: The errors that pytest-njt's own code has raised, each with its traceback.
 

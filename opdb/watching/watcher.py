@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opdb.model.findings import Finding, unexpected
+from opdb.model.findings import Finding
 from opdb.model.op import Function
 from opdb.ops.spellings import CONSTRUCTORS, LIST_PREFIXES, Spelling, op_named, spelling_of
 from opdb.runtime import torch_hooks
@@ -23,9 +23,11 @@ from opdb.watching.frames import Relay
 from opdb.watching.intercept import Listener, heard_by
 from opdb.watching.ledger import Ledger, WrongCall
 from opdb.watching.naming import parameter_name
-from opdb.watching.parts import Part
-from opdb.watching.recorded import RecordedCall
+from opdb.watching.notes import ErrorNotes, Record
+from opdb.watching.parts import Part, SomeItems
+from opdb.watching.pooling import PooledCall, pooled_call, sharing_of
 from opdb.watching.replay import Graph
+from opdb.watching.routines import RoutineCall
 from opdb.watching.sites import Site
 from opdb.watching.step_rules import StepRules, rules_for
 
@@ -38,6 +40,7 @@ class _Due:
     facts: Hashable
     parts: list[WatchedCall] = field(default_factory=list)
     steps_elsewhere: int | None = None  # see `Watcher._steps_elsewhere`
+    pooled: PooledCall | None = None  # in place of `parts`, if the call needs the shards of other ranks
 
 
 @dataclass
@@ -47,7 +50,7 @@ class _Step:
     optimizer: torch.optim.Optimizer
     place: frames.Place
     wrong_calls_before: int
-    is_fast: bool = False  # it has a group that is fused or foreach, or a reference of the user's
+    is_watched: bool = False  # it has a group that is fused or foreach, or that has a reference
     is_checked: bool = False
     groups: list[_Due] = field(default_factory=list)
 
@@ -88,7 +91,6 @@ class Watcher(Listener):
         self._rules: weakref.WeakKeyDictionary[Any, StepRules | None] = weakref.WeakKeyDictionary()
         # By optimizer: the ids of the parameters whose only steps were skipped.
         self._unstarted: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-        self._note: tuple[int, str | None] = 0, None  # the id of the last error, and the known issue that explains it
         self.begin(ledger)
 
     def begin(self, ledger: Ledger) -> None:
@@ -98,6 +100,7 @@ class Watcher(Listener):
         self._steps: dict[int, _Step] = {}  # by thread
         self._steps_begun: dict[int, int] = {}  # by thread
         self._gradients = GradientListener(ledger, lambda: self.is_over)
+        self._notes = ErrorNotes(ledger)
 
     def _site(self, op: str, operands: Sequence[Any], place: frames.Place, key: Hashable = None) -> Site:
         """Return the site of the calls that have this place, op, layouts and modes. Create it if it is new."""
@@ -113,7 +116,7 @@ class Watcher(Listener):
 
         def decide() -> _Due | None:
             place, step = frames.place_of(frames.current_lines(), self._folder), self._this_step
-            in_step = step is not None and step.is_fast and step.place == place
+            in_step = step is not None and step.is_watched and step.place == place
             if in_step and step is not None and not step.is_checked:
                 self.ledger.watched.repeats += 1
                 return None
@@ -130,6 +133,20 @@ class Watcher(Listener):
         # A forked process is only checked once `begin` has given it a ledger. Otherwise its findings would be lost.
         is_heard = os.getpid() == self._process
         return self.ledger.attempt(Site(frames.Place(""), op), decide, apart=False) if is_heard else None
+
+    def _due_on_all_ranks(self, op: str, key: Hashable, pool: Callable[[Hashable, int], PooledCall]) -> _Due | None:
+        """Count a call that needs other ranks' shards. It is due by its count alone, so that all ranks agree on that.
+
+        `key` is the same on every rank. `pool` copies this rank's share, given the call's name and that count.
+        """
+        place = frames.place_of(frames.current_lines(), self._folder)
+        site = self._site(op, [], place, ("pooled", key))
+        if not (self.ledger.visit(site, None) or self._check_all):
+            self.ledger.skipped(site)
+            return None
+        site.unchecked = None
+        pooled = self.ledger.attempt(site, partial(pool, (place.where, op, key), site.visits), apart=False)
+        return None if pooled is None else _Due(site, None, steps_elsewhere=self._steps_elsewhere(), pooled=pooled)
 
     @property
     def _this_step(self) -> _Step | None:
@@ -148,7 +165,18 @@ class Watcher(Listener):
 
     def on_call(self, relay: Relay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spelling, in_place, op = _spelling(function)
-        due = None if spelling is None else self._due(op, [*args, *kwargs.values()])
+        due = pooled = None
+        if spelling is not None:
+            share = partial(sharing_of, spelling, args, kwargs)
+            sharing = (
+                self.ledger.attempt(Site(frames.Place(""), op), share, apart=False) if spelling.takes_lists else None
+            )
+            if sharing is None or sharing.is_local_too:
+                due = self._due(op, [*args, *kwargs.values()])
+            # Within a step, the check of the whole step covers such a call.
+            if sharing is not None and not (self._this_step and self._this_step.is_watched):
+                pool = partial(pooled_call, spelling, in_place, function, args, kwargs, sharing)
+                pooled = self._due_on_all_ranks(op, sharing.layout, pool)
 
         def record(site: Site) -> list[WatchedCall]:
             assert spelling is not None
@@ -158,8 +186,10 @@ class Watcher(Listener):
         try:
             result = self._checking(due, record, lambda: relay(function, args, kwargs))
         except Exception as error:
-            self._explain(error, op, None if spelling is None else record, [*args, *kwargs.values()])
+            self._notes.of_call(error, op, None if spelling is None else record, [*args, *kwargs.values()])
             raise
+        if pooled is not None:
+            self._compare(pooled, result)
         has_computed = in_place or next(tensors_in(result), None) is not None
         if spelling is None and has_computed and not op.startswith("jagged.nested_get_"):
             place = frames.place_of(frames.current_lines(), self._folder)
@@ -180,10 +210,26 @@ class Watcher(Listener):
         operands = [*inputs, *graph.held.values()]
         return self._checking(self._due(graphs.COMPILED.name, [operands], key=id(graph)), record, run)
 
+    def on_routine(self, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
+        def described() -> RoutineCall | None:
+            try:
+                return describe()
+            except (TypeError, AttributeError, LookupError):  # arguments that the routine itself is going to refuse
+                return None
+
+        call = self.ledger.attempt(Site(frames.Place(""), "a routine"), described, apart=False)
+        if call is None or not call.tensors or (due := self._due(call.op, [call.tensors], key=call.kind)) is None:
+            return run()
+        recorded = self.ledger.attempt(due.site, partial(call.record, due.site.visits))
+        due.parts, wrong_calls = [recorded] if recorded else [], self.ledger.wrong_calls
+        result = run()
+        self._compare_whole(due, wrong_calls)
+        return result
+
     def on_unseen_graph(self) -> None:
         self.ledger.unchecked(graphs.COMPILED.name, "it may have been compiled before the watch began")
 
-    def _checking(self, due: _Due | None, record: Callable[[Site], list[WatchedCall]], call: Callable[[], Any]) -> Any:
+    def _checking(self, due: _Due | None, record: Record, call: Callable[[], Any]) -> Any:
         """Make a call, and check its result and later its gradients if it is due."""
         if due is None:
             return call()
@@ -200,15 +246,23 @@ class Watcher(Listener):
                 self._gradients.listen(due.site, due.parts, result, sources, first_number)
         return result
 
+    def _compare_whole(self, due: _Due, wrong_calls_before: int) -> None:
+        """Compare a step or a routine that has returned, unless a call in it has been reported as the cause."""
+        if due.pooled is not None or (due.parts and self.ledger.wrong_calls == wrong_calls_before):
+            self._compare(due, None)
+        elif due.parts:
+            self.ledger.distinct_call_compared(due.site, due.facts)
+
     def _compare(self, due: _Due, result: Any) -> None:
         """Compare each part of a call that has returned, and report the first that is wrong."""
-        site, step, parts = due.site, self._this_step, [each for each in due.parts if not each.is_for_gradients]
+        site, step = due.site, self._this_step
         has_raced = due.steps_elsewhere is None or due.steps_elsewhere != self._steps_elsewhere()
 
         def compare() -> None:
-            wrong_calls = self.ledger.wrong_calls
+            wrong_calls, joined = self.ledger.wrong_calls, due.pooled and due.pooled.join(result)
+            parts = [joined.call] if joined else [each for each in due.parts if not each.is_for_gradients]
             for call in parts:
-                findings = call.compare(result)
+                findings = (joined.disagreements or call.compare(joined.result)) if joined else call.compare(result)
                 # Running a compiled graph's reference checks each of its ops too. If that has reported one, then that
                 # op is the cause, and the graph isn't reported as well.
                 if findings and self.ledger.wrong_calls == wrong_calls:
@@ -218,9 +272,10 @@ class Watcher(Listener):
                 if isinstance(call, graphs.WatchedGraph):
                     self.ledger.stepping([each for each in call.updated if isinstance(each, torch.nn.Parameter)])
                 self.ledger.updates_compared(call.updated)
-            if explain.is_suspect(parts[0].recorded, parts[0].check, self.ledger.known):
+            # Only the last rank gets here with a pooled call, and it has to keep the others' pace.
+            if not joined and explain.is_suspect(parts[0].recorded, parts[0].check, self.ledger.known):
                 site.suspect()
-            in_part = len(parts) == 1 and type(parts[0].copier.part) is not Part
+            in_part = not any(type(each.copier.part) in (Part, SomeItems) for each in parts)
             self.ledger.compared(parts[0].recorded.case(parts[0].check), site, due.facts, in_part=in_part)
 
         self.ledger.attempt(site, compare)
@@ -246,12 +301,12 @@ class Watcher(Listener):
             find = partial(rules_for, optimizer, groups[0]["params"][0])
             self._rules[optimizer] = self.ledger.attempt(site, find)
         rules = self._rules.get(optimizer)
-        groups = [group for group in groups if steps.is_fast(group) or (rules and not rules.op.is_pytorchs)]
+        groups = [group for group in groups if steps.is_watched(rules, group)]
         for group in groups:
             self._before_group(step, rules, group)
         if step.groups:
             self.ledger.attempt(step.groups[0].site, partial(self._note_skipped_start, optimizer))
-        step.is_fast = bool(groups)
+        step.is_watched = bool(groups)
         self._steps[thread] = step
 
     def _before_group(self, step: _Step, rules: StepRules | None, group: dict[str, Any]) -> None:
@@ -261,8 +316,16 @@ class Watcher(Listener):
         checked = {id(each) for each in params if self.ledger.is_compared(each)}
         has_more_turns = bool(checked) and len(checked) < len(params) and rules is not None and rules.takes_turns
         number = next(index for index, each in enumerate(optimizer.param_groups) if each is group)
+        op, own = (rules.op.name, steps.GroupStep(rules, group, unstarted)) if rules else (_name_of(optimizer), None)
+        pooled: list[torch.Tensor] = []
+        if own is not None and any(map(torch_hooks.is_sharded, params)):
+            pooled = self.ledger.attempt(Site(step.place, op), own.needing_other_ranks) or []
+            if pooled and (shared := self._due_on_all_ranks(op, (number, len(pooled)), own.pooled)):
+                step.groups.append(shared)
+        if len(pooled) == len(params):
+            return
         due = self._due(
-            rules.op.name if rules else _name_of(optimizer),
+            op,
             [[each.grad for each in params]],
             key=(number, facts.layouts([params])),
             is_forced=is_new or has_more_turns or bool(unstarted),
@@ -271,9 +334,9 @@ class Watcher(Listener):
             return
 
         def record() -> list[WatchedCall]:
-            if rules is None:
+            if own is None:
                 raise Unchecked("no reference for its step as a whole")
-            return [steps.before_step(rules, group, due.site.visits, checked, unstarted)]
+            return own.on_this_rank(due.site.visits, checked)
 
         due.parts, step.is_checked = self.ledger.attempt(due.site, record) or [], True
         step.groups.append(due)
@@ -288,41 +351,18 @@ class Watcher(Listener):
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if (step := self._this_step) is None:
             return
-        for due in (each for each in step.groups if each.parts):
-            if self.ledger.wrong_calls == step.wrong_calls_before:
-                self._compare(due, None)
-            else:  # one of its calls was wrong, and has been reported as the cause
-                self.ledger.distinct_call_compared(due.site, due.facts)
+        for due in step.groups:
+            self._compare_whole(due, step.wrong_calls_before)
         del self._steps[threading.get_ident()]
 
-    def _explain(
-        self, error: Exception, op: str, record: Callable[[Site], list[WatchedCall]] | None, operands: list[Any]
-    ) -> None:
-        """Look for a known issue that has made a call raise, and keep a note on it for `annotate`."""
-        finding, known = unexpected(error), self.ledger.known
-        self._note = id(error), None
-        if not explain.may_be_known(finding, op, known):
-            return
-        site = Site(frames.Place(""), op, {str(dense_of(each).device) for each in tensors_in(operands)} - {"meta"})
-        if record is None:
-            self._note = id(error), explain.note_on_refusal(finding, op, known)
-        elif calls := record(site):
-            note = partial(explain.note_on_error, finding, calls[0].recorded, calls[0].check, known)
-            self._note = id(error), self.ledger.attempt(site, note)
-
     def on_failed_backward(self, error: Exception) -> None:
-        def note(call: RecordedCall) -> str | None:
-            return explain.note_on_error(unexpected(error, aspect="backward"), call, "backward", self.ledger.known)
-
         if (running := self._gradients.take_running()) is not None:
-            self._note = id(error), self.ledger.attempt(running[0], partial(note, running[1]))
+            self._notes.of_backward(error, *running)
 
     def annotate(self, error: BaseException) -> None:
         """Remove the watch's frames from the error that ended the program, and add any note on a known issue."""
         frames.drop_our_frames(error)
-        if self._note[0] == id(error) and (note := self._note[1]):
-            self.ledger.watched.note = note
-            vars(error).setdefault("__notes__", []).append(note)  # Python prints them from 3.11 on
+        self._notes.add_to(error)
 
 
 def _name_of(optimizer: torch.optim.Optimizer) -> str:

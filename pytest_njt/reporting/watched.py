@@ -157,7 +157,7 @@ def summary(records: Sequence[WatchRecord], check_all_option: str) -> Iterator[s
     if totals["compared"] or totals["unchecked"]:
         yield from totals_in_words(totals, check_all_option)
     elif not faults:
-        yield "Nothing to check: there was no jagged call, no foreach call, and no fused or foreach optimizer step."
+        yield "Nothing to check: there was no jagged call, no foreach call, and no optimizer step."
     for fault, traceback in faults.items():
         yield f"A fault in pytest-njt, at {fault}\n{traceback}".rstrip()
     excused = sum(each["finding"]["excused"] for each in found)

@@ -15,6 +15,7 @@ from opdb.known.markdown import render_markdown
 from opdb.known.model import measured_as
 from opdb.runtime import devices, emulation
 from opdb.runtime.devices import torch_release
+from opdb.watching.graphs import COMPILED
 
 ISSUES = known.load().issues
 BUGS = [issue for issue in ISSUES if issue.type == "bug" and issue.backend is None]
@@ -104,7 +105,8 @@ def test_the_workaround_works(bug):
 def test_an_entry_names_ops_that_exist_and_a_bug_is_narrow(issue):
     for selector in issue.selectors:
         for glob in selector.ops:
-            assert any(selector.__class__(ops=(glob,)).selects_op(op.name) for op in opdb.list_ops()), glob
+            ops = [*opdb.list_ops(), *[COMPILED] * ("watched" in selector.tags)]
+            assert any(selector.__class__(ops=(glob,)).selects_op(op.name) for op in ops), glob
         assert selector.ops
         if issue.type == "bug":
             assert selector.kinds

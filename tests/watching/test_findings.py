@@ -26,28 +26,19 @@ def shows_here(bug):
 SILENT = [bug for bug in known.load().issues if bug.effect == "silent" and not bug.duplicate_of and shows_here(bug)]
 # The bugs that a watch can't see, by the reason that docs/watching.md gives.
 UNSEEN = {
-    "each call is right by itself": (
-        *("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-float32", "clipping-zeroes-large-gradients"),
-        *("loading-casts-scalar-state", "scaler-inverts-a-tiny-scale"),
-    ),
-    "the single-tensor form has it too": (
-        *("adam-rounds-a-tensor-beta", "step-count-stops-in-float32", "asgd-schedule-in-the-default-dtype"),
-    ),
-    "the dense op has it too": (
-        *("norm-gradient-takes-powers-in-half", "normalization-squares-overflow", "embedding-bag-of-a-million-drifts"),
-        "tensor-as-dim-reduces-everything",
-    ),
-    "sparse tensors have no reference": (
-        *("sparse-gradients-share-their-values", "sparse-gradient-shares-the-batchs-indices"),
-    ),
+    "it is below float32's precision": ("foreach-asgd-step-size-in-float32", "averaged-model-weight-in-float32"),
+    "no watched call goes wrong": ("sparse-gradient-shares-the-batchs-indices",),
+    "the graph has no foreach op": ("adam-divides-by-a-rate-of-zero",),
 }
 SILENT = [bug for bug in SILENT if not any(bug.id in ids for ids in UNSEEN.values())]
-# Nor does it check what DTensors exchange between ranks.
+# The repros of DTensor's bugs fork, and are watched in test_ranks.py.
 SILENT = [bug for bug in SILENT if any(each.checks != ("sharded",) for each in bug.selectors)]
+COMPILED = [bug for bug in SILENT if any("torch.compile" in each.ops for each in bug.selectors)]
+WITHOUT_A_SCRIPT = ("sparse-gradients-share-their-values",)  # copies of the gradients share no memory
 # What the line of the wrong call holds, where that isn't the first line with a call.
 MARKS = re.compile(
     r"_foreach_|mul_|2 \* |\.step\(|narrow\(|to_padded_tensor\("
-    r"|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_"
+    r"|\.(sum|amax|mean|numel|softmax|copy_|index_put)\(|functional\.|torch\.cat|native_|clip_grad_norm_|load_state_dict|unscale_"
 )
 
 
@@ -59,6 +50,7 @@ def settings_restored():
     finally:
         torch.use_deterministic_algorithms(False)
         torch.set_num_threads(threads)
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("bug", [each for each in SILENT if "torch.compile" not in each.repro], ids=lambda bug: bug.id)
@@ -75,9 +67,23 @@ def test_the_line_of_a_silent_bug_is_named_and_its_script_fails(bug, tmp_path):
             bug.workaround,
         )
         assert MARKS.search(bug.repro.splitlines()[int(line) - 1])
-        assert "opdb" not in Path(finding.script).read_text()
-        with pytest.raises(AssertionError):
-            runpy.run_path(finding.script)
+        assert (finding.script is None) == (bug.id in WITHOUT_A_SCRIPT)
+        if finding.script is not None:
+            assert "opdb" not in Path(finding.script).read_text()
+            with pytest.raises(AssertionError):
+                runpy.run_path(finding.script)
+
+
+@pytest.mark.parametrize("bug", COMPILED, ids=lambda bug: bug.id)
+def test_a_silent_bug_of_the_compiler_is_named(bug):
+    torch.compiler.reset()
+    with (
+        torch._dynamo.config.patch(capture_scalar_outputs=False),
+        pytest.raises(AssertionError),
+        opdb.watch() as watched,
+    ):
+        exec(compile(bug.repro, "repro.py", "exec"), {"__name__": "__main__"})
+    assert [(each.op, each.known) for each in watched.findings] == [("torch.compile", bug.id)]
 
 
 def setitem(x):

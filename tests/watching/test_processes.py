@@ -98,7 +98,8 @@ torch.distributed.destroy_process_group()
     found = {(each["where"], *each["ranks"], each.get("parameter")) for each in findings_in(njt.path / "r.json")}
     assert found == {("train.py:16", 0, "0.weight"), ("train.py:16", 1, "0.weight"), ("train.py:18", 1, None)}
     assert "train.py:16: optim.sgd: input-changed (ranks 0, 1, parameter 0.weight" in done.stderr
-    assert "Unchecked" not in done.stderr and done.stderr.endswith("and 16 of 16 parameters (100%)\n")
+    assert "Unchecked: 2 calls\n  train.clip_grad_norm: no reference for DTensors" in done.stderr
+    assert done.stderr.endswith("and 16 of 16 parameters (100%)\n")
 
 
 def test_ranks_that_each_have_a_supervisor_share_one_report(njt):

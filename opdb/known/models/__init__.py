@@ -15,6 +15,7 @@ from opdb.known.models import (
     scale,
     sharded,
     training,
+    watched_training,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "scale",
     "sharded",
     "training",
+    "watched_training",
 ]

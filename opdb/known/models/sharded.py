@@ -1,6 +1,7 @@
-"""Bugs of DTensor. A model gets full tensors, and reads from the sample's tags how they were spread."""
+"""Bugs of DTensor. A model gets full tensors, and learns how they were spread from a watch, or from a sample's tags."""
 
-from itertools import cycle, product
+import math
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -8,17 +9,43 @@ from torch import Tensor
 
 from opdb.known.wrong_references import Reference, model
 from opdb.model.types import Argument, Result
-from opdb.tensors.shards import PARTIAL, PLACEMENTS, local_part
+from opdb.tensors.shards import PLACEMENTS, local_part
+from opdb.tensors.spread import WHOLE, Spread
 
 
-def _placements(right: Reference, tensors: list[Tensor]) -> list[list[str]]:
-    """Return the words of `PLACEMENTS` for each tensor of the first list."""
-    [label] = (tag.removeprefix("placement=") for tag in right.tags if tag.startswith("placement="))
-    return [item.split() for item, _ in zip(cycle(PLACEMENTS[label]), tensors)]
+def _spread_as(tensor: Tensor, words: list[str]) -> Spread:
+    """Return what the ranks hold of a tensor, for the words of one item of `PLACEMENTS`."""
+    shares = [tensor]
+    for word in words:
+        shares = [local_part(each, word, index) for each in shares for index in range(2)]
+    dims = {"rows": 0, "strided": 0, "columns": tensor.dim() - 1}
+    placements = (WHOLE if word in dims and not tensor.dim() else dims.get(word, word) for word in words)
+    return Spread(tuple(placements), (2,) * len(words), shares)
+
+
+def _spreads(right: Reference, tensors: list[Tensor], position: int = 0) -> list[Spread]:
+    """Return how each of `tensors` was spread, which are the call's first list, or with `position=1` its second."""
+    if right.spread:
+        return list(right.spread[position])
+    prefix = ("placement=", "second=")[position]
+    [label] = (tag.removeprefix(prefix) for tag in right.tags if tag.startswith(prefix))
+    return [_spread_as(tensor, item.split()) for item, tensor in zip(cycle(PLACEMENTS[label]), tensors)]
 
 
 def _partial_positions(right: Reference, tensors: list[Tensor]) -> list[int]:
-    return [index for index, words in enumerate(_placements(right, tensors)) if set(words) & set(PARTIAL)]
+    return [index for index, each in enumerate(_spreads(right, tensors)) if each.is_partial]
+
+
+def _ranks_where(spread: Spread, placement: str) -> int:
+    return math.prod(size for own, size in zip(spread.placements, spread.mesh_shape, strict=True) if own == placement)
+
+
+def _blocks(tensor: Tensor, spread: Spread) -> list[Tensor]:
+    """Return the views of `tensor` that the ranks would hold, if it were sharded as `spread` is."""
+    blocks = [tensor]
+    for dim, size in zip(spread.placements, spread.mesh_shape, strict=True):
+        blocks = [part for each in blocks for part in each.chunk(size, dim)] if isinstance(dim, int) else blocks
+    return blocks
 
 
 @model
@@ -35,46 +62,65 @@ def partial_target_is_unchanged(right: Reference, tensors: list[Tensor], *args: 
 @model
 def each_rank_adds_the_scalar(right: Reference, tensors: list[Tensor], scalar: Tensor, **alpha: Any) -> Result:
     result = right(tensors, scalar, **alpha)
-    for index in _partial_positions(right, tensors):
-        result[index].add_(scalar, **alpha)
+    for own, spread in zip(result, _spreads(right, tensors), strict=True):
+        own.add_(scalar * (_ranks_where(spread, "sum") - 1), **alpha)
     return result
 
 
 @model
 def shares_are_raised_to_the_power(right: Reference, tensors: list[Tensor], *args: Any, **kwargs: Argument) -> Result:
-    def summed_over_ranks(tensor: Tensor, words: list[str]) -> Tensor:
-        shares = []
-        for coordinate in product(range(2), repeat=len(words)):
-            shares.append(tensor)
-            for word, index in zip(words, coordinate, strict=True):
-                shares[-1] = local_part(shares[-1], word, index)
-        return torch.stack(right(shares, *args, **kwargs)).sum()
+    def summed_over_ranks(tensor: Tensor, spread: Spread) -> Tensor:
+        shares = [each.to(tensor) for each in spread.shares]
+        return torch.stack(right(shares, *args, **kwargs)).sum() / _ranks_where(spread, WHOLE)
 
-    results = zip(right(tensors, *args, **kwargs), tensors, _placements(right, tensors), strict=True)
-    return [summed_over_ranks(tensor, words) if "sum" in words else own for own, tensor, words in results]
+    results = zip(right(tensors, *args, **kwargs), tensors, _spreads(right, tensors), strict=True)
+    return [summed_over_ranks(tensor, spread) if "sum" in spread.placements else own for own, tensor, spread in results]
 
 
-def _with_padding_read(gradient: Tensor, words: list[str]) -> Tensor:
-    """Return what a kernel sees that reads each rank's rows as flat memory, where they are padded to an even width."""
-    if gradient.dim() < 2 or gradient.shape[-1] % 2 == 0:
-        return gradient
-    shards = [local_part(gradient, "rows", index) for index in range(2)] if "rows" in words else [gradient]
-    padded = (torch.nn.functional.pad(each, (0, 1)).flatten()[: each.numel()] for each in shards)
-    return torch.cat(list(padded)).view(gradient.shape)
+def _with_padding_read(gradient: Tensor, of_parameter: Spread, own: Spread) -> Tensor:
+    """Return what a kernel sees that reads a rank's part of the gradient as flat memory.
+
+    That part was gathered along the dim that the gradient is sharded in, which is padded to a multiple of the ranks.
+    """
+    dim, misread = own.placements[-1], gradient.clone()
+    if isinstance(dim, int) and dim != of_parameter.placements[-1]:
+        for block in _blocks(misread, of_parameter):
+            padding = (0, 0) * (block.dim() - 1 - dim) + (0, -block.shape[dim] % own.mesh_shape[-1])
+            block.copy_(torch.nn.functional.pad(block, padding).flatten()[: block.numel()].view(block.shape))
+    return misread
 
 
 @model
 def padding_is_read_as_gradient(right: Reference, *args: Any, **kwargs: Argument) -> Result:
     def misread(gradients: list[Tensor]) -> list[Tensor]:
-        return list(map(_with_padding_read, gradients, _placements(right, gradients)))
+        return list(map(_with_padding_read, gradients, _spreads(right, gradients), _spreads(right, gradients, 1)))
 
     if not isinstance(args[0], str):  # the kernel itself, and not an optimizer by its name
         return right(args[0], misread(args[1]), *args[2:], **kwargs)
+    if right.spread:  # a watched step has one list of gradients
+        return right(*args[:2], misread(args[2]), *args[3:], **kwargs)
     name, initial, steps = args
     result = right(name, initial, list(map(misread, steps)), **kwargs)
     if "event" in kwargs:  # a training loop also returns its last gradients, which stay as they were
         result[1] = right(*args, **kwargs)[1]
     return result
+
+
+def _step_by_shards(params: list[Tensor], before: list[Tensor], after: list[Tensor], spreads: list[Spread]) -> None:
+    """Move each shard of `params` from `before` towards `after`, in proportion to its share of the norm."""
+    for param, old, new, spread in zip(params, before, after, spreads, strict=True):
+        for shard, change in zip(_blocks(param, spread), _blocks(new - old, spread), strict=True):
+            shard += change * shard.norm() / old.norm()
+
+
+@model
+def watched_step_follows_the_norm_of_a_shard(
+    right: Reference, name: str, params: list[Tensor], *args: Any, **scaling: Argument
+) -> Result:
+    before, moved = ([each.clone() for each in params] for _ in range(2))
+    result = right(name, params, *args, **scaling)
+    _step_by_shards(moved, before, result["parameters"], _spreads(right, params))
+    return result | {"parameters": moved}
 
 
 @model
@@ -86,9 +132,7 @@ def step_follows_the_norm_of_a_shard(
     for count in range(1, len(gradients) + 1):
         result = right(name, initial, gradients[:count], **options)
         after = [each[0] for each in result]
-        for (param, old, new), rank in product(zip(params, before, after, strict=True), range(2)):
-            shard = local_part(param, "rows", rank)
-            shard += local_part(new - old, "rows", rank) * shard.norm() / old.norm()
+        _step_by_shards(params, before, after, _spreads(right, initial))
         before = after
     for own, param in zip(result, params, strict=True):
         own[0] = param

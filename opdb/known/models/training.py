@@ -13,7 +13,7 @@ from opdb.model.types import Argument, Result
 
 Tensors = Sequence[Tensor]
 
-_LAST_FLOAT32_COUNT = 2**24
+LAST_FLOAT32_COUNT = 2**24
 
 
 @model
@@ -22,16 +22,6 @@ def nan_where_the_first_gradient_is_zero(
 ) -> Result:
     params, *rest = right(name, initial, gradients, **options)
     return [[each.masked_fill(grad == 0, math.nan) for each, grad in zip(params, gradients[0], strict=True)], *rest]
-
-
-@model
-def watched_step_is_nan_where_it_divides_by_zero(right: Reference, *args: Any, **scaling: Argument) -> Result:
-    """The last argument has the group's options, and the result has the parameters and their state by name."""
-    result = right(*args, **scaling)
-    # The run for the true values is in float64, which keeps an `eps` that float16 rounds to 0.
-    for index, param in enumerate(result["parameters"]):
-        param.masked_fill_(result[f"exp_avg_sq of parameter {index}"].sqrt() + args[-1]["eps"] == 0, math.nan)
-    return result
 
 
 @model
@@ -47,7 +37,7 @@ def first_moment_stays_zero(
 @model
 def count_stops_where_float32_does(right: Reference, *args: Argument, **options: Argument) -> Result:
     *rest, counts = right(*args, **options)
-    return [*rest, [min(each, _LAST_FLOAT32_COUNT) for each in counts]]
+    return [*rest, [min(each, LAST_FLOAT32_COUNT) for each in counts]]
 
 
 @model
