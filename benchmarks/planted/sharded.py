@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.planted.planting import BUGS, Bug, Kernel
 from opdb.runtime.ranks import on_ranks
-from opdb.tensors.shards import distributed, each_tensor, full_tensor
+from opdb.tensors.arguments import replaced
+from opdb.tensors.shards import distributed, full_tensor
 
 aten = torch.ops.aten
 
@@ -16,7 +17,7 @@ def on_first_rank(item: str, values: list[float], call: Callable[[list[torch.Ten
     """Return a witness: what rank 0 of two gets from `call`, on a list of one tensor that is spread as `item` says."""
 
     def work(mesh: Any) -> Any:
-        return each_tensor(full_tensor, call([distributed(torch.tensor(values), item, mesh)]))
+        return replaced(call([distributed(torch.tensor(values), item, mesh)]), torch.Tensor, full_tensor)
 
     return lambda: on_ranks((2,), torch.device("cpu"), work)[0]
 

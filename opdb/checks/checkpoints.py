@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from opdb.checks.arguments import replaced, with_tensors, without_tensors
 from opdb.runtime.torch_private import JaggedParts, is_jagged, jagged_parts
+from opdb.tensors.arguments import replaced, with_tensors, without_tensors
 
 
 class NextLayer(torch.autograd.Function):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opdb.checks.arguments import with_tensors, without_tensors
+from opdb.tensors.arguments import with_tensors, without_tensors
 
 
 def exported(function: Callable, *, strict: bool) -> Callable:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opdb.checks.arguments import replaced
+from opdb.tensors.arguments import replaced
 
 
 class Number(NamedTuple):

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opdb.checks import compile_numbers, compile_views
-from opdb.checks.arguments import found_in
 from opdb.model.families import Axis, Option, Rewrite, aimed, axis, require
 from opdb.model.op import Function, Op
 from opdb.model.recipes import Call, by_argument
 from opdb.model.sample import Sample
+from opdb.tensors.arguments import found_in
 
 # The options of the `operands` axis that make views of tensors which the graph then writes. Each has the width of the
 # base's integers, as a multiple of the operand's. None keeps the dtype.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opdb.checks.arguments import found_in, replaced
 from opdb.runtime.torch_private import is_jagged, jagged_parts
+from opdb.tensors.arguments import found_in, replaced
 
 
 class Base(NamedTuple):

@@ -17,9 +17,9 @@ from opdb.checks.base import Check
 from opdb.checks.call import check_call, is_writable
 from opdb.checks.differentiation import Differentiation, gradient_plan
 from opdb.checks.trial import Trial
+from opdb.checks.wrapper_errors import with_wrapper_errors_named
 from opdb.comparison.structure import leaves
 from opdb.model.families import AIMED, Axis, Option, Rewrite, axis, require
-from opdb.model.findings import GENERATOR, INPUT_STATE, Finding
 from opdb.model.op import Function, Op
 from opdb.model.recipes import POSITIVE_GRADIENT, Call, Jagged, Operand, Same, Values
 from opdb.model.sample import Sample
@@ -280,21 +280,6 @@ def under_condition(asked: Trial) -> Trial | NoReference:
     return prepared.calling(condition.wrapper(prepared.function, **settings))
 
 
-# The kind and the aspect of the finding for each error that a wrapper of `promises` raises.
-_BROKEN_PROMISES = {
-    promises.InputChanged.__name__: ("input-changed", INPUT_STATE),
-    promises.GeneratorMisused.__name__: ("wrong-value", GENERATOR),
-}
-
-
-def _as_broken_promise(finding: Finding) -> Finding:
-    """Return the finding for a broken promise in place of that for the wrapper's error, and any other as it is."""
-    if finding.error is None or finding.error.type not in _BROKEN_PROMISES:
-        return finding
-    kind, aspect = _BROKEN_PROMISES[finding.error.type]
-    return Finding(kind, finding.error.text, aspect=aspect)
-
-
 def _may_refuse(asked: Trial, prepared: Trial) -> bool:
     """Return whether an aimed condition has made a call that the op needn't take.
 
@@ -340,8 +325,7 @@ def check_condition(asked: Trial) -> Verdict:
         return prepared
     if asked.sample.check_picks["grad"] == "all":
         return _check_gradients(prepared)
-    verdict = check_call(prepared, versions=False)
-    verdict = replace(verdict, findings=list(map(_as_broken_promise, verdict.findings)))
+    verdict = with_wrapper_errors_named(check_call(prepared, versions=False))
     error = next((each.error for each in verdict.findings if each.aspect == "call"), None)
     if error is not None and ((error.is_refusal and _reference_refuses_too(prepared)) or _may_refuse(asked, prepared)):
         return BothRefused(error, [each for each in verdict.findings if each.aspect != "call"], by_design=True)

@@ -10,14 +10,14 @@ from opdb.checks.base import Check
 from opdb.checks.call import check_call
 from opdb.checks.eager import eager_call
 from opdb.checks.trial import Trial
+from opdb.checks.wrapper_errors import with_wrapper_errors_named
 from opdb.model.families import SPECIAL, Axis, Rewrite, axis, option
-from opdb.model.findings import Finding
 from opdb.model.op import Op
 from opdb.model.recipes import Call, Dense, operands_in, shapes_of
 from opdb.model.sample import Sample
 from opdb.model.verdicts import NoReference, Verdict
 from opdb.runtime.devices import torch_release
-from opdb.tensors.shards import PARTIAL, PLACEMENTS, Inconsistent, on_shards
+from opdb.tensors.shards import PARTIAL, PLACEMENTS, on_shards
 
 OLDEST_RELEASE = (2, 10)
 # Each shard is a new, contiguous tensor on the case's device, so the samples with these tags would test nothing more.
@@ -98,20 +98,12 @@ def _why_there_are_no_ranks() -> str | None:
     return None
 
 
-def _as_wrong_value(finding: Finding) -> Finding:
-    """Return the finding for ranks that disagree, if `finding` is the error with which `on_shards` reports that."""
-    if finding.error is None or finding.error.type != Inconsistent.__name__:
-        return finding
-    return Finding("wrong-value", finding.error.text, aspect="ranks")
-
-
 def check_sharded(trial: Trial) -> Verdict:
     """Make the call on DTensors, and compare the full tensors with the reference's, which never sees a shard."""
     if why := _why_there_are_no_ranks():
         return NoReference(why, by_design=True)
     spread = partial(on_shards, trial.function, labels_of(trial.sample))
-    verdict = check_call(trial.calling(spread), versions=False)
-    return replace(verdict, findings=list(map(_as_wrong_value, verdict.findings)))
+    return with_wrapper_errors_named(check_call(trial.calling(spread), versions=False))
 
 
 SHARDED = Check(

@@ -136,6 +136,7 @@ class Step(NamedTuple):
     foreach: str | None
     light: str | None
     pointwise: str | None
+    dtype: str | None = None  # if set, only the case in this dtype has these samples
 
 
 def _dynamo_alone_in_turns(chooser: Chooser) -> traced.Found:
@@ -147,18 +148,19 @@ def _more_shards_in_turns(chooser: Chooser) -> traced.Found:
     yield from sharded.in_turns(chooser) if turn(chooser.op, 2) else ()
 
 
-def _by_path(what: str, samples: Callable[[Chooser], traced.Found], part: str, *others: str | None) -> list[Step]:
+def _by_path(
+    what: str, samples: Callable[[Chooser], traced.Found], part: str, *others: str | None, dtype: str | None = None
+) -> list[Step]:
     """Return a row for the ops that stand for a code path, at `default`, and one with the levels for the `others`."""
     rows = [Step(f"{what}, for one op on each path", traced.for_each_path(samples, part), *[DEFAULT] * 4)]
     if others:
         rows.append(Step(f"{what}, for PyTorch's other ops", traced.for_each_path(samples), *others))
-    return rows
+    return [each._replace(dtype=dtype) for each in rows]
 
 
 _Q, _D, _F = LEVELS
-# Further samples for the `compile` case in this dtype, which an op that stands for others under Inductor always has.
-_COMPLEX = "complex64"
-_COMPILE_IN_COMPLEX = f"compile, in {_COMPLEX}"
+_COMPLEX = "complex64"  # an op that stands for others under Inductor always has a `compile` case in this dtype
+_ON_VIEWS = traced.for_each_path(traced.graphs_on_views)
 STEPS = {
     "meta": [
         Step("the first family, in each variant", traced.first_family_on_meta, _Q, _Q, _Q, _Q),
@@ -181,16 +183,9 @@ STEPS = {
         *_by_path("`torch.export`", traced.exported_graphs, EXPORT, _F, _F, _F, _F),
         *_by_path("numbers in tensors", traced.graphs_with_numbers_in_tensors, NUMBERS_IN_TENSORS, _F, _F, _F, _F),
         *_by_path("inductor, in place and on views", traced.inductor_graphs_and_views, INDUCTOR),
-        Step(
-            "views of what is then written, for PyTorch's ops",
-            traced.for_each_path(traced.graphs_on_views),
-            None,
-            _F,
-            None,
-            None,
-        ),
+        Step("views of what is then written, for PyTorch's ops", _ON_VIEWS, _F, _F, _F, None),
+        *_by_path("inductor, in place too", traced.inductor_graphs, INDUCTOR, None, _F, None, None, dtype=_COMPLEX),
     ],
-    _COMPILE_IN_COMPLEX: _by_path("inductor, in place too", traced.inductor_graphs, INDUCTOR, None, _F, None, None),
     "conditions": [
         Step("each condition on the simplest call", conditioned.once_each, _Q, _Q, _Q, _Q),
         Step("on every overload", conditioned.in_every_overload, _D, _D, _D, _F),
@@ -237,10 +232,8 @@ def steps(op: Op, check: Check, dtype: str, level: str) -> list[Step]:
     column = "usual" if kind_of(op) is Kind.USERS else kind_of(op).name.lower()
     # A light op takes no turn. It has another dtype only if that is asked for, and then gets all of the level's rows.
     is_in_turn = schedule(check).in_turns and dtype != op.coverage.lead_dtype and not op.coverage.light
-    rows = [each for each in STEPS[check.name] if _reaches(QUICK if is_in_turn else level, getattr(each, column))]
-    if check.compiles and dtype == _COMPLEX:
-        rows += [each for each in STEPS[_COMPILE_IN_COMPLEX] if _reaches(level, getattr(each, column))]
-    return rows
+    rows = (each for each in STEPS[check.name] if each.dtype in (None, dtype))
+    return [each for each in rows if _reaches(QUICK if is_in_turn and not each.dtype else level, getattr(each, column))]
 
 
 def has_case(op: Op, check: Check, level: str) -> bool:

@@ -7,12 +7,12 @@ at which level they run.
 from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 
-from opdb.checks.arguments import replaced
 from opdb.checks.chooser import Chooser, Labels, distinct, holds_data
 from opdb.checks.compile_staging import NUMBERS, VIEWS
 from opdb.model.families import LARGE, ONCE, SPECIAL, Family, check_labels
 from opdb.model.recipes import Jagged, Operand, Same
 from opdb.model.sample import Sample
+from opdb.tensors.arguments import replaced
 
 Found = Iterator[Sample | None]  # None stands for a sample that the op doesn't have
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opdb.runtime.ranks import on_ranks
+from opdb.tensors.arguments import found_in, replaced
 
 # The ways to spread a list. Its tensors take turns at the items. An item has a word for each dim of the tensor's mesh,
 # and none for a plain tensor. "rows" and "columns" shard the first and the last dim. "strided" shards the rows that
@@ -39,21 +40,6 @@ PARTIAL = ("sum", "avg", "max")
 
 class Inconsistent(AssertionError):
     """The ranks disagree about a tensor, or a DTensor's shards don't make up what it says that it is."""
-
-
-def each_tensor(function: Callable, value: Any) -> Any:
-    """Return nested lists, tuples and dicts with `function` applied to each tensor in them."""
-    if isinstance(value, dict):
-        return {key: each_tensor(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(each_tensor(function, item) for item in value)
-    return function(value) if isinstance(value, torch.Tensor) else value
-
-
-def all_tensors(value: object) -> list:
-    found: list = []
-    each_tensor(found.append, value)
-    return found
 
 
 def local_part(tensor: torch.Tensor, word: str, index: int) -> torch.Tensor:
@@ -105,7 +91,7 @@ def distributed_argument(argument: Any, label: str, mesh: Any) -> Any:
     if isinstance(argument, list) and argument and isinstance(argument[0], list):
         return [distributed_argument(each, label, mesh) for each in argument]
     items = cycle(PLACEMENTS[label])
-    return each_tensor(lambda tensor: distributed(tensor, next(items), mesh), argument)
+    return replaced(argument, torch.Tensor, lambda tensor: distributed(tensor, next(items), mesh))
 
 
 def full_tensor(tensor: Any) -> torch.Tensor:
@@ -132,18 +118,18 @@ def on_shards(function: Callable, labels: dict, /, *args: Any, **kwargs: Any) ->
 
     def on_one_rank(mesh: Any) -> list:
         own_args = [distributed_argument(each, labels.get(key, "plain"), mesh) for key, each in enumerate(args)]
-        own_kwargs = each_tensor(torch.clone, kwargs)
-        return each_tensor(full_tensor, [function(*own_args, **own_kwargs), own_args, own_kwargs])
+        own_kwargs = replaced(kwargs, torch.Tensor, torch.clone)
+        return replaced([function(*own_args, **own_kwargs), own_args, own_kwargs], torch.Tensor, full_tensor)
 
     mesh_dims = max(len(item.split()) for label in labels.values() for item in PLACEMENTS[label])
-    device = all_tensors([args[key] for key in labels])[0].device
+    device = found_in([args[key] for key in labels], torch.Tensor)[0].device
     first, *others = on_ranks((2,) * mesh_dims, device, on_one_rank)
     for rank, other in enumerate(others, 1):
-        for ours, theirs in zip(all_tensors(first), all_tensors(other), strict=True):
+        for ours, theirs in zip(found_in(first, torch.Tensor), found_in(other, torch.Tensor), strict=True):
             if not have_same_values(ours, theirs):
                 raise Inconsistent(f"the ranks disagree: rank 0 has {ours.tolist()}, and rank {rank} {theirs.tolist()}")
     result, *afterwards = first
-    for given, now in zip(all_tensors([args, kwargs]), all_tensors(afterwards), strict=True):
+    for given, now in zip(found_in([args, kwargs], torch.Tensor), found_in(afterwards, torch.Tensor), strict=True):
         if not have_same_values(given, now):
             given.copy_(now)
     return result

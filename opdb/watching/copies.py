@@ -13,17 +13,14 @@ from opdb.model.recipes import Jagged, Ragged
 from opdb.runtime import torch_hooks, torch_private
 from opdb.runtime.dtypes import DTYPES, is_float8
 from opdb.runtime.errors import Unchecked
+from opdb.tensors.arguments import found_in
 from opdb.tensors.builder import Stored
 from reference_impls.components import Components
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
-    """Yield the tensors in nested lists, tuples and dicts. A `JaggedCopy` or `Components` counts as one."""
-    if isinstance(value, torch.Tensor | JaggedCopy | Components):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    """Return the tensors in nested lists, tuples and dicts. A `JaggedCopy` or `Components` counts as one."""
+    return iter(found_in(value, (torch.Tensor, JaggedCopy, Components)))
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

@@ -49,7 +49,7 @@ def depths_table():
 
 def steps_table():
     rows = (
-        [check, step.what, *(each or "never" for each in step[2:])]
+        [check + f", in {step.dtype}" * bool(step.dtype), step.what, *(each or "never" for each in step[2:6])]
         for check, own in levels.STEPS.items()
         for step in own
     )
