@@ -17,7 +17,7 @@ from opdb.checks.base import Check
 from opdb.checks.chooser import Chooser
 from opdb.engine import conditioned, promised, sharded, traced
 from opdb.model.families import HUGE, LARGE, RARE
-from opdb.model.op import EXPORT, INDUCTOR, NUMBERS_IN_TENSORS, Op
+from opdb.model.op import EXPORT, INDUCTOR, NUMBERS_IN_TENSORS, WRITTEN_VIEWS, Op
 from opdb.model.results import Settings
 from opdb.runtime.dtypes import DTYPES
 from opdb.samples.covering import Strength
@@ -160,7 +160,6 @@ def _by_path(
 
 _Q, _D, _F = LEVELS
 _COMPLEX = "complex64"  # an op that stands for others under Inductor always has a `compile` case in this dtype
-_ON_VIEWS = traced.for_each_path(traced.graphs_on_views)
 STEPS = {
     "meta": [
         Step("the first family, in each variant", traced.first_family_on_meta, _Q, _Q, _Q, _Q),
@@ -183,7 +182,7 @@ STEPS = {
         *_by_path("`torch.export`", traced.exported_graphs, EXPORT, _F, _F, _F, _F),
         *_by_path("numbers in tensors", traced.graphs_with_numbers_in_tensors, NUMBERS_IN_TENSORS, _F, _F, _F, _F),
         *_by_path("inductor, in place and on views", traced.inductor_graphs_and_views, INDUCTOR),
-        Step("views of what is then written, for PyTorch's ops", _ON_VIEWS, _F, _F, _F, None),
+        *_by_path("views of what is then written", traced.graphs_on_views, WRITTEN_VIEWS, _F, _F, _F, None),
         *_by_path("inductor, in place too", traced.inductor_graphs, INDUCTOR, None, _F, None, None, dtype=_COMPLEX),
     ],
     "conditions": [

@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 NO_GRADIENT = ("backward",)
 ONLY_EAGER = ("backward", "compile", "meta")  # for code that runs outside any graph and needs real data, such as a step
 # Values for `Coverage.stands_for`.
-INDUCTOR, EXPORT, NUMBERS_IN_TENSORS = "inductor", "export", "numbers in tensors"
+INDUCTOR, EXPORT, NUMBERS_IN_TENSORS, WRITTEN_VIEWS = "inductor", "export", "numbers in tensors", "written views"
 
 _ALL_KERNELS_SINCE = (2, 11)
 

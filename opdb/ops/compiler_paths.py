@@ -3,10 +3,11 @@
 The default level runs those parts for these ops alone. See `Coverage.stands_for`.
 """
 
-from opdb.model.op import EXPORT, INDUCTOR, NUMBERS_IN_TENSORS
+from opdb.model.op import EXPORT, INDUCTOR, NUMBERS_IN_TENSORS, WRITTEN_VIEWS
 
 _STANDING_FOR = {
     INDUCTOR: ("foreach.add", "jagged.add"),
+    WRITTEN_VIEWS: ("jagged.transpose", "jagged.unbind", "jagged.sum"),
     EXPORT: (
         *("foreach.add", "foreach.norm", "fused.sgd", "jagged.sin", "jagged.sum", "jagged.transpose"),
         *("jagged.nested_tensor", "jagged.as_nested_tensor", "jagged.as_nested_view", "jagged.nested_narrow"),

@@ -188,5 +188,6 @@ def before_graph(graph: Graph, inputs: Sequence[Any], turn: int, **settings: Any
     floor = None if graph.is_elementwise else torch.float16
     coarsest = max(filter(None, (graph.coarsest, floor)), key=lambda dtype: torch.finfo(dtype).eps, default=None)
     fields = {"graph": graph, "index_tensors": index_tensors, "originals": originals, **settings}
-    recorded: Any = RecordedGraph.of(COMPILED.having(coarsest=coarsest), args, held, tags=graph.tags, **fields)
+    tags = [*graph.tags, *["offset-input"] * any(dense_of(each).storage_offset() for each in tensors)]
+    recorded: Any = RecordedGraph.of(COMPILED.having(coarsest=coarsest), args, held, tags=tags, **fields)
     return [WatchedGraph(recorded, copier, Bound(tuple(inputs), graph.held), None)]

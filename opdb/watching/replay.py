@@ -67,10 +67,13 @@ class Graph:
         graph, dtypes = cls._copied(module), {each.dtype for each in examples if each.is_floating_point()}
         graph.coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
         graph.is_elementwise = not has_jagged and all(map(_treats_elements_apart, nodes))
-        has_foreach_write = any(_name(each).startswith(LIST_PREFIXES) and _name(each)[-1] == "_" for each in nodes)
-        graph.tags = ("alpha",) * any("alpha" in each.kwargs for each in nodes) + (
-            "foreach-writes",
-        ) * has_foreach_write
+        names = set(map(_name, nodes))
+        facts = {
+            "alpha": any("alpha" in each.kwargs for each in nodes),
+            "foreach-writes": any(each.startswith(LIST_PREFIXES) and each.endswith("_") for each in names),
+            "unbind": "unbind" in names,
+        }
+        graph.tags = tuple(tag for tag, holds in facts.items() if holds)
         targets = (f"{getattr(each.target, '__module__', '')} {each.target}" for each in nodes if each.op[0] == "c")
         if any(map(_COLLECTIVE.search, targets)):  # the other ranks wouldn't join in
             graph.obstacle = "the graph communicates with other ranks"

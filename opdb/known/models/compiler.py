@@ -1,5 +1,6 @@
 """Bugs of the compiler."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +12,26 @@ from opdb.known.wrong_references import Reference, model
 from opdb.model.types import Argument, Result
 
 
+def _written(right: Reference, tensor: Tensor) -> Tensor:
+    """Return a float32 operand as it is once the `compile` check has written to the base that it is a view of."""
+    if "operands=view" in right.tags:
+        return tensor * 2
+    by_view = {"narrower": torch.int16, "bits": torch.int32, "wider": torch.int64}
+    [integers] = (dtype for view, dtype in by_view.items() if f"operands=view-of-{view}" in right.tags)
+    return (
+        (tensor.float().flatten().contiguous().view(integers) + 1).view(torch.float32).to(tensor.dtype).view_as(tensor)
+    )
+
+
+@model
+def result_misses_the_undoing(right: Reference, *args: Argument, **kwargs: Argument) -> Result:
+    """The check undoes the graph's write afterwards, which a view would follow."""
+    return map_tensors(partial(_written, right), right(*args, **kwargs))
+
+
 @model
 def views_are_read_after_the_write(right: Reference, *args: Argument, **kwargs: Argument) -> Result:
-    """The `compile` check adds 1 to the integers that the float32 operands are views of, and the op sees that."""
-    integers = torch.int16 if "operands=view-of-narrower" in right.tags else torch.int64
-
-    def written(tensor: Tensor) -> Tensor:
-        return (tensor.float().view(integers) + 1).view(torch.float32).to(tensor.dtype)
-
+    written = partial(_written, right)
     is_list_of_tensors = (isinstance(each, list) and isinstance(each[0], Tensor) for each in args)
     late = [
         map_tensors(written, each) if is_read else each for each, is_read in zip(args, is_list_of_tensors, strict=True)
