@@ -54,7 +54,8 @@ def optimize(
 
 def _step_counts(result: list[list[torch.Tensor]]) -> list[torch.Tensor]:
     """The state that is one whole number, for a parameter that is more than one."""
-    return [each for param, *state in result if param.dim() for each in state if not each.dim() and each % 1 == 0]
+    numbers = (each for param, *state in result if param.dim() for each in state if not each.dim())
+    return [each for each in numbers if float(each).is_integer()]
 
 
 def optimizer(

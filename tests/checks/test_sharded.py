@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -83,6 +84,24 @@ def test_a_rank_that_raises_frees_the_others():
 
     with pytest.raises(KeyError, match="only here"):
         on_ranks((2, 2), CPU, work)
+
+
+def test_the_ranks_free_their_threads_one_by_one_after_all_have_finished():
+    """Threads that have used DTensor can deadlock if they exit together."""
+    events, local = [], threading.local()
+
+    class Freed:
+        def __del__(self):
+            events.append("exits")
+            time.sleep(0.02)  # lets another thread run, if one is exiting too
+            events.append("gone")
+
+    def work(mesh):
+        local.state = Freed()
+        events.append("works")
+
+    on_ranks((2, 2), CPU, work)
+    assert events == ["works"] * 4 + ["exits", "gone"] * 4
 
 
 def test_collectives_that_do_not_match_raise():

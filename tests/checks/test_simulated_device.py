@@ -28,7 +28,7 @@ CORRECT = [
     case_id("foreach.sin", "path"),
     case_id("foreach.norm", "forward", "bfloat16"),
     *(case_id("jagged.sin", check) for check in ("forward", "inplace", "backward")),
-    *(case_id(op) for op in ("jagged.sum", "jagged.to_padded_tensor")),
+    *(case_id(op) for op in ("jagged.sum", "jagged.to_padded_tensor", "optim.adamax")),
 ]
 
 
