@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from opdb.comparison.structure import map_tensors
 from opdb.known.wrong_references import Reference, model
 from opdb.model.types import Argument, Result
+from opdb.tensors.arguments import found_in
 
 
 def _written(right: Reference, tensor: Tensor) -> Tensor:
@@ -26,7 +27,9 @@ def _written(right: Reference, tensor: Tensor) -> Tensor:
 @model
 def result_misses_the_undoing(right: Reference, *args: Argument, **kwargs: Argument) -> Result:
     """The check undoes the graph's write afterwards, which a view would follow."""
-    return map_tensors(partial(_written, right), right(*args, **kwargs))
+    for operand in (each for each in found_in(args, Tensor) if each.is_floating_point()):
+        operand.copy_(_written(right, operand))
+    return right(*args, **kwargs)
 
 
 @model
