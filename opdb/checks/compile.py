@@ -33,7 +33,7 @@ from opdb.model.recipes import Jagged
 from opdb.model.sample import Sample
 from opdb.model.types import Result
 from opdb.model.verdicts import Compared, NoReference, Verdict, reference_refused
-from opdb.runtime import emulation, torch_private
+from opdb.runtime import torch_private
 from opdb.runtime.inductor import why_inductor_cannot_run
 from opdb.runtime.strict_dynamo import strict_dynamo
 from opdb.tensors.builder import Operands
@@ -59,13 +59,6 @@ def _obstacle(trial: Trial) -> str | None:
     return None
 
 
-def _adds_packed_integers(trial: Trial) -> bool:
-    """Whether Triton would write to 16-bit bases on the emulator. Its gap there would skip the whole case."""
-    picks = trial.sample.check_picks
-    is_narrow = (picks["compiler"], picks["operands"]) == ("inductor", "view-of-narrower")
-    return is_narrow and emulation.is_emulated(trial.device)
-
-
 def _without_compiler(function: Function, staging: Staging, plain_call: object, operands: Operands) -> Result:
     return staging.traced(function, staging.before(operands.args, operands.kwargs, staging.setting))
 
@@ -84,8 +77,6 @@ class _Member:
     def of(cls, asked: Trial) -> "_Member | NoReference":
         if obstacle := _obstacle(asked):
             return NoReference(obstacle, by_design=True)
-        if _adds_packed_integers(asked):
-            return NoReference("the emulator lacks the instruction add.s16x2", by_design=True, is_unemulated=True)
         trial = as_compiled(asked)
         needs_grad = gradient_plan(trial.sample) if trial.sample.check_picks["grad"] == "all" else None
         if needs_grad is not None:

@@ -10,6 +10,7 @@ from itertools import islice
 from opdb.checks.chooser import Chooser, Labels, distinct, holds_data
 from opdb.checks.compile_staging import NUMBERS, VIEWS
 from opdb.model.families import LARGE, ONCE, SPECIAL, Family, check_labels
+from opdb.model.op import EXPORT
 from opdb.model.recipes import Jagged, Operand, Same
 from opdb.model.sample import Sample
 from opdb.tensors.arguments import replaced
@@ -142,7 +143,7 @@ def for_each_path(samples: Callable[[Chooser], Found], part: str | None = None) 
 
 
 def exported_graphs(chooser: Chooser) -> Found:
-    """Yield the simplest call in both kinds of export, and then each overload, gradients and operands made inside.
+    """Yield the simplest call in both kinds of export, then each overload, gradients and other operands.
 
     Only a strict export takes a jagged input. For other calls, the further samples use the default, which isn't strict.
     """
@@ -152,6 +153,10 @@ def exported_graphs(chooser: Chooser) -> Found:
         has_jagged = any(isinstance(operand, Jagged) for operand in simplest.call.operands)
         yield from _essential_graphs(chooser, "export-strict" if has_jagged else "export")
         yield first(chooser, {"operands": "built", "compiler": "export"})
+    # What export makes of an input that is a view doesn't depend on the op.
+    for family in chooser.families[:1] if EXPORT in chooser.op.coverage.stands_for else ():
+        if "make" in family.axis_names(()):
+            yield chooser.sample(family, {"make": "view", **check_labels(compiler="export-strict")})
 
 
 def graphs_on_views(chooser: Chooser, compiler: str = "aot_eager") -> Found:

@@ -11,6 +11,7 @@ from typing import Any
 
 from opdb.model.families import HUGE, MINOR, Axis, Family, Option, Picks, axis, family, fragile, option, require
 from opdb.model.recipes import Call, TensorList, Values, operands_in
+from opdb.runtime.inductor import why_inductor_cannot_run
 from opdb.samples.fused import HALVES, number
 
 TINY = 2.0**-100
@@ -165,6 +166,8 @@ def _family(optimizer: Optimizer, *axes: Axis, params: TensorList = PARAMS) -> F
         for each in axes:
             options |= getattr(p, each.name)
         require(options.get("fused") or options.keys().isdisjoint(("grad_scale", "found_inf")))
+        if options.get("compiler") == "inductor":  # it takes seconds to build a step, so it gets only the usual one
+            require(options["foreach"] and options.get("warm_up") and not why_inductor_cannot_run("cpu"))
         # Dynamo makes every step capturable, on any device. Adam has to be told so before it takes these tensors.
         if "compiler" in options and options["foreach"] and optimizer.name in _TAKE_TENSOR_BETAS:
             options |= {"capturable": True} if operands_in([options["lr"], options["betas"]]) else {}
@@ -203,6 +206,9 @@ late = tuple(
 )
 
 
+_INDUCTOR = fragile("inductor", {"compiler": "inductor"}, HUGE)
+
+
 def _compiled(optimizer: Optimizer) -> Family:
     """Return the family of a compiled step. A trace is slow, so most single changes are left to the full level."""
     tensors = {each.label: each.value for each in _tensors(optimizer)}
@@ -219,7 +225,7 @@ def _compiled(optimizer: Optimizer) -> Family:
         key=True,
     )
     forms = optimizer.form_axis.only("single", "foreach")
-    compilers = axis("compiler", option("aot_eager", {"compiler": "aot_eager"}))
+    compilers = axis("compiler", option("aot_eager", {"compiler": "aot_eager"}), _INDUCTOR)
     return _family(optimizer, forms, changes, compilers, params=replace(PARAMS, shapes=PARAMS.shapes[:1]))
 
 

@@ -83,6 +83,15 @@ def test_integer_arithmetic(type, seed):
         assert_same(each(f"neg.{type} d, a;", dtype, a), -a)
 
 
+@pytest.mark.parametrize("type", ["s16", "u16"])
+@seeded
+@given(seed=SEEDS)
+def test_a_sum_of_pairs_carries_nothing_from_one_half_to_the_other(type, seed):
+    a, b = draw(seed, INTEGERS[type], count=2 * COUNT)
+    got = each(f"add.{type}x2 d, a, b;", INTEGERS["u32"], a.view("u4"), b.view("u4"))
+    assert_same(got.view(a.dtype), a + b)
+
+
 @seeded
 @given(seed=SEEDS)
 def test_carry_chains_and_dot_products(seed):

@@ -133,7 +133,7 @@ def test_a_launch_that_a_gpu_would_refuse_is_refused(how):
 
 @pytest.mark.parametrize(
     "instruction",
-    ["wgmma.fence.sync.aligned", "add.nonsense.s32 %r1, %r1, 1", "add.s16x2 %r1, %r1, 1", "prmt.b32.f4e %r1, 1, 2, 3"],
+    ["wgmma.fence.sync.aligned", "add.nonsense.s32 %r1, %r1, 1", "sub.s16x2 %r1, %r1, 1", "prmt.b32.f4e %r1, 1, 2, 3"],
 )
 def test_an_instruction_that_it_lacks_is_named_but_only_if_it_is_reached(instruction):
     body = f"mov.u32 %r1, 5; setp.eq.s32 %q0, %t, 2; @%q0 {instruction};"

@@ -51,6 +51,8 @@ void add(Decoder& d) {
         d.map([](int32_t a, int32_t b) {
             return int32_t(std::clamp<int64_t>(SUBTRACTS ? int64_t(a) - b : int64_t(a) + b, INT32_MIN, INT32_MAX));
         });
+    } else if (!SUBTRACTS && !READS_CARRY && (type == "s16x2" || type == "u16x2")) {
+        d.map([](uint32_t a, uint32_t b) { return ((a + b) & 0xffff) | ((a >> 16) + (b >> 16)) << 16; });
     } else {
         if (d.operand_count() != 3 || type.ends_with("x2")) d.lack();
         sum<SUBTRACTS>(d, bytes_of_type(type) == 8, READS_CARRY, d.value(0), d.value(1), d.value(2));
