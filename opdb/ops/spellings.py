@@ -46,6 +46,9 @@ class Bound:
     # Only for a user's declared kernel, whose reference returns its result and then these tensors, which it updates.
     written: list[torch.Tensor] | None = None
     scratch: list[torch.Tensor] | None = None  # the tensors that such a kernel may overwrite with anything
+    tags: tuple[
+        str, ...
+    ] = ()  # a sample's tags for how the program spelled the call, where a known bug depends on that
 
 
 def _bound(*args: Any, divisible: bool = True, **kwargs: Any) -> Bound:
@@ -92,11 +95,12 @@ def _sizes(sizes: Sequence[Any], ragged: object) -> list[Any]:
 
 def _reduction(input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, **numpy_names: Any) -> Bound:
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
-    dim = dim.tolist() if isinstance(dim, torch.Tensor) else dim
+    tags, dim = (("condition=tensor-for-number-0",), dim.tolist()) if torch.is_tensor(dim) else ((), dim)
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     _require(not numpy_names and (dims or not keepdim), "for these arguments")
     divisible = bool(dims) and _avoids_batch_dim(input, *dims)
-    return _bound(input, dim=dim if dims else None, keepdim=keepdim or None, dtype=dtype, divisible=divisible)
+    bound = _bound(input, dim=dim if dims else None, keepdim=keepdim or None, dtype=dtype, divisible=divisible)
+    return replace(bound, tags=tags)
 
 
 def _max_or_min(pointwise_op: str) -> Callable[..., Bound]:

@@ -227,6 +227,7 @@ def before_call(
         copier = Copier(part, set(map(id, targets)) if op.is_pytorchs else None)
         copies = copier.copy(own.args), copier.copy(own.kwargs)
         fields: dict[str, Any] = {
+            "tags": bound.tags,
             "pick": spelling.pick,
             "autocast": autocast,
             "casts": bool(autocast or out is not None),

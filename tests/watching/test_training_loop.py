@@ -109,12 +109,18 @@ def test_clipping_that_leaves_a_gradient_out_of_its_norm(monkeypatch, size, tmp_
 
 
 def test_clipping_warns_and_raises_as_it_does_unwatched():
-    with opdb.watch() as watched, warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        nn.utils.clip_grad_norm_((each for each in ()), 1.0)
-        with pytest.raises(TypeError, match="max_norm"):
-            nn.utils.clip_grad_norm_([])
-    assert [each.filename for each in seen] == [__file__] and found(watched) == []
+    def warnings_of_bad_calls():
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            nn.utils.clip_grad_norm_((each for each in ()), 1.0)
+            with pytest.raises(TypeError, match="max_norm"):
+                nn.utils.clip_grad_norm_([])
+        return [(each.filename, each.lineno, str(each.message)) for each in seen]
+
+    unwatched = warnings_of_bad_calls()
+    with opdb.watch() as watched:
+        assert warnings_of_bad_calls() == unwatched
+    assert found(watched) == []
 
 
 def test_unscaling_that_skips_a_gradient(monkeypatch):
