@@ -34,7 +34,8 @@ def sgd(
     nesterov: bool = False,
 ) -> Tensor:  # fmt: skip
     if momentum:
-        velocity = momentum * state["momentum_buffer"] + (1 - dampening) * grad if state else grad.clone()
+        earlier = state.get("momentum_buffer")
+        velocity = grad.clone() if earlier is None else momentum * earlier + (1 - dampening) * grad
         state["momentum_buffer"] = velocity
         grad = grad + momentum * velocity if nesterov else velocity
     return param - lr * grad
@@ -254,5 +255,5 @@ def one_step(
         state = {key: value for key, value in old.items() if value is not None}
         step = round(float(state.pop("step", 0))) + 1
         moved = RULES[name](param, grad * factor, state, step, **options)
-        new_states[moved] = state | {"step": torch.tensor(step)}
+        new_states[moved] = state if name == "SGD" else state | {"step": torch.tensor(step)}
     return stepped(list(new_states), new_states)

@@ -49,8 +49,8 @@ class Listener(torch.overrides.TorchFunctionMode):
         """Call `run`, which runs the compiled form of `graph` on `inputs`, and return its result."""
         raise NotImplementedError
 
-    def on_routine(self, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
-        """Call `run`, which makes the call of a routine that `describe` gives, and return its result."""
+    def on_routine(self, op: str, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
+        """Call `run`, which makes the call of the routine `op` that `describe` gives, and return its result."""
         raise NotImplementedError
 
     def on_unseen_graph(self) -> None:
@@ -149,7 +149,7 @@ def _intercepted_constructor(real: Function) -> Function:
     )
 
 
-def _intercepted_routine(real: Function, describe: Callable[..., RoutineCall]) -> Function:
+def _intercepted_routine(real: Function, op: str, describe: Callable[..., RoutineCall]) -> Function:
     """Wrap one of the `ROUTINES`, so that the listeners are told of each call, and still hear those inside it."""
 
     @functools.wraps(real)
@@ -159,7 +159,7 @@ def _intercepted_routine(real: Function, describe: Callable[..., RoutineCall]) -
         ours, theirs = rereadable(args, kwargs)
         run = functools.partial(relay_from(sys._getframe(1)), real, *theirs)
         for listener in _listeners():
-            run = functools.partial(listener.on_routine, functools.partial(describe, *ours[0], **ours[1]), run)
+            run = functools.partial(listener.on_routine, op, functools.partial(describe, *ours[0], **ours[1]), run)
         return run()
 
     return routine
@@ -303,8 +303,9 @@ class _Patches:
             stack.enter_context(
                 mock.patch.object(torch.nested, name, _intercepted_constructor(getattr(torch.nested, name)))
             )
-        for holder, name, describe in ROUTINES:
-            stack.enter_context(mock.patch.object(holder, name, _intercepted_routine(getattr(holder, name), describe)))
+        for holder, name, op, describe in ROUTINES:
+            routine = _intercepted_routine(getattr(holder, name), op, describe)
+            stack.enter_context(mock.patch.object(holder, name, routine))
         for layer in _WITH_A_FAST_PATH:
             stack.enter_context(mock.patch.object(layer, "__call__", _call_layer))
         stack.enter_context(register_optimizer_step_pre_hook(_before_step))

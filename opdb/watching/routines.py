@@ -26,13 +26,13 @@ from opdb.watching.script import Repro
 from reference_impls import routines as reference
 from reference_impls.routines import single_numbers
 
+_CLIPPING, _UNSCALING, _LOADING = "train.clip_grad_norm", "train.grad_scaler", "train.resumed"
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 class RoutineCall(NamedTuple):
     """A call of a routine that is about to be made."""
 
-    op: str
     tensors: list[torch.Tensor]  # what it works on; without any, there is nothing to check
     record: Callable[[int], WatchedCall]  # copies what is needed to check it, given the count of such calls so far
     kind: Hashable = None  # a call of a new kind is checked, even if its line has been
@@ -142,7 +142,7 @@ def clipping(
         facts = {"norm-overflows": norm > limits.max, "factor-underflows": float(max_norm) < norm * limits.tiny}
         facts["squares-overflow"] = 1 < largest < norm
         facts["norm-in-float16"] = all(each.dtype == torch.float16 for each in gradients)
-        op = _op("train.clip_grad_norm", reference.clipped, Accuracy.REDUCTION, coarsest=coarsest)
+        op = _op(_CLIPPING, reference.clipped, Accuracy.REDUCTION, coarsest=coarsest)
         longest, tags = max(each.numel() for each in gradients), [tag for tag, holds in facts.items() if holds]
         recorded = _RecordedClipping.of(op, copies, {}, tags=tags, longest=longest)
         # The windows of a large call don't have its norm.
@@ -151,7 +151,7 @@ def clipping(
         )
         return _WatchedRoutine(recorded, copier, bound, repro, read=lambda: gradients, parameters=params)
 
-    return RoutineCall("train.clip_grad_norm", gradients, record)
+    return RoutineCall(gradients, record)
 
 
 def unscaling(scaler: Any, optimizer: Any) -> RoutineCall:
@@ -175,7 +175,7 @@ def unscaling(scaler: Any, optimizer: Any) -> RoutineCall:
         tags = ["shared-values"] * (max(holders) > 1) + ["scale-subnormal"] * (scale < _FLOAT32.tiny)
         # The scaler multiplies by a reciprocal that it keeps in float32.
         fields = {"coarsest": torch.float32, "undefined_at": (WATCHED,)}
-        op = _op("train.grad_scaler", reference.unscaled, Accuracy.ELEMENTWISE, **fields)
+        op = _op(_UNSCALING, reference.unscaled, Accuracy.ELEMENTWISE, **fields)
         # Copies share no memory.
         repro = Repro(unscale_as_given, copies[:2], {}) if max(holders) == 1 else None
 
@@ -187,7 +187,7 @@ def unscaling(scaler: Any, optimizer: Any) -> RoutineCall:
         recorded = RecordedCall.of(op, copies, {}, tags=tags)
         return _WatchedRoutine(recorded, copier, bound, repro, read=read, parameters=params)
 
-    return RoutineCall("train.grad_scaler", values(), record, scale < _FLOAT32.tiny)
+    return RoutineCall(values(), record, scale < _FLOAT32.tiny)
 
 
 def loading(optimizer: Any, state_dict: Any) -> RoutineCall:
@@ -214,10 +214,10 @@ def loading(optimizer: Any, state_dict: Any) -> RoutineCall:
     def record(turn: int) -> WatchedCall:
         copier, bound = Copier(Part()), Bound((states, [each.dtype for each in params]))
         copies = copier.copy(bound.args)
-        recorded = RecordedCall.of(_op("train.resumed", single_numbers, Accuracy.EXACT), copies, {})
+        recorded = RecordedCall.of(_op(_LOADING, single_numbers, Accuracy.EXACT), copies, {})
         return _WatchedRoutine(recorded, copier, bound, Repro(load_as_given, (name, *copies), {}), read=read)
 
-    return RoutineCall("train.resumed", [each for state in states for each in state.values()], record)
+    return RoutineCall([each for state in states for each in state.values()], record)
 
 
 def rereadable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -239,10 +239,10 @@ def rereadable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]
     return having(lambda _, items: items), having(again)
 
 
-# Where each routine is found, its name there, and the function that describes a call of it from its arguments.
-ROUTINES: Sequence[tuple[Any, str, Callable[..., RoutineCall]]] = (
-    (torch.nn.utils, "clip_grad_norm_", clipping),
-    (torch.nn.utils.clip_grad, "clip_grad_norm_", clipping),
-    (torch.amp.GradScaler, "unscale_", unscaling),
-    (torch.optim.Optimizer, "load_state_dict", loading),
+# Where each routine is found, its name there, its op, and the function that describes a call from its arguments.
+ROUTINES: Sequence[tuple[Any, str, str, Callable[..., RoutineCall]]] = (
+    (torch.nn.utils, "clip_grad_norm_", _CLIPPING, clipping),
+    (torch.nn.utils.clip_grad, "clip_grad_norm_", _CLIPPING, clipping),
+    (torch.amp.GradScaler, "unscale_", _UNSCALING, unscaling),
+    (torch.optim.Optimizer, "load_state_dict", _LOADING, loading),
 )

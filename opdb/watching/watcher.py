@@ -82,6 +82,12 @@ def _autocast_dtype(site: Site) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_on else None
 
 
+def _require_no_capture() -> None:
+    """Raise `Unchecked` while a CUDA graph is being captured, which reading a tensor would spoil."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise Unchecked("inside a CUDA graph")
+
+
 class Watcher(Listener):
     """The listener of one watch. It checks the calls that are due, and records the outcome in `ledger`."""
 
@@ -121,8 +127,8 @@ class Watcher(Listener):
                 self.ledger.watched.repeats += 1
                 return None
             site, known_op = self._site(op, operands, place, key), op_named(op)
-            if site.devices and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                raise Unchecked("inside a CUDA graph")
+            if site.devices:
+                _require_no_capture()
             data = facts.of_data(operands, reads_values=known_op is None or known_op.judging.aliasing == "fresh")
             if self.ledger.visit(site, data) or in_step or is_forced or self._check_all:
                 site.unchecked = None
@@ -144,8 +150,13 @@ class Watcher(Listener):
         if not (self.ledger.visit(site, None) or self._check_all):
             self.ledger.skipped(site)
             return None
+
+        def share() -> PooledCall:
+            _require_no_capture()
+            return pool((place.where, op, key), site.visits)
+
         site.unchecked = None
-        pooled = self.ledger.attempt(site, partial(pool, (place.where, op, key), site.visits), apart=False)
+        pooled = self.ledger.attempt(site, share, apart=False)
         return None if pooled is None else _Due(site, None, steps_elsewhere=self._steps_elsewhere(), pooled=pooled)
 
     @property
@@ -163,20 +174,23 @@ class Watcher(Listener):
             return None
         return sum(count for thread, count in list(self._steps_begun.items()) if thread != own)
 
+    def _call_due(
+        self, spelling: Spelling, in_place: bool, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Due | None, _Due | None]:
+        """Count an op's call. Return its check on this rank and its pooled check, or None for one that isn't due."""
+        op, step, sharing = spelling.op, self._this_step, None
+        if spelling.takes_lists:
+            find = partial(sharing_of, spelling, args, kwargs)
+            sharing = self.ledger.attempt(Site(frames.Place(""), op), find, apart=False)
+        own = self._due(op, [*args, *kwargs.values()]) if sharing is None or sharing.is_local_too else None
+        if sharing is None or (step is not None and step.is_watched):  # the step is pooled as a whole
+            return own, None
+        pool = partial(pooled_call, spelling, in_place, function, args, kwargs, sharing)
+        return own, self._due_on_all_ranks(op, sharing.layout, pool)
+
     def on_call(self, relay: Relay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spelling, in_place, op = _spelling(function)
-        due = pooled = None
-        if spelling is not None:
-            share = partial(sharing_of, spelling, args, kwargs)
-            sharing = (
-                self.ledger.attempt(Site(frames.Place(""), op), share, apart=False) if spelling.takes_lists else None
-            )
-            if sharing is None or sharing.is_local_too:
-                due = self._due(op, [*args, *kwargs.values()])
-            # Within a step, the check of the whole step covers such a call.
-            if sharing is not None and not (self._this_step and self._this_step.is_watched):
-                pool = partial(pooled_call, spelling, in_place, function, args, kwargs, sharing)
-                pooled = self._due_on_all_ranks(op, sharing.layout, pool)
+        due, pooled = self._call_due(spelling, in_place, function, args, kwargs) if spelling else (None, None)
 
         def record(site: Site) -> list[WatchedCall]:
             assert spelling is not None
@@ -210,15 +224,21 @@ class Watcher(Listener):
         operands = [*inputs, *graph.held.values()]
         return self._checking(self._due(graphs.COMPILED.name, [operands], key=id(graph)), record, run)
 
-    def on_routine(self, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
-        def described() -> RoutineCall | None:
-            try:
-                return describe()
-            except (TypeError, AttributeError, LookupError):  # arguments that the routine itself is going to refuse
-                return None
+    def on_routine(self, op: str, describe: Callable[[], RoutineCall], run: Callable[[], Any]) -> Any:
+        def described() -> RoutineCall:
+            _require_no_capture()
+            return describe()
 
-        call = self.ledger.attempt(Site(frames.Place(""), "a routine"), described, apart=False)
-        if call is None or not call.tensors or (due := self._due(call.op, [call.tensors], key=call.kind)) is None:
+        try:
+            with torch_hooks.unseen():
+                call: RoutineCall | None = described()
+        except Exception:
+            call = None
+        if call is None:
+            result = run()  # if it refuses the arguments too, the error above was no fault of ours
+            self.ledger.attempt(Site(frames.Place(""), op), described, apart=False)
+            return result
+        if not call.tensors or (due := self._due(op, [call.tensors], key=call.kind)) is None:
             return run()
         recorded = self.ledger.attempt(due.site, partial(call.record, due.site.visits))
         due.parts, wrong_calls = [recorded] if recorded else [], self.ledger.wrong_calls

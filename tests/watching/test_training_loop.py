@@ -161,3 +161,14 @@ def test_a_long_bag_whose_rows_cancel_is_no_finding():
             packed(torch.cat([indices, indices + 50]), [0, 600_000]), torch.cat([table, -table]), mode="sum"
         )
     assert (found(watched), watched.compared) == ([], 2)
+
+
+def test_nothing_is_read_while_a_cuda_graph_is_captured(monkeypatch):
+    scaler = torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(with_gradients(scaler.scale(torch.ones(2))))
+    monkeypatch.setattr(scaler, "get_scale", None)
+    with opdb.watch() as watched, monkeypatch.context() as capturing:
+        for name in ("is_initialized", "is_current_stream_capturing"):
+            capturing.setattr(torch.cuda, name, lambda: True)
+        scaler.unscale_(optimizer)
+    assert (found(watched), watched.unchecked_by_reason) == ([], {("train.grad_scaler", "inside a CUDA graph"): 1})
