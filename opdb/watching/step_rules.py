@@ -17,6 +17,7 @@ from opdb.checks.answers import REFUSALS
 from opdb.model.op import DeclaredOptimizer, Op
 from opdb.ops.spellings import op_named
 from opdb.runtime.errors import Unchecked
+from opdb.tensors.arguments import replaced
 from opdb.watching.aside import same_random_numbers
 from opdb.watching.copies import dense_of, tensors_in
 from opdb.watching.own_kernels import declared_optimizers
@@ -88,7 +89,8 @@ class StepRules:
     def reach(self, options: dict[str, Any]) -> Reach:
         """Return what an element's update depends on under these options. The answer is cached."""
         # A warm-up starts at a rate of 0, at which any step would seem to treat each element by itself.
-        plain = {name: value for name, value in options.items() if not torch.is_tensor(value)} | {"lr": 0.1}
+        # The trial runs on the CPU, so a number takes the place of each option that is a tensor.
+        plain = replaced(options, torch.Tensor, lambda _: 0.5) | {"lr": 0.1}
         key = repr({name: bool(value) if type(value) in (int, float) else value for name, value in plain.items()})
         if key not in self._reaches:
             with same_random_numbers(()):

@@ -80,3 +80,21 @@ def test_a_reentrant_checkpoint_is_seen_from_the_devices_own_thread():
         squashed = lambda rows: torch.nested.nested_tensor_from_jagged(rows, x.offsets()).tanh().values()  # noqa: E731
         checkpoint(squashed, x.values().detach().requires_grad_(), use_reentrant=True).sum().backward()
     assert found(watched) == ["jagged.tanh"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "bug"),
+    [
+        (torch.float32, {"foreach": True}, None),
+        (torch.float64, {"foreach": True}, "cuda-capturable-bias-correction-in-float32"),
+        (torch.float32, {"foreach": False, "lr": 0.0}, "adam-divides-by-a-rate-of-zero"),
+    ],
+)
+def test_a_capturable_step_with_tensors_for_its_betas(dtype, options, bug):
+    param = torch.ones(3, dtype=dtype, device="cuda")
+    param.grad = torch.tensor([0.0, 0.3, -7.0]).to(param)
+    betas = tuple(torch.tensor([0.9, 0.999], device="cuda")) if dtype == torch.float32 else (0.9, 0.999)
+    with opdb.watch() as watched:
+        torch.optim.Adam([param], **{"lr": 0.1} | options, betas=betas, capturable=True).step()
+    assert len(found(watched)) == bool(bug) and [each.known for each in watched.findings] == [bug] * bool(bug)
+    assert watched.parameters_compared == 1

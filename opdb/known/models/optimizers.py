@@ -165,9 +165,12 @@ def weight_of_the_mean_is_float32(
 def steps_have_float32_precision(right: Reference, *args: Argument, **options: Argument) -> Result:
     """Allow an error of float32's size, for a bug whose exact roundings depend on the optimizer and the device.
 
-    A result may be a few times as far from the true values as the reference is. So the run for the true values, whose
-    default dtype is float64, stays right, and the other is moved by that much.
+    A result may be a few times as far from the true values as the reference is. So the run for the true values, which
+    is on the CPU, stays right, and that on the device is moved by that much.
     """
-    shift = 0.0 if torch.get_default_dtype() is torch.float64 else _FLOAT32_ERROR
-    wide = (torch.float64, torch.complex128)
-    return map_tensors(lambda each: each + shift if each.dtype in wide else each, right(*args, **options))
+
+    def moved(tensor: Tensor) -> Tensor:
+        is_hit = tensor.dtype in (torch.float64, torch.complex128) and not tensor.is_cpu
+        return tensor + _FLOAT32_ERROR if is_hit else tensor
+
+    return map_tensors(moved, right(*args, **options))
