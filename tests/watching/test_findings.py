@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from repros import outcome
 from watched_programs import here, jagged, wrong_cpu_kernel, wrong_kernel
 
 import opdb
@@ -76,14 +77,15 @@ def test_the_line_of_a_silent_bug_is_named_and_its_script_fails(bug, tmp_path):
 
 @pytest.mark.parametrize("bug", COMPILED, ids=lambda bug: bug.id)
 def test_a_silent_bug_of_the_compiler_is_named(bug):
-    torch.compiler.reset()
-    with (
-        torch._dynamo.config.patch(capture_scalar_outputs=False),
-        pytest.raises(AssertionError),
-        opdb.watch() as watched,
-    ):
-        exec(compile(bug.repro, "repro.py", "exec"), {"__name__": "__main__"})
-    assert [(each.op, each.known) for each in watched.findings] == [("torch.compile", bug.id)]
+    """It runs apart, since Inductor imports setuptools, which an earlier test may have half unloaded."""
+    program = f"""
+import opdb, pytest
+with pytest.raises(AssertionError), opdb.watch() as watched:
+    exec(compile({bug.repro!r}, "repro.py", "exec"), globals())
+named = [(each.op, each.known) for each in watched.findings]
+assert named == [("torch.compile", {bug.id!r})], named
+"""
+    assert outcome(program) == []
 
 
 def setitem(x):
