@@ -64,16 +64,16 @@ _MILLIONS = (
 )
 
 _BOTH_WAYS = "values=squares-overflow|squares-underflow"
-_NARROWER = HALVES + FLOAT32  # the true value of a float64 norm would overflow too
+NARROWER = HALVES + FLOAT32  # the true value of a float64 norm would overflow too
 _OUT_OF_RANGE = (
-    Row(FORWARD, (*_NARROWER, "complex64"), f"{_BOTH_WAYS} ord=1|2|3|inf", "foreach.norm"),
-    Row(FORWARD, _NARROWER, f"{_BOTH_WAYS} result=wider", _NORMS),
+    Row(FORWARD, (*NARROWER, "complex64"), f"{_BOTH_WAYS} ord=1|2|3|inf", "foreach.norm"),
+    Row(FORWARD, NARROWER, f"{_BOTH_WAYS} result=wider", _NORMS),
     Row(BACKWARD, FLOAT16, f"{_BOTH_WAYS} ord=2|3", "foreach.norm"),
-    Row(FORWARD, (*_NARROWER, "complex64"), f"{_BOTH_WAYS} foreach=True|False", _CLIPPING),
+    Row(FORWARD, (*NARROWER, "complex64"), f"{_BOTH_WAYS} foreach=True|False", _CLIPPING),
     # The norm itself is out of range, or the factor is. The clipped gradients are not.
-    Row(FORWARD, _NARROWER, "values=norm-overflows norm_type=2.0|1.0|inf foreach=True|False", "train.clip_grad_norm"),
+    Row(FORWARD, NARROWER, "values=norm-overflows norm_type=2.0|1.0|inf foreach=True|False", "train.clip_grad_norm"),
     Row(FORWARD, FLOAT16, "sizes=1 values=norm-overflows max_norm=0.001", "train.clip_grad_norm"),
-    Row(FORWARD, _NARROWER, "values=squares-overflow eps=0.5 over=last|ragged", _jagged("layer_norm rms_norm")),
+    Row(FORWARD, NARROWER, "values=squares-overflow eps=0.5 over=last|ragged", _jagged("layer_norm rms_norm")),
 )
 
 # 65,600 is past both a 16-bit index and the blocks that a CUDA grid has in its second and third dims.

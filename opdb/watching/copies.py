@@ -23,6 +23,11 @@ def tensors_in(value: Any) -> Iterator[Any]:
     return iter(found_in(value, (torch.Tensor, JaggedCopy, Components)))
 
 
+def distinct_tensors(value: Any) -> list[Any]:
+    """Return what `tensors_in` finds, with a tensor that occurs several times only once."""
+    return list({id(each): each for each in tensors_in(value)}.values())
+
+
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Return the same nesting of lists, tuples and dicts, with the function applied to what they hold."""
     if isinstance(value, dict):

@@ -24,7 +24,7 @@ from opdb.tensors.reference_modes import ReferenceMode
 from opdb.watching import frames
 from opdb.watching.aside import random_state, same_random_numbers
 from opdb.watching.calls import WatchedCall, require_apart
-from opdb.watching.copies import JaggedCopy, dense_of, mapped, tensors_in
+from opdb.watching.copies import JaggedCopy, dense_of, distinct_tensors, mapped, tensors_in
 from opdb.watching.parts import Copier, Part, Windows
 from opdb.watching.recorded import AS_CALLED, RecordedCall
 from opdb.watching.replay import Graph
@@ -135,7 +135,7 @@ class WatchedGraph(WatchedCall):
         is_same = [all(map(same_bytes, own, leaves(now))) for own, now in zip(before, ref[len(outputs) :], strict=True)]
         updated = [index for index, each in enumerate(inputs) if not is_same[index] or self.copier.has_changed(each)]
         self.targets = [inputs[index] for index in updated]
-        require_apart(list({id(each): each for each in self.targets}.values()), inputs)
+        require_apart(distinct_tensors(self.targets), inputs)
         self.recorded = replace(recorded, updated=updated)
         self.got = mapped(self.copier.part.result, to_components([*outputs, *self.targets], check_cache=False))
         return self.recorded.findings(self.got, [*ref[: len(outputs)], *(ref[len(outputs) + i] for i in updated)])

@@ -17,14 +17,14 @@ import torch
 
 from opdb.comparison.structure import map_tensors
 from opdb.model.findings import Finding
-from opdb.model.op import Function
-from opdb.ops.spellings import Spelling, op_named
+from opdb.model.op import Function, Op
+from opdb.ops.spellings import Bound, Spelling, op_named
 from opdb.runtime import torch_hooks
 from opdb.runtime.errors import Unchecked
 from opdb.tensors.spread import WHOLE, Spread
 from opdb.watching import shards
 from opdb.watching.calls import WatchedCall, before_call, require_apart, shared_flags
-from opdb.watching.copies import dense_of, mapped, require_data, tensors_in
+from opdb.watching.copies import dense_of, distinct_tensors, mapped, require_data, tensors_in
 from opdb.watching.dividing import needing_other_ranks, rows_of
 from opdb.watching.parts import SomeItems
 from opdb.watching.recorded import POOLED, RecordedCall
@@ -54,10 +54,6 @@ def rows_that_fit(rows: Sequence[Sequence[torch.Tensor]], turn: int) -> list[int
     return sorted(chosen)
 
 
-def _distinct_tensors(value: Any) -> list[Any]:
-    return list({id(each): each for each in tensors_in(value)}.values())
-
-
 class _Held(NamedTuple):
     """What this rank holds of some tensors at one moment."""
 
@@ -67,7 +63,7 @@ class _Held(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, mesh: Any) -> "_Held":
-        tensors = _distinct_tensors(value)
+        tensors = distinct_tensors(value)
         for tensor in tensors:
             require_data(tensor)
         placements = [shards.placements_on(mesh, each) for each in tensors]
@@ -163,6 +159,8 @@ class PooledCall:
 class Sharing(NamedTuple):
     """What a foreach call on DTensors needs from other ranks."""
 
+    op: Op
+    bound: Bound
     rows: list[list[torch.Tensor]]  # the tensors at each position of its lists
     positions: list[int]  # those that need other ranks
     is_local_too: bool  # each rank can check all positions by itself, but not a flag that they all go into
@@ -180,26 +178,19 @@ def sharing_of(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]
         return None
     op, bound = op_named(spelling.op), spelling.bind(*args, **kwargs)
     rows, positions = rows_of(bound), needing_other_ranks(bound)
-    if op is not None and shared_flags(op, bound):
-        return Sharing(rows, list(range(len(rows))), not positions)
-    return Sharing(rows, positions, False) if positions else None
+    assert op is not None
+    if shared_flags(op, bound):
+        return Sharing(op, bound, rows, list(range(len(rows))), not positions)
+    return Sharing(op, bound, rows, positions, False) if positions else None
 
 
 def pooled_call(
-    spelling: Spelling,
-    in_place: bool,
-    function: Function,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    sharing: Sharing,
-    name: Hashable,
-    turn: int,
+    spelling: Spelling, in_place: bool, function: Function, sharing: Sharing, name: Hashable, turn: int
 ) -> PooledCall:
     """Return this rank's share of a foreach or fused call, for as many of the positions that need others as fit."""
-    op, bound = op_named(spelling.op), spelling.bind(*args, **kwargs)
-    assert op is not None
+    op, bound = sharing.op, sharing.bound
     chosen = [sharing.positions[i] for i in rows_that_fit([sharing.rows[each] for each in sharing.positions], turn)]
-    if len(chosen) < len(sharing.rows) and (shared_flags(op, bound) or "out" in kwargs):
+    if len(chosen) < len(sharing.rows) and (shared_flags(op, bound) or "out" in bound.kwargs):
         raise Unchecked(TOO_LARGE)
     written = [bound.args[position] for position in op.mutates if in_place]
     require_apart(list(tensors_in(written)), list(tensors_in([bound.args, bound.kwargs])))

@@ -30,7 +30,16 @@ from opdb.tensors.reference_modes import ReferenceMode
 from opdb.tensors.spread import Spread
 from opdb.watching import parts
 from opdb.watching.aside import same_random_numbers
-from opdb.watching.copies import Copy, JaggedCopy, dense_of, dtype_of, mapped, strided_copy, tensors_in
+from opdb.watching.copies import (
+    Copy,
+    JaggedCopy,
+    dense_of,
+    distinct_tensors,
+    dtype_of,
+    mapped,
+    strided_copy,
+    tensors_in,
+)
 from opdb.watching.facts import are_finite
 
 WATCHED = "watched"  # the tag of every watched call
@@ -38,7 +47,6 @@ POOLED = "pooled"  # the tag of a call whose operands were put together from the
 OWN_REFERENCE = "own-reference"  # the tag of a call that is held to a reference which only the watch has
 AS_CALLED = ReferenceMode("as-called")  # each operand on its own device, in its own dtype
 _HALF = (torch.float16, torch.bfloat16)
-_NARROW = ("float16", "bfloat16", "float32")  # their true values can be found in float64
 _INDICES = ("int32", "int64")
 _LONG_SUM = 1 << 20  # from so many terms on, a dense reduction in float32 may be a percent off
 
@@ -120,7 +128,7 @@ class RecordedCall(Answers):
 
     @cached_property
     def copies(self) -> list[Copy]:
-        return list({id(each): each for each in tensors_in([self.args, self.kwargs])}.values())
+        return distinct_tensors([self.args, self.kwargs])
 
     def case(self, check: str) -> Case:
         return Case(self.op.name, check, devices.type_of(self.device), self.sample.dtype)
@@ -240,7 +248,7 @@ class RecordedCall(Answers):
 
         A jagged op takes them in float32. A foreach norm's gradient takes them in the operand's own dtype.
         """
-        if not scale.gets(self.op.name, "squares-overflow") or self.sample.dtype not in _NARROW:
+        if not scale.gets(self.op.name, "squares-overflow") or self.sample.dtype not in scale.NARROWER:
             return False
         limit = torch.finfo(DTYPES[self.sample.dtype] if self.op.routed else torch.float32).max ** 0.5
         tensors = [each for each in map(dense_of, self.copies) if each.is_floating_point() and each.numel()]

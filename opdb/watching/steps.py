@@ -7,6 +7,7 @@ is also held to the optimizer's formula.
 import re
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -165,8 +166,9 @@ class GroupStep:
             raise Unchecked("no reference for a step that ties several groups or ranks together")
         return reach
 
+    @cached_property
     def needing_other_ranks(self) -> list[torch.Tensor]:
-        """Return the parameters that are DTensors, and whose update this rank can't compute from its own shards."""
+        """The parameters that are DTensors, and whose update this rank can't compute from its own shards."""
         sharded = [each for each in with_gradients(self.group) if torch_hooks.is_sharded(each)]
         if sharded and self.rules.reach(self.rules.options(self.group)) is not Reach.ELEMENT:
             return sharded
@@ -175,11 +177,11 @@ class GroupStep:
 
     def on_this_rank(self, turn: int, checked: Collection[int]) -> list[WatchedCall]:
         """Return one `WatchedStep` for each reference. `checked` has the ids of the parameters that have had a turn."""
-        reach, pooled = self._reach(), set(map(id, self.needing_other_ranks()))
+        reach, pooled = self._reach(), set(map(id, self.needing_other_ranks))
         parameters = [each for each in with_gradients(self.group) if id(each) not in pooled]
-        parameters = _in_turn(parameters, checked, turn) if reach is Reach.TENSOR and parameters else parameters
+        parameters = _in_turn(parameters, checked, turn) if reach is Reach.TENSOR else parameters
         found: list[WatchedCall] = []
-        if parameters and has_other_form(self.rules, self.group):
+        if has_other_form(self.rules, self.group):
             operands = shards.local(self._operands(parameters))
             part = Windows.of(_rows(operands), turn) if reach is Reach.ELEMENT else Part()
             found.append(self._watched(parameters, operands, part))
@@ -197,7 +199,7 @@ class GroupStep:
     def pooled(self, name: Hashable, turn: int) -> PooledCall:
         """Return this rank's share of the step of some of the parameters that need other ranks."""
         self._reach()
-        parameters = self.needing_other_ranks()
+        parameters = self.needing_other_ranks
         parameters = [parameters[index] for index in rows_that_fit(_rows(self._operands(parameters)), turn)]
         return PooledCall(
             name,

@@ -185,7 +185,7 @@ class Watcher(Listener):
         own = self._due(op, [*args, *kwargs.values()]) if sharing is None or sharing.is_local_too else None
         if sharing is None or (step is not None and step.is_watched):  # the step is pooled as a whole
             return own, None
-        pool = partial(pooled_call, spelling, in_place, function, args, kwargs, sharing)
+        pool = partial(pooled_call, spelling, in_place, function, sharing)
         return own, self._due_on_all_ranks(op, sharing.layout, pool)
 
     def on_call(self, relay: Relay, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -339,7 +339,7 @@ class Watcher(Listener):
         op, own = (rules.op.name, steps.GroupStep(rules, group, unstarted)) if rules else (_name_of(optimizer), None)
         pooled: list[torch.Tensor] = []
         if own is not None and any(map(torch_hooks.is_sharded, params)):
-            pooled = self.ledger.attempt(Site(step.place, op), own.needing_other_ranks) or []
+            pooled = self.ledger.attempt(Site(step.place, op), lambda: own.needing_other_ranks) or []
             if pooled and (shared := self._due_on_all_ranks(op, (number, len(pooled)), own.pooled)):
                 step.groups.append(shared)
         if len(pooled) == len(params):
