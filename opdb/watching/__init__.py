@@ -1,9 +1,9 @@
 """Checks a program's own jagged and foreach calls as they happen.
 
-`intercept` catches each call, and `watcher` decides whether to check it. `calls` copies its operands beforehand, and
-compares its result afterwards. `steps`, `routines` and `graphs` do the same for an optimizer's step, for clipping
-and its like, and for a compiled graph. `collecting` does it for gradients, and `pooling` for a call that needs the
-shards of several ranks. `ledger` counts the calls and records the findings.
+`intercept` catches each call and hands it to `watcher`, which asks `schedule` whether to check it. `calls` copies its
+operands beforehand, and compares its result afterwards. `steps`, `routines` and `graphs` do the same for an optimizer's
+step, for clipping and its like, and for a compiled graph. `collecting` does it for gradients, and `pooling` for a call
+that needs the shards of several ranks. `ledger` counts the calls and records the findings.
 """
 
 import os
