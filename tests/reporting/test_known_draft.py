@@ -55,8 +55,11 @@ def test_a_draft_from_a_fuzz_case_excuses_the_samples_that_failed_and_no_others(
     assert named == {each["sample"] for each in drafting.findings if not each["known"]}
     njt.run(*selection, "--njt-known=known.toml").assert_outcomes(xfailed=1)
 
-    plant(njt, 1, 2, 3)
-    njt.run(*selection, "--njt-known=known.toml").assert_outcomes(failed=1)
+    # Which sizes are drawn depends on the release of Hypothesis, so the wider bug has them all.
+    njt.plant("_foreach_neg", "return [1 - t for t in args[0]]", file="conftest.py")
+    wider = njt.run(*selection, "--njt-known=known.toml")
+    wider.assert_outcomes(failed=1)
+    assert named.isdisjoint(each["sample"] for each in wider.findings if not each["known"])
 
 
 def test_a_bias_beside_a_wrong_value_does_not_widen_the_draft(njt):
