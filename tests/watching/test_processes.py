@@ -89,6 +89,8 @@ for each in (torch.nn.parallel.DistributedDataParallel(model()), fully_shard(mod
 torch.optim.SGD(each.named_parameters(), momentum=0.9, nesterov=True, foreach=True).step()
 if torch.distributed.get_rank() == 1:
     holey().sum()
+from torch.distributed.tensor import DTensor, Partial
+torch._foreach_neg([DTensor.from_local(torch.ones(3), mesh, [Partial()])])
 torch.distributed.destroy_process_group()
 """,
     )
@@ -98,7 +100,8 @@ torch.distributed.destroy_process_group()
     found = {(each["where"], *each["ranks"], each.get("parameter")) for each in findings_in(njt.path / "r.json")}
     assert found == {("train.py:16", 0, "0.weight"), ("train.py:16", 1, "0.weight"), ("train.py:18", 1, None)}
     assert "train.py:16: optim.sgd: input-changed (ranks 0, 1, parameter 0.weight" in done.stderr
-    assert "Unchecked: 2 calls\n  train.clip_grad_norm: no reference for DTensors" in done.stderr
+    assert "Unchecked: 3 calls\n" in done.stderr and "train.clip_grad_norm: no reference for DTensors" in done.stderr
+    assert "the last rank to make the call checks it (1)" in done.stderr  # the shards went through torchrun's store
     assert done.stderr.endswith("and 16 of 16 parameters (100%)\n")
 
 
